@@ -1,0 +1,20 @@
+"""BERT-large in few, very large steps with LAMB: 7,038 at length 128, then 1,563 at 512 with a warm-up of their own.
+
+    python -m jbert.train --config=configs/large_lamb.py --config.data.train=CORPUS --workdir=runs/large_lamb
+
+It needs accelerators. Set train.micro_batches to suit their memory.
+"""
+
+from ml_collections import ConfigDict
+
+import jbert
+
+
+def get_config() -> ConfigDict:
+    config = jbert.load_config("large")
+    config.optimizer.update(
+        name="lamb", learning_rate=6e-3, warmup_fraction=0.2843, long_learning_rate=4e-3, long_warmup_fraction=0.128
+    )
+    config.train.update(steps=8_601, long_fraction=1_563 / 8_601, batch_size=65_536, long_batch_size=32_768)
+    config.train.update(micro_batches=256, log_every=1, eval_every=100, save_every=100)
+    return config

@@ -1,0 +1,21 @@
+"""Two layers of 128 for a laptop, with a vocabulary learnt from the corpus.
+
+    python -m jbert.train --config=configs/tiny.py
+
+As it stands, it trains on Python's own documentation. Pass --config.data.train=CORPUS for your text.
+"""
+
+from ml_collections import ConfigDict
+
+import jbert
+
+
+def get_config() -> ConfigDict:
+    config = jbert.load_config("base")
+    config.model.update(layers=2, hidden=128, heads=2)
+    config.data.update(train="builtin:python-docs", tokenizer=None)
+    config.vocab.size = 2_000
+    config.optimizer.update(name="adamw", learning_rate=1e-3, warmup_fraction=0.1)
+    config.train.update(steps=300, batch_size=32, seq_len=128, long_fraction=0.0)
+    config.train.update(log_every=20, eval_every=100, eval_batches=16, save_every=100)
+    return config

@@ -1,0 +1,1 @@
+"""Turns a config into objects. This is what the commands call."""

@@ -1,0 +1,65 @@
+"""Held-out rows with fixed masks, and a model's figures on them."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jbert.api.corpora import Corpora
+from jbert.config import Config
+from jbert.data.packing import PackedRows
+from jbert.training.phases import Phase
+from jbert.training.step import Trainer
+from jbert.types import Batch, Params, Stat, Stats, add_stats, means
+
+# The run's seed plays no part, so that runs can be compared on the same text with the same masks.
+_ROWS_SEED, _MASK_SEED = (-1,), 0
+_MAX_ROWS = 16_384
+
+
+class HeldOut:
+    def __init__(self, corpora: Corpora, trainer: Trainer, config: Config, phase: Phase) -> None:
+        self._corpora, self._trainer, self._config, self._phase = corpora, trainer, config, phase
+        self._batch_size = phase.batch_size // trainer.micro_batches
+
+    @functools.cached_property
+    def batches(self) -> dict[str, list[Batch]]:
+        return {name: list(self._masked_batches(name)) for name in self._corpora.held_out}
+
+    def __call__(self, params: Params) -> dict[str, float]:
+        figures = {}
+        for name, batches in self.batches.items():
+            stats = [self._trainer.evaluate(params, batch) for batch in batches] + list(map(self._unigram, batches))
+            figures[name] = means(functools.reduce(add_stats, jax.device_get(stats), {}))
+
+        # The overall figures weigh each corpus as training does.
+        overall: Stats = {}
+        for name, (weight, _) in self._corpora.held_out.items():
+            overall = add_stats(overall, {key: Stat(weight * value, weight) for key, value in figures[name].items()})
+        line = {f"eval/{key}": value for key, value in means(overall).items()}
+        if len(figures) > 1:
+            line |= {f"eval/{name}/{key}": value for name in figures for key, value in figures[name].items()}
+        return line
+
+    def _masked_batches(self, name: str) -> Iterator[Batch]:
+        _, corpus = self._corpora.held_out[name]
+        rows = PackedRows(corpus, self._corpora.tokenizer, self._config.pretrain, self._phase.seq_len, _ROWS_SEED)
+        count = min(rows.rows_per_epoch, self._config.train.eval_batches * self._phase.batch_size, _MAX_ROWS)
+        # Rows of zeros are padding with no targets, which fills the last batch without touching any figure.
+        padding = ((0, -count % self._batch_size), (0, 0))
+        batch = jax.tree.map(lambda array: np.pad(array, padding), rows(np.arange(count)))
+        batch = jax.device_get(jax.jit(self._trainer.task.prepare)(batch, jax.random.key(_MASK_SEED)))
+        for start in range(0, count, self._batch_size):
+            yield jax.tree.map(lambda array, start=start: array[start : start + self._batch_size], batch)
+
+    @functools.cached_property
+    def _unigram_losses(self) -> np.ndarray:
+        """Each id's loss under its frequency in the training mix, with one added to every count."""
+        train = self._corpora.train
+        frequencies = [(part.counts + 1) / (part.counts + 1).sum() for part in train]
+        return -np.log(np.average(frequencies, axis=0, weights=[part.weight for part in train]))
+
+    def _unigram(self, batch: Batch) -> Stats:
+        weights = np.asarray(batch.weights["mlm"])
+        return {"unigram_loss": Stat((self._unigram_losses[batch.targets["mlm"]] * weights).sum(), weights.sum())}

@@ -1,0 +1,61 @@
+"""Flags and printing. Commands import their heavy parts when they run, so that `--help` answers at once."""
+
+import importlib.metadata
+import logging
+import sys
+from collections.abc import Sequence
+
+from jbert.cli import export, prepare, train, vocab
+from jbert.cli.flags import Parser
+from jbert.errors import DivergedError, StoppedError, UserError
+
+EXIT_FAILED, EXIT_USER_ERROR = 1, 2
+EXIT_RUN_AGAIN = 75  # EX_TEMPFAIL
+
+_COMMANDS = {"train": train, "prepare": prepare, "vocab": vocab, "export": export}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    _log_to_stderr()
+    try:
+        _run(sys.argv[1:] if arguments is None else list(arguments))
+    except UserError as error:
+        return _fail(f"error: {error}", EXIT_USER_ERROR)
+    except DivergedError as error:
+        return _fail(f"error: {error}", EXIT_FAILED)
+    except OSError as error:
+        return _fail(f"error: {error}. Check the path, its permissions and the free space.", EXIT_USER_ERROR)
+    except (StoppedError, KeyboardInterrupt) as error:
+        return _fail(str(error) or "Interrupted. The same command resumes.", EXIT_RUN_AGAIN)
+    return 0
+
+
+def _run(arguments: list[str]) -> None:
+    parser = Parser(prog="jbert", description="Pre-train BERT in JAX and Flax.")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("jbert"))
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, command in _COMMANDS.items():
+        command.add_flags(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+    overrides: dict[str, str] = {}
+    if arguments[:1] == ["train"]:
+        arguments, overrides = train.take_overrides(arguments)
+    flags = parser.parse_args(arguments)
+    flags.overrides = overrides
+    _COMMANDS[flags.command].run(flags)
+
+
+def _fail(message: str, status: int) -> int:
+    print(message, file=sys.stderr)
+    return status
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because a progress bar swaps the stream to keep lines above itself.
+        print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("jbert")
+    logger.handlers, logger.propagate = [_StderrHandler()], False
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,49 @@
+"""Flags that several commands share."""
+
+import argparse
+from typing import Any, NoReturn, get_args
+
+from jbert.config import ReadConfig
+from jbert.config.convert import as_list, to_section
+from jbert.config.sections import Layout
+from jbert.errors import UserError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later release adds a flag.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
+    return int(text)
+
+
+def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--input",
+        required=True,
+        nargs="+",
+        action="extend",
+        metavar="PATH",
+        help="files, folders or globs, local or on gs://, or tfds:NAME",
+    )
+    parser.add_argument("--output", required=True, metavar="DIR", help="the folder to create")
+    reading = parser.add_argument_group("reading the files")
+    reading.add_argument("--encoding", metavar="NAME", help="default: UTF-8, or what a byte order mark says")
+    reading.add_argument("--layout", choices=get_args(Layout), help="of plain text; default: detected in each file")
+    reading.add_argument("--text-field", metavar="NAME", help="the column or JSON field to read; default: text")
+    reading.add_argument("--skip-bad-records", action="store_true", help="count bad records instead of stopping")
+
+
+def input_paths(flags: argparse.Namespace) -> list[str]:
+    return [path for entry in flags.input for path in as_list(entry)]
+
+
+def read_config(flags: argparse.Namespace) -> ReadConfig:
+    return to_section(ReadConfig, vars(flags))

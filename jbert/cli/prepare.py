@@ -1,0 +1,80 @@
+"""Turn a corpus into a token store, and report on it."""
+
+import argparse
+import json
+import re
+from typing import Any
+
+from jbert.cli.flags import add_corpus_flags, input_paths, positive, read_config
+from jbert.config.sections import PUBLISHED_VOCABULARY
+from jbert.data.sources import find_files
+from jbert.files import local_path
+
+_REPORT_KEYS = (
+    "files",
+    "documents",
+    "sentences",
+    "tokens",
+    "held_out_documents",
+    "unk_rate",
+    "unknown_characters",
+    "pieces_per_word",
+    "skipped",
+    "notices",
+)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_corpus_flags(parser)
+    parser.add_argument("--tokenizer", default=PUBLISHED_VOCABULARY, metavar="MODEL", help="default: %(default)s")
+    parser.add_argument("--drop-duplicates", action="store_true", help="keep the first of identical documents")
+    parser.add_argument("--share", type=_share, default=(1, 1), metavar="I/N", help="do machine I's share of N")
+    parser.add_argument("--workers", type=positive, metavar="N", help="default: one for each core")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def _share(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text} is not a share; for four machines they run from 1/4 to 4/4")
+    return int(match[1]), int(match[2])
+
+
+def run(flags: argparse.Namespace) -> None:
+    from jbert.data.prepare import Share, prepare_store
+    from jbert.tokenizer import load_tokenizer
+
+    output, files = local_path(flags.output, "--output"), find_files(input_paths(flags))
+    tokenizer = load_tokenizer(flags.tokenizer)
+    store = prepare_store(files, output, tokenizer, read_config(flags), Share(*flags.share), flags.workers)
+    if store is None:
+        waiting = f"This share is done. The last share to finish completes {output}."
+        print(json.dumps({"complete": False}) if flags.json else waiting)
+        return
+    figures = store.manifest | {"held_out_documents": store.split()[1].document_count}
+    report = {key: figures[key] for key in _REPORT_KEYS}
+    print(json.dumps({"complete": True, **report}) if flags.json else _as_text(report, str(output), str(tokenizer)))
+
+
+def _as_text(report: dict[str, Any], store: str, tokenizer: str) -> str:
+    def shown(character: str) -> str:
+        return f"{character} " * character.isprintable() + f"U+{ord(character):04X}"
+
+    unknown = [f"{shown(character)} ({count:,})" for character, count in report["unknown_characters"].items()]
+    rows = [
+        ("store", store),
+        ("vocabulary", tokenizer),
+        ("files", f"{report['files']:,}"),
+        ("documents", f"{report['documents']:,} ({report['held_out_documents']:,} held out)"),
+        ("sentences", f"{report['sentences']:,}"),
+        ("tokens", f"{report['tokens']:,}"),
+        ("pieces per word", f"{report['pieces_per_word']:.2f}"),
+        ("[UNK] rate", f"{report['unk_rate']:.3%}"),
+        ("unknown", ", ".join(unknown[:8]) or "nothing"),
+        *(
+            [("skipped", f"{reason} ({count:,})") for reason, count in report["skipped"].items()]
+            or [("skipped", "nothing")]
+        ),
+        *(("notice", notice) for notice in report["notices"]),
+    ]
+    return "\n".join(f"{label:<17}{text}" for label, text in rows)

@@ -1,0 +1,25 @@
+"""Settings: frozen sections, and how config files and flags become them."""
+
+from jbert.config.sections import (
+    Config,
+    DataConfig,
+    MeshConfig,
+    ModelConfig,
+    OptimizerConfig,
+    PretrainConfig,
+    ReadConfig,
+    TrainConfig,
+    VocabConfig,
+)
+
+__all__ = [
+    "Config",
+    "DataConfig",
+    "MeshConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "PretrainConfig",
+    "ReadConfig",
+    "TrainConfig",
+    "VocabConfig",
+]

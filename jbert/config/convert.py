@@ -1,0 +1,99 @@
+"""Check plain values, from a config file or the command line, and freeze them into sections."""
+
+import contextlib
+import dataclasses
+import difflib
+import math
+import os
+import re
+import types
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from jbert.config.sections import Config
+from jbert.errors import UserError
+
+Section = TypeVar("Section")
+
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"train": {"steps": 1}}` as `{"train.steps": 1}`."""
+    flat = {}
+    for name, value in values.items():
+        flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value})
+    return flat
+
+
+def to_config(values: Mapping[str, Any]) -> Config:
+    """Build a `Config` from nested or dotted keys. Those left out take their defaults."""
+    flat = flatten(values)
+    known = flatten(dataclasses.asdict(Config()))
+    for key in flat:
+        if key not in known:
+            raise UserError(f"There is no config key {key}. Did you mean {_nearest_key(key, list(known))}?")
+    return to_section(Config, flat)
+
+
+def to_section(section: type[Section], flat: Mapping[str, Any], prefix: str = "") -> Section:
+    fields: dict[str, Any] = {}
+    for name, hint in get_type_hints(section, include_extras=True).items():
+        key = prefix + name
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+            fields[name] = to_section(hint, flat, f"{key}.")
+        elif key in flat:
+            fields[name] = _convert(key, flat[key], hint)
+    return section(**fields)
+
+
+def _nearest_key(key: str, known: list[str]) -> str:
+    def likeness(other: str) -> float:
+        # The last part counts twice, so that a key in the wrong section finds its home.
+        pairs = [(key, other), (key.rpartition(".")[2], other.rpartition(".")[2])]
+        return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+
+    return max(known, key=likeness)
+
+
+def _convert(key: str, value: Any, hint: Any) -> Any:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin in (Union, types.UnionType):
+        return None if value in (None, "", "None", "none") else _convert(key, value, arguments[0])
+    if origin is tuple:
+        return tuple(_convert(key, entry, arguments[0]) for entry in as_list(value))
+    if origin is Literal:
+        if value not in arguments:
+            raise UserError(f"{key} cannot be {value!r}. Choose from: {', '.join(arguments)}.")
+        return value
+    if origin is Annotated:
+        number, (low, below) = _to_number(key, value, arguments[0]), arguments[1]
+        if not low <= number < below:
+            upper = "" if math.isinf(below) else f" and below {below:,}"
+            raise UserError(f"{key} cannot be {value}. It must be at least {low:g}{upper}.")
+        return number
+    if hint is bool:
+        if str(value).lower() not in _BOOLEANS:
+            raise UserError(f"{key} cannot be {value!r}. It must be true or false.")
+        return _BOOLEANS[str(value).lower()]
+    if not isinstance(value, str | os.PathLike):
+        raise UserError(f"{key} cannot be {value!r}. It must be text.")
+    return str(value)
+
+
+def _to_number(key: str, value: Any, kind: type) -> int | float:
+    if not isinstance(value, bool):
+        with contextlib.suppress(TypeError, ValueError):
+            number = float(value)
+            if kind is float or number.is_integer():
+                return number if kind is float else int(number)
+    raise UserError(f"{key} cannot be {value!r}. It must be a {'whole ' if kind is int else ''}number.")
+
+
+def as_list(value: Any) -> list[Any]:
+    """A list as it is, and text split at its commas unless it names an existing path."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, str) and not os.path.exists(value):
+        return [entry for entry in re.split(r"\s*,\s*", value) if entry]
+    return [] if value is None else [value]

@@ -1,0 +1,59 @@
+"""Find and run config files."""
+
+import dataclasses
+import os
+import runpy
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jbert.config.convert import flatten, to_config
+from jbert.config.sections import Config
+from jbert.errors import UserError, first_line
+
+
+def load_config(name_or_path: str | os.PathLike[str]) -> ConfigDict:
+    """A shipped config such as "base", or the config in a file, with every key present and free to change."""
+    values = dataclasses.asdict(read_config(os.fspath(name_or_path), {}))
+    # Values are checked when the config is used, with better messages than ConfigDict's own.
+    sections = {
+        name: ConfigDict(value, type_safe=False) if isinstance(value, dict) else value for name, value in values.items()
+    }
+    return ConfigDict(sections, type_safe=False)
+
+
+def read_config(name_or_path: str, overrides: Mapping[str, Any]) -> Config:
+    return to_config({**flatten(_run(_find(name_or_path))), **overrides})
+
+
+def _shipped_folder() -> Path:
+    package = Path(__file__).parents[1]
+    in_wheel = package / "configs"
+    return in_wheel if in_wheel.is_dir() else package.parent / "configs"
+
+
+def _find(name_or_path: str) -> Path:
+    shipped = _shipped_folder()
+    for path in (Path(name_or_path).expanduser(), shipped / f"{name_or_path}.py"):
+        if path.is_file():
+            return path
+    names = sorted(path.relative_to(shipped).with_suffix("").as_posix() for path in shipped.rglob("*.py"))
+    raise UserError(f"There is no config {name_or_path}. Pass a Python file, or one of: {', '.join(names)}.")
+
+
+def _run(path: Path) -> dict[str, Any]:
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        config = get_config() if get_config else None
+    except UserError:
+        raise
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise UserError(f"{place}: {type(error).__name__}: {first_line(error)}. Correct the config file.") from None
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"{path} must define get_config() and return a ConfigDict from it, as configs/large.py does.")
+    return dict(config.to_dict())

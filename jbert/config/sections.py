@@ -1,0 +1,156 @@
+"""Every setting, with its type, range and default. docs/configuration.md says what each one means."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, NamedTuple
+
+from jbert.errors import UserError
+
+PUBLISHED_VOCABULARY = "google-bert/bert-base-uncased"
+
+
+class Range(NamedTuple):
+    low: float
+    below: float = float("inf")
+
+
+Count = Annotated[int, Range(1)]
+Length = Annotated[int, Range(16)]
+Share = Annotated[float, Range(0, 1)]
+Amount = Annotated[float, Range(0)]
+Weight = Annotated[float, Range(1e-9)]
+Layout = Literal["paragraphs", "lines", "wrapped"]
+VocabKind = Literal["wordpiece", "sentencepiece"]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    layers: Count = 12
+    hidden: Count = 768
+    heads: Count = 12
+    feed_forward: Count | None = None
+    max_positions: Length = 512
+    dropout: Share = 0.1
+    attention_dropout: Share = 0.1
+    norm_epsilon: Amount = 1e-12
+    init_std: Amount = 0.02
+    precision: Literal["float32", "bfloat16"] | None = None
+    scan: bool | None = None
+    remat: Literal["off", "attention", "full"] | None = None
+
+    def __post_init__(self) -> None:
+        if self.hidden % self.heads:
+            nearest = nearest_divisor(self.hidden, self.heads)
+            raise UserError(
+                f"model.heads={self.heads} does not divide model.hidden={self.hidden}. Try model.heads={nearest}."
+            )
+
+    @property
+    def inner_size(self) -> int:
+        return self.feed_forward or 4 * self.hidden
+
+
+@dataclass(frozen=True)
+class ReadConfig:
+    """How files become documents: the part of the `data` section that `prepare` and `vocab` take as flags."""
+
+    encoding: str | None = None
+    layout: Layout | None = None
+    text_field: str | None = None
+    skip_bad_records: bool = False
+    drop_duplicates: bool = False
+
+
+@dataclass(frozen=True)
+class DataConfig(ReadConfig):
+    train: tuple[str, ...] = ()
+    eval: tuple[str, ...] = ()
+    weights: tuple[Weight, ...] = ()
+    tokenizer: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.weights and self.train and len(self.weights) != len(self.train):
+            raise UserError(
+                f"data.weights has {len(self.weights)} entries and data.train has {len(self.train)}. "
+                "Give one weight for each corpus, with commas between them."
+            )
+
+
+@dataclass(frozen=True)
+class VocabConfig:
+    size: Annotated[int, Range(16)] = 30_000
+    kind: VocabKind = "wordpiece"
+    cased: bool = False
+
+
+@dataclass(frozen=True)
+class PretrainConfig:
+    mask_rate: Annotated[float, Range(0.01, 1)] = 0.15
+    whole_word: bool = False
+    nsp: bool = True
+    short_rate: Share = 0.1
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["adamw", "adamw_uncorrected", "lamb"] = "adamw"
+    learning_rate: Amount = 1e-4
+    warmup_fraction: Share = 0.01
+    long_learning_rate: Amount | None = None
+    long_warmup_fraction: Share = 0.1
+    beta1: Share = 0.9
+    beta2: Share = 0.999
+    epsilon: Amount = 1e-6
+    weight_decay: Amount = 0.01
+    clip_norm: Weight | None = 1.0
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: Annotated[int, Range(1, 2**31)] = 1_000_000
+    batch_size: Count = 256
+    seq_len: Length = 128
+    long_fraction: Share = 0.0
+    long_seq_len: Length = 512
+    long_batch_size: Count | None = None
+    micro_batches: Count = 1
+    log_every: Count = 100
+    eval_every: Count = 5_000
+    eval_batches: Count = 8
+    save_every: Count = 5_000
+    keep_checkpoints: Count = 3
+    max_skipped_in_a_row: Count = 10
+    require_accelerator: bool = False
+
+
+@dataclass(frozen=True)
+class MeshConfig:
+    data: Count | None = None
+    fsdp: Count | None = None
+    tensor: Count | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: Annotated[int, Range(0, 2**31)] = 0
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    vocab: VocabConfig = field(default_factory=VocabConfig)
+    pretrain: PretrainConfig = field(default_factory=PretrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    mesh: MeshConfig = field(default_factory=MeshConfig)
+
+    def __post_init__(self) -> None:
+        lengths = {"train.seq_len": self.train.seq_len}
+        if self.train.long_fraction:
+            lengths["train.long_seq_len"] = self.train.long_seq_len
+        for key, length in lengths.items():
+            if length > self.model.max_positions:
+                raise UserError(
+                    f"{key}={length} is longer than the model's {self.model.max_positions} positions. "
+                    f"Set {key}={self.model.max_positions}, or raise model.max_positions."
+                )
+
+
+def nearest_divisor(number: int, near: int) -> int:
+    return min((n for n in range(1, number + 1) if number % n == 0), key=lambda n: abs(n - near))

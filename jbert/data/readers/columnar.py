@@ -1,0 +1,59 @@
+"""Parquet and Arrow."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+import pyarrow
+import pyarrow.ipc
+import pyarrow.parquet
+
+from jbert.data.readers.reading import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_SIZE, Reading
+from jbert.data.readers.records import RECORDS_TO_INSPECT, Record, choose_field, named_field
+from jbert.errors import UserError, first_line
+
+
+def columnar_records(stream: BinaryIO, head: bytes, reading: Reading) -> Iterator[Record]:
+    """Records that hold the text column alone."""
+    try:
+        batches = _parquet_batches(stream, reading) if head.startswith(b"PAR1") else _arrow_batches(stream, head)
+        rows, field = itertools.count(1), None
+        for batch in filter(len, batches):
+            if field is None:
+                field = named_field(batch.schema.names, reading)
+            if field is None:
+                field = choose_field(batch.slice(0, RECORDS_TO_INSPECT).to_pylist(), reading)
+            for value in _values(batch.column(field)):
+                yield f"row {next(rows)}", {field: value}
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{reading.path} is damaged or cut short ({first_line(error)}). Fetch it again.") from None
+
+
+def _values(column: pyarrow.Array) -> Iterator[Any]:
+    if pyarrow.types.is_string(column.type) or pyarrow.types.is_large_string(column.type):
+        column = column.cast(pyarrow.large_binary())  # so that bad UTF-8 is reported with its row
+    for start in range(0, len(column), RECORDS_TO_INSPECT):
+        yield from column.slice(start, RECORDS_TO_INSPECT).to_pylist()
+
+
+def _arrow_batches(stream: BinaryIO, head: bytes) -> Iterable[pyarrow.RecordBatch]:
+    if not head.startswith(b"ARROW1"):
+        return pyarrow.ipc.open_stream(stream)
+    file = pyarrow.ipc.open_file(stream)
+    return map(file.get_batch, range(file.num_record_batches))
+
+
+def _parquet_batches(stream: BinaryIO, reading: Reading) -> Iterator[pyarrow.RecordBatch]:
+    file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+    field = named_field(file.schema_arrow.names, reading)
+    first_row = 1
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        columns = map(group.column, range(group.num_columns))
+        wanted = [column for column in columns if field in (None, column.path_in_schema.partition(".")[0])]
+        row_size = sum(column.total_uncompressed_size for column in wanted) // max(group.num_rows, 1)
+        if row_size > MAX_RECORD_SIZE:
+            raise reading.too_large(f"from row {first_row}")
+        batch_size = min(max(MAX_DOCUMENT_CHARACTERS // max(row_size, 1), 1), 1024)
+        yield from file.iter_batches(batch_size, [index], None if field is None else [field], use_threads=False)
+        first_row += group.num_rows

@@ -1,0 +1,103 @@
+"""Bytes to characters: decompression, and encodings that are either certain or refused."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+from jbert.data.readers.reading import Reading, option
+from jbert.errors import UserError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+DECOMPRESSION_ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+
+_LONG_WINDOWS = {zstd.DecompressionParameter.window_log_max: 31}  # `zstd --long` is common for large dumps
+_DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
+    rb"\x1f\x8b": lambda raw: gzip.GzipFile(fileobj=raw, mode="rb"),
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.BZ2File,
+    rb"\xfd7zXZ\x00": lzma.LZMAFile,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda raw: zstd.ZstdFile(raw, options=_LONG_WINDOWS),
+}
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+# Other 8-bit encodings also decode as Windows-1252, but their letters then fit no one language.
+_WESTERN_ALPHABETS = ("àâæçéèêëîïôœùûüÿ", "äöüßé", "áéíñóúüï", "áàâãçéêíóôõú", "àèéìíïòóùúüç", "åäöé", "åæøé")
+_WESTERN_SIGNS = "‘’‚“”„«»‹›–—…•·€£¢¥§©®™°±×÷¼½¾¿¡ªºµ²³´\u00a0\u00ad"
+_SIGN_INSIDE_WORD = re.compile(r"[A-Za-z][£¢¥§©®°±×÷¼½¾¿¡ªº²³«»][a-z]")
+_BYTES_TO_SNIFF = 16 * 2**20
+_ASCII_BYTES = bytes(range(128))
+
+codecs.register_error("jbert.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
+
+
+def decompress(raw: BinaryIO) -> BinaryIO:
+    """The file from its start, decompressed according to its first bytes."""
+    raw.seek(0)
+    head = raw.read(16)
+    raw.seek(0)
+    return next((opener(raw) for magic, opener in _DECOMPRESSORS.items() if re.match(magic, head)), raw)
+
+
+def declared_encoding(head: bytes, reading: Reading) -> str | None:
+    """The encoding that the file's byte order mark or the user names."""
+    marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
+    if reading.config.encoding:
+        try:
+            b"test".decode(reading.config.encoding, "ignore")
+        except LookupError:
+            raise UserError(f"{reading.config.encoding} is not an encoding. Try cp1252, utf-16 or shift_jis.") from None
+    return marked or reading.config.encoding
+
+
+def guess_encoding(stream: BinaryIO, reading: Reading) -> str:
+    """UTF-8, unless the text is plainly Western European in Windows-1252 or Latin-1."""
+    sample = b""
+    while len(sample) < _BYTES_TO_SNIFF and (block := stream.read(2**18)):
+        sample += block
+        if not block.isascii() and len(sample.translate(None, _ASCII_BYTES)) > 500:
+            break
+    if sample.isascii():
+        return "utf-8"
+    as_utf8 = sample.decode("utf-8", "ignore")
+    if len(as_utf8.encode()) - len(as_utf8.encode("ascii", "ignore")) > len(sample) - len(as_utf8.encode()):
+        return "utf-8"  # most of its other bytes are valid; any that are not will be reported with their line
+    if as_utf8.isascii() and _is_western(sample.decode("cp1252", "replace")):
+        reading.notice("not UTF-8, and read as Windows-1252 (Latin-1)")
+        return "cp1252"
+    if reading.config.skip_bad_records:  # skipping would quietly drop every line with an accent
+        raise UserError(f"{reading.path} is not UTF-8. Name its encoding with {option('encoding', 'NAME')}.")
+    return "utf-8"
+
+
+def _is_western(text: str) -> bool:
+    letters = Counter(sign for sign in re.findall(r"[^\x00-\x7f]", text.lower()) if sign not in _WESTERN_SIGNS)
+    if _SIGN_INSIDE_WORD.search(text) or set(letters) - set("".join(_WESTERN_ALPHABETS)):
+        return False
+    if letters.total() > len(text) / 5 or re.search(r"[^\W\x00-\x7f]{4}", text):
+        return False
+    best_fit = max(sum(letters[letter] for letter in alphabet) for alphabet in _WESTERN_ALPHABETS)
+    only_loanwords = letters.total() < len(text) / 200 or letters.total() < 20
+    return only_loanwords or best_fit >= 0.97 * letters.total()
+
+
+def open_text(stream: BinaryIO, encoding: str) -> io.TextIOWrapper:
+    """Text with "\\n" for every kind of line end. A bad byte becomes a mark that `is_damaged` finds."""
+    return io.TextIOWrapper(stream, encoding, errors="jbert.mark", newline=None)

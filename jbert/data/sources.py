@@ -1,0 +1,149 @@
+"""From what users point at (files, folders, globs, buckets, data sets) to a list of files."""
+
+import contextlib
+import dataclasses
+import glob
+import hashlib
+import io
+import os
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
+
+from jbert.errors import UserError, first_line
+from jbert.files import cache_folder
+
+PYTHON_DOCS = "builtin:python-docs"
+TFDS_PREFIX = "tfds:"
+
+# What Hugging Face `datasets` and Spark write beside their data.
+_BOOKKEEPING = frozenset({"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "_SUCCESS"})
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceFile:
+    path: str
+    size: int
+    in_folder: bool = False  # the user did not name it, so it need not be text
+    checksum: str | None = None  # where the storage knows one
+    decode_records: Callable[["SourceFile"], Iterator[dict[str, Any]]] | None = None  # for a data set's shards
+
+    def open(self) -> BinaryIO:
+        if self.path == PYTHON_DOCS:
+            return io.BytesIO(_python_docs())
+        if "://" in self.path:
+            return bucket_file_system(self.path).open(self.path)
+        return open(self.path, "rb")
+
+
+def find_files(inputs: Sequence[str]) -> list[SourceFile]:
+    """Every file once, in an order that depends on the inputs' order and on names alone."""
+    files: dict[str, SourceFile] = {}
+    for pattern in inputs:
+        found = _expand(pattern)
+        if not found:
+            raise UserError(f"No file matches {pattern}. Pass a file, a folder, or a glob in quotes.")
+        for file in found:
+            files.setdefault(file.path if "://" in file.path else os.path.abspath(file.path), file)
+    return list(files.values())
+
+
+def _expand(pattern: str) -> list[SourceFile]:
+    if pattern == PYTHON_DOCS:
+        return [SourceFile(pattern, len(_python_docs()), checksum=hashlib.sha256(_python_docs()).hexdigest())]
+    if pattern.startswith(TFDS_PREFIX):
+        from jbert.data.tfds import find_shards
+
+        shards, decode = find_shards(pattern.removeprefix(TFDS_PREFIX))
+        return [dataclasses.replace(file, decode_records=decode) for file in find_files(shards)]
+    return sorted(_in_bucket(pattern) if "://" in pattern else _on_disk(pattern), key=lambda file: file.path)
+
+
+def _is_data(path: str, folder: str) -> bool:
+    parts = PurePosixPath(path.removeprefix(folder)).parts
+    return bool(parts) and parts[-1] not in _BOOKKEEPING and not any(part.startswith(".") for part in parts)
+
+
+def _on_disk(pattern: str) -> Iterator[SourceFile]:
+    pattern = os.path.expanduser(pattern)
+    named = os.path.exists(pattern)
+    for match in [pattern] if named else glob.glob(pattern, recursive=True):
+        if os.path.isdir(match):
+            for folder, _, names in os.walk(match, followlinks=True):
+                paths = (os.path.join(folder, name) for name in names)
+                yield from (SourceFile(path, os.path.getsize(path), True) for path in paths if _is_data(path, match))
+        elif os.path.isfile(match):
+            yield SourceFile(match, os.path.getsize(match), not named)
+        else:
+            raise UserError(f"{match} is not a regular file, and a corpus is read more than once. Save it to a file.")
+
+
+def bucket_file_system(url: str) -> Any:
+    if not url.startswith("gs://"):
+        raise UserError(f"{url} is neither a local path nor on gs://. Download it, or mount its storage.")
+    import fsspec
+
+    try:
+        return fsspec.filesystem("gs", use_listings_cache=False)
+    except ImportError:
+        raise UserError(f"{url} needs the `gcs` extra. Run `uv sync --extra gcs` in the checkout.") from None
+
+
+def _in_bucket(pattern: str) -> Iterator[SourceFile]:
+    storage = bucket_file_system(pattern)
+    try:
+        for match, details in storage.glob(pattern.rstrip("/"), detail=True).items():
+            is_folder = details["type"] == "directory"
+            for path, entry in (storage.find(match, detail=True) if is_folder else {match: details}).items():
+                if not is_folder or (_is_data(path, match) and not path.endswith("/")):
+                    checksum = entry.get("md5Hash") or entry.get("crc32c")
+                    yield SourceFile(f"gs://{path}", int(entry["size"]), f"gs://{path}" != pattern, checksum)
+    except FileNotFoundError:
+        return
+    except Exception as error:  # gcsfs, aiohttp and google-auth each have errors of their own
+        raise UserError(
+            f"Cannot list {pattern}: {first_line(error)}. "
+            "Check the name, and sign in with `gcloud auth application-default login`."
+        ) from None
+
+
+def _python_docs() -> bytes:
+    try:
+        from pydoc_data.topics import topics
+    except ImportError:
+        raise UserError("This Python came without its documentation. Pass --config.data.train=YOUR_TEXT.") from None
+    documents = []
+    for topic in dict.fromkeys(topics.values()):
+        # Prose only: code, headings and tables do not open with a capital and close with a stop.
+        blocks = (" ".join(block.split()) for block in topic.split("\n\n"))
+        documents.append([block for block in blocks if block.endswith(".") and block[0].isupper()])
+    seen: set[str] = set()  # topics repeat each other's paragraphs, which would leak into the held-out text
+    kept = []
+    for paragraphs in sorted(documents, key=len):
+        kept.append("\n".join(paragraph for paragraph in paragraphs if paragraph not in seen))
+        seen.update(paragraphs)
+    return "\n\n".join(filter(None, kept)).encode()
+
+
+def content_digests(files: Sequence[SourceFile]) -> list[str]:
+    """A digest of each file's bytes. They are remembered, so an untouched corpus is not read again."""
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    database = sqlite3.connect(cache_folder() / "digests.sqlite", timeout=60, isolation_level=None)
+    with contextlib.closing(database):
+        database.execute("PRAGMA synchronous = OFF")
+        database.execute("CREATE TABLE IF NOT EXISTS digests (path BLOB PRIMARY KEY, stamp TEXT, digest TEXT)")
+        return [file.checksum or _remembered_digest(file, database) for file in files]
+
+
+def _remembered_digest(file: SourceFile, database: sqlite3.Connection) -> str:
+    status = os.stat(file.path)
+    path = os.fsencode(Path(file.path).resolve())
+    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    row = database.execute("SELECT digest FROM digests WHERE path = ? AND stamp = ?", (path, stamp)).fetchone()
+    if row:
+        return str(row[0])
+    with open(file.path, "rb") as stream:
+        digest = hashlib.file_digest(stream, "sha256").hexdigest()
+    database.execute("REPLACE INTO digests VALUES (?, ?, ?)", (path, stamp, digest))
+    return digest

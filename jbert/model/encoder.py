@@ -1,0 +1,105 @@
+"""The Transformer encoder."""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jbert.config import ModelConfig
+from jbert.model.attention import AttentionMask, SelfAttention
+from jbert.model.dropout import dropout, split_key
+from jbert.model.embeddings import Embeddings
+from jbert.model.heads import Pooler
+from jbert.model.layers import dense, gather, gelu, norm
+from jbert.types import Array, Batch, Encoding, Params
+
+_REMAT_POLICIES = {
+    "attention": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
+
+
+class Layer(nn.Module):
+    """A post-norm block."""
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, hidden: jax.Array, mask: AttentionMask, key: jax.Array | None) -> jax.Array:
+        config = self.config
+        weights_key, attention_key, feed_forward_key = split_key(key, 3)
+        attended = SelfAttention(config, name="attention")(hidden, mask, weights_key)
+        hidden = norm(config, "attention_norm")(hidden + dropout(attended, config.dropout, attention_key))
+        expanded = gelu(dense(config, config.inner_size, "expand")(hidden))
+        contracted = dense(config, config.hidden, "contract")(expanded)
+        return norm(config, "output_norm")(hidden + dropout(contracted, config.dropout, feed_forward_key))
+
+
+class LayerStack(nn.Module):
+    """Layers "0", "1", …, each with parameters of its own whether they run scanned or unrolled.
+
+    One layout keeps checkpoints portable, and gives LAMB a trust ratio for each layer's tensors.
+    """
+
+    config: ModelConfig
+
+    def __call__(self, hidden: jax.Array, mask: AttentionMask, key: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        """The last layer's output, and every layer's. XLA drops the second if nothing uses it."""
+        if self.is_initializing():
+            self._create_params(hidden, mask)
+        params = [self.get_variable("params", str(index)) for index in range(self.config.layers)]
+        keys = split_key(key, self.config.layers)
+        run_layer = self._layer_function(mask)
+        if self.config.scan:
+            stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *zip(params, keys, strict=True))
+            return jax.lax.scan(lambda state, inputs: (run_layer(state, *inputs),) * 2, hidden, stacked)
+        outputs = []
+        for layer_params, layer_key in zip(params, keys, strict=True):
+            hidden = run_layer(hidden, layer_params, layer_key)
+            outputs.append(hidden)
+        return hidden, jnp.stack(outputs)
+
+    @nn.nowrap
+    def _layer_function(self, mask: AttentionMask) -> Callable[[jax.Array, Params, jax.Array | None], jax.Array]:
+        layer = Layer(self.config, parent=None)
+
+        def run_layer(hidden: jax.Array, params: Params, key: jax.Array | None) -> jax.Array:
+            return jnp.asarray(layer.apply({"params": params}, hidden, mask, key))
+
+        if self.config.remat in _REMAT_POLICIES:
+            policy = _REMAT_POLICIES[self.config.remat]
+            return jax.checkpoint(run_layer, policy=policy, prevent_cse=not self.config.scan)
+        return jax.jit(run_layer)  # traced once for all layers
+
+    def _create_params(self, hidden: jax.Array, mask: AttentionMask) -> None:
+        # Drawing all layers at once keeps the initialiser's compile time flat in the depth.
+        layer = Layer(self.config, parent=None)
+        keys = jax.random.split(self.make_rng("params"), self.config.layers)
+        stacked = jax.vmap(lambda key: layer.init(key, hidden, mask, None)["params"])(keys)
+        leaves, structure = jax.tree.flatten(stacked)
+        for index in range(self.config.layers):
+            self.put_variable("params", str(index), structure.unflatten(leaf[index] for leaf in leaves))
+
+
+class Encoder(nn.Module):
+    config: ModelConfig
+    vocab_size: int
+
+    def setup(self) -> None:
+        self.embeddings = Embeddings(self.config, self.vocab_size)
+        self.layers = LayerStack(self.config)
+        self.pooler = Pooler(self.config)
+
+    def __call__(
+        self, batch: Batch, key: jax.Array | None = None, *, pool_at: Array | None = None, all_layers: bool = False
+    ) -> Encoding:
+        """Encode packed rows. `pool_at` gives each example's [CLS]; without it there is no pooler."""
+        embeddings_key, layers_key = split_key(key, 2)
+        embedded = self.embeddings(batch.ids, batch.type_ids, batch.positions, embeddings_key)
+        hidden, layers = self.layers(embedded, AttentionMask(batch.segment_ids), layers_key)
+        return Encoding(
+            hidden=hidden,
+            pooled=None if pool_at is None else self.pooler(gather(hidden, pool_at)),
+            layers=jnp.concatenate([embedded[None], layers]) if all_layers else None,
+        )

@@ -1,0 +1,48 @@
+"""Building blocks that share one policy: matrix products in the compute type, all else in float32."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jbert.config import ModelConfig
+from jbert.types import Array
+
+
+def compute_type(config: ModelConfig) -> jnp.dtype:
+    return jnp.dtype(config.precision or "float32")
+
+
+def _precision(config: ModelConfig) -> jax.lax.Precision | None:
+    # Accelerators would otherwise round the inputs of a float32 product to fewer bits.
+    return jax.lax.Precision.HIGHEST if compute_type(config) == jnp.float32 else None
+
+
+def initializer(config: ModelConfig) -> nn.initializers.Initializer:
+    return nn.initializers.truncated_normal(config.init_std)
+
+
+def dense(config: ModelConfig, features: int, name: str) -> nn.Dense:
+    return nn.Dense(
+        features, dtype=compute_type(config), precision=_precision(config), kernel_init=initializer(config), name=name
+    )
+
+
+def norm(config: ModelConfig, name: str) -> nn.LayerNorm:
+    return nn.LayerNorm(config.norm_epsilon, dtype=jnp.float32, use_fast_variance=False, name=name)
+
+
+def product(config: ModelConfig, equation: str, left: Array, right: Array) -> jax.Array:
+    """An einsum with inputs in the compute type and a float32 result."""
+    left, right = left.astype(compute_type(config)), right.astype(compute_type(config))
+    return jnp.einsum(equation, left, right, precision=_precision(config), preferred_element_type=jnp.float32)
+
+
+def gelu(values: jax.Array) -> jax.Array:
+    """The exact GELU of the published checkpoints, not the tanh approximation."""
+    wide = values.astype(jnp.float32)
+    return (0.5 * wide * (1 + jax.lax.erf(wide * 2**-0.5))).astype(values.dtype)
+
+
+def gather(hidden: jax.Array, positions: Array) -> jax.Array:
+    """[B, L, H] and [B, T] to [B, T, H]."""
+    return jnp.take_along_axis(hidden, positions[..., None], axis=1)

@@ -1,0 +1,67 @@
+"""Masked language modelling and next-sentence prediction."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbert.config import ModelConfig, PretrainConfig
+from jbert.data.masking import Masker
+from jbert.model.encoder import Encoder
+from jbert.model.heads import ClassHead, MaskedTokenHead
+from jbert.model.layers import gather
+from jbert.tokenizer import Tokenizer
+from jbert.types import Array, Batch, Params, Stat, Stats
+
+
+class PretrainModel(nn.Module):
+    config: ModelConfig
+    vocab_size: int
+
+    @nn.compact
+    def __call__(self, batch: Batch, key: jax.Array | None = None) -> dict[str, jax.Array]:
+        """The logits at the batch's target positions, for "mlm" and, if the batch has it, "nsp"."""
+        encoder = Encoder(self.config, self.vocab_size, name="encoder")
+        encoding = encoder(batch, key, pool_at=batch.target_positions.get("nsp"))
+        chosen = gather(encoding.hidden, batch.target_positions["mlm"])
+        logits = {"mlm": MaskedTokenHead(self.config, name="mlm")(chosen, encoder.embeddings.tokens.embedding)}
+        if encoding.pooled is not None:
+            logits["nsp"] = ClassHead(self.config, 2, name="nsp")(encoding.pooled)
+        return logits
+
+
+class PretrainTask:
+    def __init__(self, model: ModelConfig, config: PretrainConfig, tokenizer: Tokenizer) -> None:
+        self._model = PretrainModel(model, tokenizer.size)
+        self._masker = Masker(config, tokenizer)
+        self._terms = ("mlm", "nsp") if config.nsp else ("mlm",)
+
+    def init(self, key: jax.Array) -> Params:
+        cell = np.zeros((1, 1), np.int32)
+        batch = Batch(cell, cell, cell, cell, dict.fromkeys(self._terms, cell), {}, {})
+        return dict(self._model.init(key, batch)["params"])
+
+    def prepare(self, batch: Batch, key: jax.Array) -> Batch:
+        return self._masker(batch, key)
+
+    def logits(self, params: Params, batch: Batch, key: jax.Array | None = None) -> dict[str, jax.Array]:
+        logits = self._model.apply({"params": params}, batch, key)
+        assert isinstance(logits, dict)
+        return logits
+
+    def loss(self, params: Params, batch: Batch, key: jax.Array | None) -> Stats:
+        stats = {}
+        for term, logits in self.logits(params, batch, key).items():
+            losses, correct = _cross_entropy(logits, batch.targets[term])
+            weights = batch.weights[term]
+            stats[f"{term}_loss"] = Stat((losses * weights).sum(), weights.sum())
+            stats[f"{term}_accuracy"] = Stat((correct * weights).sum(), weights.sum())
+        return stats
+
+
+def _cross_entropy(logits: jax.Array, targets: Array) -> tuple[jax.Array, jax.Array]:
+    """Each target's loss, and whether it has the top score. The maximum serves both, which saves an argmax."""
+    shifted = logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
+    is_target = jnp.arange(logits.shape[-1]) == targets[..., None]
+    at_target = jnp.where(is_target, shifted, 0).sum(axis=-1)
+    return jnp.log(jnp.exp(shifted).sum(axis=-1)) - at_target, at_target == 0

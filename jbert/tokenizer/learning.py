@@ -1,0 +1,140 @@
+"""Learn a vocabulary of either kind from passages of text."""
+
+import io
+import itertools
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import tokenizers
+from tokenizers import Regex, normalizers, pre_tokenizers
+
+from jbert.config import VocabConfig
+from jbert.errors import UserError
+from jbert.tokenizer.merges import learn_pieces
+from jbert.tokenizer.tokenizer import CONTINUATION, SPECIAL_TOKENS, WORD_START, Tokenizer, wordpiece_backend
+
+log = logging.getLogger(__name__)
+
+_MIN_COVERAGE = 0.98  # of all characters in the text; also the least that sentencepiece accepts
+_SENTENCEPIECE_THREADS = 8  # its result depends on the count, so the count must not depend on the machine
+_LONGEST_WORD = 100  # WordPiece turns a longer word into [UNK]
+
+
+def vocabulary_name(config: VocabConfig) -> str:
+    return f"{'cased' if config.cased else 'uncased'} {config.kind} learnt from the corpus"
+
+
+def learn_tokenizer(passages: Sequence[str], config: VocabConfig) -> Tokenizer:
+    # Published BERTs strip accents when they lower-case, which ruins most languages but English.
+    cleaner = normalizers.BertNormalizer(
+        handle_chinese_chars=config.kind == "wordpiece", strip_accents=False, lowercase=not config.cased
+    )
+    learn = _learn_wordpiece if config.kind == "wordpiece" else _learn_sentencepiece
+    backend = learn(passages, normalizers.Sequence([cleaner, normalizers.NFC()]), config.size)
+    tokenizer = Tokenizer(backend, vocabulary_name(config))
+    if tokenizer.size < config.size:
+        log.warning(f"The text supports only {tokenizer.size:,} of the {config.size:,} pieces asked for.")
+    return tokenizer
+
+
+def _count_words(passages: Sequence[str], split: Callable[[str], list[str]]) -> Counter[str]:
+    """Run the costly `split` once for each distinct string between spaces, and on many of them at a time."""
+    strings = Counter(itertools.chain.from_iterable(passage.split(" ") for passage in passages))
+    words: Counter[str] = Counter()
+    for count, group in itertools.groupby(sorted(strings, key=strings.__getitem__), strings.__getitem__):
+        while some := list(itertools.islice(group, 1000)):
+            for word in split(" ".join(some)):
+                words[word] += count
+    if not words:
+        raise UserError("The corpus holds no printable text. Pass files that do.")
+    return words
+
+
+def _alphabet(words: Counter[str], size: int, forms: Callable[[str], list[str]]) -> tuple[list[str], float]:
+    """The pieces of as many characters as fit, commonest first, and the share of the text that they cover."""
+    counts: Counter[str] = Counter()
+    for word, count in words.items():
+        for character in word:
+            counts[character] += count
+    pieces: list[str] = []
+    covered, total = 0, counts.total()
+    room = size - len(SPECIAL_TOKENS) - 1
+    for character in sorted(counts, key=lambda character: (-counts[character], character)):
+        # Rare characters may take half of the vocabulary; the rest is better spent on longer pieces.
+        if len(pieces) >= room // 2 and covered >= 0.9995 * total:
+            break
+        if len(pieces) + len(forms(character)) > room:
+            break
+        pieces += forms(character)
+        covered += counts[character]
+    if covered < _MIN_COVERAGE * total:
+        raise UserError(
+            f"{size:,} pieces are too few for a corpus with {len(counts):,} different characters. "
+            f"Raise the size (--size, or vocab.size in a config) to {4 * len(counts):,} or more."
+        )
+    if covered < total:
+        log.warning(f"The rarest characters, {1 - covered / total:.3%} of the text, did not fit and become [UNK].")
+    return pieces, covered / total
+
+
+def _learn_wordpiece(passages: Sequence[str], normalizer: normalizers.Normalizer, size: int) -> tokenizers.Tokenizer:
+    long_runs = pre_tokenizers.Split(Regex(rf"\S{{{_LONGEST_WORD}}}"), "isolated")
+    pre_tokenizer = pre_tokenizers.Sequence([long_runs, pre_tokenizers.BertPreTokenizer()])
+
+    def split(text: str) -> list[str]:
+        return [word for word, _ in pre_tokenizer.pre_tokenize_str(normalizer.normalize_str(text))]
+
+    def forms(character: str) -> list[str]:
+        stands_alone = len(split(f"a{character}")) > 1
+        return [character] if stands_alone else [character, CONTINUATION + character]
+
+    words = _count_words(passages, split)
+    alphabet, _ = _alphabet(words, size, forms)
+    pieces = learn_pieces(words, alphabet, size - len(SPECIAL_TOKENS))
+    return wordpiece_backend([*SPECIAL_TOKENS.values(), *pieces], normalizer, pre_tokenizer)
+
+
+def _learn_sentencepiece(
+    passages: Sequence[str], normalizer: normalizers.Normalizer, size: int
+) -> tokenizers.Tokenizer:
+    import sentencepiece
+
+    words = _count_words(passages, lambda text: normalizer.normalize_str(text).replace(WORD_START, " ").split())
+    _, coverage = _alphabet(words, size, lambda character: [character])
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(" ".join(normalizer.normalize_str(passage).split()) for passage in passages),
+        model_writer=model,
+        model_type="unigram",
+        vocab_size=size,
+        hard_vocab_limit=False,
+        character_coverage=coverage,
+        normalization_rule_name="identity",
+        max_sentence_length=2**20,  # longer lines would be dropped without a word
+        num_threads=_SENTENCEPIECE_THREADS,
+        minloglevel=2,
+        pad_id=0,
+        unk_id=1,
+        bos_id=2,
+        eos_id=3,
+        pad_piece=SPECIAL_TOKENS["pad"],
+        unk_piece=SPECIAL_TOKENS["unk"],
+        bos_piece=SPECIAL_TOKENS["cls"],
+        eos_piece=SPECIAL_TOKENS["sep"],
+        control_symbols=[SPECIAL_TOKENS["mask"]],
+    )
+    trained = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    scored = [(trained.id_to_piece(index), trained.get_score(index)) for index in range(trained.get_piece_size())]
+
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram(scored, unk_id=trained.unk_id(), byte_fallback=False))
+    backend.normalizer = normalizer
+    # Unigram would match a "[SEP]" in the corpus as that piece, unless the name is parted from its brackets.
+    names = "|".join(re.escape(token[1:-1]) for token in SPECIAL_TOKENS.values())
+    special_names = pre_tokenizers.Split(Regex(rf"(?<=\[)(?:{names})(?=\])"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(WORD_START), special_names]
+    )
+    backend.decoder = tokenizers.decoders.Metaspace(WORD_START)
+    return backend

@@ -1,0 +1,161 @@
+"""WordPiece as Schuster and Nakajima defined it: each merge raises the corpus's unigram likelihood most.
+
+With f(x) = x ln x, the log-likelihood of N pieces with counts c is sum f(c) - f(N). A merge changes three of the
+counts and N, so its exact gain has a closed form.
+"""
+
+import itertools
+from array import array
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jbert.tokenizer.tokenizer import CONTINUATION
+
+
+def learn_pieces(words: Mapping[str, int], alphabet: Sequence[str], size: int) -> list[str]:
+    """The alphabet and merged pieces, `size` in all if the words allow.
+
+    A piece that later merges used up ("##tio") gives its place back, as longest-match encoding does not need it.
+    """
+    merger = Merger(words, alphabet)
+    while merger.pieces_in_use() < size and merger.merge_best():
+        pass
+    kept = [piece for index, piece in enumerate(merger.pieces) if index < len(alphabet) or merger.counts[index]]
+    # With room to spare, those stepping stones still help with words that the corpus lacks.
+    return kept if len(merger.pieces) > size else merger.pieces
+
+
+def _x_log_x(values: np.ndarray) -> np.ndarray:
+    return values * np.log(np.maximum(values, 1))
+
+
+def _pairs(word: list[int]) -> list[tuple[int, int]]:
+    """Neighbours that a merge would join. A run such as "aaa" holds its pair once, not twice."""
+    pairs: list[tuple[int, int]] = []
+    overlaps = False
+    for pair in itertools.pairwise(word):
+        overlaps = pair[0] == pair[1] and not overlaps and bool(pairs) and pairs[-1] == pair
+        if not overlaps:
+            pairs.append(pair)
+    return pairs
+
+
+def _join(word: list[int], left: int, right: int, merged: int) -> list[int]:
+    joined: list[int] = []
+    for piece in word:
+        if piece == right and joined and joined[-1] == left:
+            joined[-1] = merged
+        else:
+            joined.append(piece)
+    return joined
+
+
+def _room_for(values: np.ndarray, index: int) -> np.ndarray:
+    return values if index < len(values) else np.concatenate([values, np.zeros_like(values)])
+
+
+class Merger:
+    """The corpus as pieces, with the count and gain of every pair of neighbours."""
+
+    def __init__(self, words: Mapping[str, int], alphabet: Sequence[str]) -> None:
+        self.pieces = list(alphabet)
+        self._alphabet_size = len(alphabet)
+        self._piece_ids = {piece: index for index, piece in enumerate(alphabet)}
+        self.counts = np.zeros(len(alphabet), np.int64)
+
+        self._pair_ids: dict[tuple[int, int], int] = {}
+        self._pair_table = np.zeros((1024, 3), np.int64)  # left piece, right piece, count
+        self._gains = np.zeros(1024)  # upper bounds: a gain only shrinks with N, so it is refreshed when it matters
+        self._words_with_pair: list[array[int]] = []
+        self._pairs_with_piece: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))
+
+        self._words: list[list[int]] = []
+        self._frequencies: list[int] = []
+        changes: defaultdict[tuple[int, int], int] = defaultdict(int)
+        for text, frequency in sorted(words.items()):
+            spelling = [text[0], *(CONTINUATION + character for character in text[1:])]
+            if all(piece in self._piece_ids for piece in spelling):
+                word = [self._piece_ids[piece] for piece in spelling]
+                for pair in _pairs(word):
+                    changes[pair] += frequency
+                    self._words_with_pair[self._pair_id(pair)].append(len(self._words))
+                self._words.append(word)
+                self._frequencies.append(frequency)
+        weights = np.repeat(self._frequencies, [len(word) for word in self._words])
+        np.add.at(self.counts, list(itertools.chain.from_iterable(self._words)), weights)
+        self._total = int(self.counts.sum())
+        self._refresh(self._apply(changes))
+
+    def pieces_in_use(self) -> int:
+        return self._alphabet_size + int(np.count_nonzero(self.counts[self._alphabet_size :]))
+
+    def merge_best(self) -> tuple[str, str] | None:
+        """Make the best merge and return its halves, or None when no merge raises the likelihood."""
+        gains = self._gains[: max(len(self._pair_ids), 1)]
+        leader = gains.argmax(keepdims=True)
+        self._refresh(leader)
+        rivals = np.flatnonzero(gains >= gains[leader])
+        self._refresh(rivals)
+        # Rounding lets the older pair win a tie on every machine, whatever the last bits of its logarithm.
+        best = int(rivals[gains[rivals].round(4).argmax()])
+        if gains[best] <= 0:
+            return None
+        left, right, _ = self._pair_table[best].tolist()
+        self._merge(best, left, right)
+        return self.pieces[left], self.pieces[right]
+
+    def _merge(self, pair_id: int, left: int, right: int) -> None:
+        merged = self._piece_id(self.pieces[left] + self.pieces[right].removeprefix(CONTINUATION))
+        changes: defaultdict[tuple[int, int], int] = defaultdict(int)
+        for index in set(self._words_with_pair[pair_id]):
+            old, frequency = self._words[index], self._frequencies[index]
+            new = self._words[index] = _join(old, left, right, merged)
+            if len(new) == len(old):
+                continue
+            for pair in _pairs(old):
+                changes[pair] -= frequency
+            for pair in _pairs(new):
+                changes[pair] += frequency
+                if merged in pair:
+                    self._words_with_pair[self._pair_id(pair)].append(index)
+        joins = -changes[left, right]
+        np.add.at(self.counts, [left, right, merged], [-joins, -joins, joins])
+        self._total -= joins
+        self._apply(changes)
+        # Every pair whose count or whose halves' counts moved holds one of these three pieces.
+        self._refresh(np.concatenate([self._pairs_with_piece[piece] for piece in (left, right, merged)]).astype(int))
+
+    def _piece_id(self, piece: str) -> int:
+        if piece not in self._piece_ids:
+            self._piece_ids[piece] = len(self.pieces)
+            self.counts = _room_for(self.counts, len(self.pieces))
+            self.pieces.append(piece)
+        return self._piece_ids[piece]
+
+    def _pair_id(self, pair: tuple[int, int]) -> int:
+        index = self._pair_ids.get(pair)
+        if index is None:
+            index = self._pair_ids[pair] = len(self._pair_ids)
+            self._pair_table, self._gains = _room_for(self._pair_table, index), _room_for(self._gains, index)
+            self._pair_table[index, :2] = pair
+            self._words_with_pair.append(array("q"))
+            for piece in pair:
+                self._pairs_with_piece[piece].append(index)
+        return index
+
+    def _apply(self, changes: Mapping[tuple[int, int], int]) -> np.ndarray:
+        pair_ids = np.array([self._pair_ids[pair] for pair in changes], int)
+        self._pair_table[pair_ids, 2] += np.array(list(changes.values()), int)
+        return pair_ids
+
+    def _refresh(self, pair_ids: np.ndarray) -> None:
+        left, right, joins = self._pair_table[pair_ids].T
+        same = left == right
+
+        def change(count: np.ndarray, taken: np.ndarray) -> np.ndarray:
+            return _x_log_x(count - taken) - _x_log_x(count)
+
+        halves = change(self.counts[left], joins * (1 + same)) + change(self.counts[right], joins * ~same)
+        self._gains[pair_ids] = halves + _x_log_x(joins) - change(np.array(self._total), joins)

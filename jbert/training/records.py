@@ -1,0 +1,74 @@
+"""A run's figures on disk: metrics.jsonl, TensorBoard events and the loss plot."""
+
+import contextlib
+import io
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from jbert.files import write_bytes
+
+Line = dict[str, Any]
+
+_CURVES = {
+    "mlm_loss": dict(label="training", color="#9db8d9", linewidth=1),
+    "eval/mlm_loss": dict(label="held out", color="#1f4e8c", marker="o", markersize=3),
+    "eval/unigram_loss": dict(label="guessing by frequency", color="#777777", linestyle="--", linewidth=1),
+}
+
+
+def read_metrics(folder: Path) -> list[Line]:
+    """The lines of a work directory's metrics.jsonl, less any that a kill cut short."""
+    lines = []
+    with contextlib.suppress(FileNotFoundError):
+        for text in (folder / "metrics.jsonl").read_bytes().splitlines():
+            with contextlib.suppress(ValueError):
+                lines.append(json.loads(text))
+    return lines
+
+
+class Records(contextlib.AbstractContextManager["Records"]):
+    def __init__(self, folder: Path, resumed_step: int) -> None:
+        """Lines past `resumed_step` are dropped, since those steps will be taken again."""
+        import tensorboardX
+
+        self._folder, self._path = folder, folder / "metrics.jsonl"
+        self.lines = [line for line in read_metrics(folder) if 0 < resumed_step >= line["step"]]
+        write_bytes(self._path, "".join(json.dumps(line) + "\n" for line in self.lines).encode())
+        # One event file mirrors the lines, so TensorBoard never shows a step twice either.
+        for stale in (folder / "tensorboard").glob("events.out.tfevents.*"):
+            stale.unlink()
+        self._board = tensorboardX.SummaryWriter(str(folder / "tensorboard"), flush_secs=10)
+        for line in self.lines:
+            self._add_events(line)
+
+    def write(self, line: Line) -> None:
+        line = {name: value if math.isfinite(value) else None for name, value in line.items()}  # JSON has no NaN
+        with self._path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+        self.lines.append(line)
+        self._add_events(line)
+
+    def plot(self) -> None:
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(7, 4), dpi=110, layout="constrained")
+        axes = figure.subplots()
+        for name, style in _CURVES.items():
+            points = [(line["step"], line[name]) for line in self.lines if line.get(name) is not None]
+            axes.plot([step for step, _ in points], [value for _, value in points], **style)
+        axes.set(xlabel="step", ylabel="MLM loss")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+        image = io.BytesIO()
+        figure.savefig(image, format="png")
+        write_bytes(self._folder / "loss.png", image.getvalue())
+
+    def _add_events(self, line: Line) -> None:
+        for name, value in line.items():
+            if name != "step" and value is not None:
+                self._board.add_scalar(name, value, line["step"])
+
+    def __exit__(self, *_: object) -> None:
+        self._board.close()

@@ -1,0 +1,110 @@
+"""The train step and the evaluation step, and where their arrays live."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from jbert import sharding
+from jbert.types import Array, Batch, Params, Stat, Stats, Task, TrainState
+
+_INIT, _STEPS = 0, 1  # the two streams of keys under a run's seed
+
+
+class Trainer:
+    def __init__(
+        self,
+        task: Task,
+        optimizer: optax.GradientTransformation,
+        schedule: optax.Schedule,
+        mesh: Mesh,
+        micro_batches: int,
+        seed: int,
+    ) -> None:
+        self.task, self.mesh, self.micro_batches = task, mesh, micro_batches
+        self._optimizer, self._schedule, self._seed = optimizer, schedule, seed
+        self.state_shapes: TrainState = sharding.with_state_shardings(jax.eval_shape(self._init), mesh)
+        self._shardings = jax.tree.map(lambda shape: shape.sharding, self.state_shapes)
+        rows, everywhere = sharding.rows_sharding(mesh), sharding.replicated(mesh)
+        self.step = jax.jit(
+            self._train_step,
+            in_shardings=(self._shardings, rows),
+            out_shardings=(self._shardings, everywhere),
+            donate_argnums=0,
+        )
+        self.evaluate = jax.jit(self._eval_step, in_shardings=(self._shardings.params, rows), out_shardings=everywhere)
+
+    def init(self) -> TrainState:
+        """A new state, created already sharded."""
+        return jax.jit(self._init, out_shardings=self._shardings)()
+
+    def place(self, batch: Batch) -> Batch:
+        return jax.device_put(batch, sharding.rows_sharding(self.mesh))
+
+    def keys(self, step: Array | int) -> tuple[jax.Array, jax.Array]:
+        """The keys for a step's targets and for its dropout."""
+        target_key, dropout_key = jax.random.split(jax.random.fold_in(self._key(_STEPS), step))
+        return target_key, dropout_key
+
+    def gradients(self, params: Params, batch: Batch, key: jax.Array | None) -> tuple[Params, Stats]:
+        """The gradient of the whole batch's loss, however unevenly its targets fall into micro-batches."""
+        counts = {term: jnp.maximum(weights.sum(), 1) for term, weights in batch.weights.items()}
+
+        def share_of_loss(params: Params, part: Batch, key: jax.Array | None) -> tuple[jax.Array, Stats]:
+            stats = self.task.loss(params, part, key)
+            loss = jnp.asarray(sum(stats[f"{term}_loss"].total / count for term, count in counts.items()))
+            return loss, {"loss": Stat(loss, jnp.float32(1 / self.micro_batches)), **stats}
+
+        gradient = jax.grad(share_of_loss, has_aux=True)
+        if self.micro_batches == 1:
+            return gradient(params, batch, key)
+
+        def accumulate(total: Params, inputs: tuple[Batch, jax.Array | None]) -> tuple[Params, Stats]:
+            part, stats = gradient(params, *inputs)
+            return jax.lax.with_sharding_constraint(optax.tree.add(total, part), self._shardings.params), stats
+
+        keys = None if key is None else jax.random.split(key, self.micro_batches)
+        total, stats = jax.lax.scan(accumulate, optax.tree.zeros_like(params), (self._split(batch), keys))
+        return total, jax.tree.map(jnp.sum, stats)
+
+    def _split(self, batch: Batch) -> Batch:
+        """Deal the rows out like cards, so that each stays on its device."""
+        dealt = jax.tree.map(lambda rows: rows.reshape(-1, self.micro_batches, *rows.shape[1:]).swapaxes(0, 1), batch)
+        return jax.lax.with_sharding_constraint(dealt, sharding.rows_sharding(self.mesh, leading_axes=1))
+
+    def _key(self, stream: int) -> jax.Array:
+        return jax.random.fold_in(jax.random.key(self._seed), stream)
+
+    def _init(self) -> TrainState:
+        params = self.task.init(self._key(_INIT))
+        zero = jnp.zeros((), jnp.int32)
+        return TrainState(zero, params, self._optimizer.init(params), zero, zero)
+
+    def _train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Stats]:
+        target_key, dropout_key = self.keys(state.step)
+        gradients, stats = self.gradients(state.params, self.task.prepare(batch, target_key), dropout_key)
+        norm = optax.tree.norm(gradients)
+        finite = jnp.isfinite(norm) & jnp.isfinite(stats["loss"].total)
+
+        rate = self._schedule(state.step)
+        direction, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
+        params = jax.tree.map(lambda value, change: value - rate * change, state.params, direction)
+
+        def if_finite(new: Any, old: Any) -> Any:
+            return jax.tree.map(lambda new, old: jnp.where(finite, new, old), new, old)
+
+        state = TrainState(
+            step=state.step + 1,
+            params=if_finite(params, state.params),
+            optimizer=if_finite(optimizer, state.optimizer),
+            skipped=state.skipped + ~finite,
+            skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
+        )
+        stats["gradient_norm"] = Stat(norm, jnp.float32(1))
+        stats = if_finite(stats, optax.tree.zeros_like(stats))  # a skipped step has no weight in any mean
+        return state, {**stats, "learning_rate": Stat(jnp.asarray(rate), jnp.float32(1))}
+
+    def _eval_step(self, params: Params, batch: Batch) -> Stats:
+        return self.task.loss(params, batch, None)

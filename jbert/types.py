@@ -1,0 +1,71 @@
+"""The types that pass between floors. Shapes: B rows, L row length, H hidden size, T targets per row."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import jax
+import numpy as np
+
+Array: TypeAlias = jax.Array | np.ndarray
+Params: TypeAlias = dict[str, Any]
+
+
+class Batch(NamedTuple):
+    """Packed rows. The three dictionaries hold one entry for each term of the loss."""
+
+    ids: Array  # [B, L]
+    type_ids: Array  # [B, L]: 0 in sentence A, 1 in sentence B
+    positions: Array  # [B, L]: counted from each example's [CLS]
+    segment_ids: Array  # [B, L]: the example within its row, from 1; 0 is padding
+    target_positions: dict[str, Array]  # [B, T]: where in the row each target is predicted
+    targets: dict[str, Array]  # [B, T]
+    weights: dict[str, Array]  # [B, T]: 0 in unused slots
+
+
+class Encoding(NamedTuple):
+    hidden: jax.Array  # [B, L, H]
+    pooled: jax.Array | None  # [B, T, H]: one vector for each example
+    layers: jax.Array | None  # [layers + 1, B, L, H], the embeddings first
+
+
+class Stat(NamedTuple):
+    """A mean kept as a fraction, so that it adds exactly over micro-batches, devices and padded batches."""
+
+    total: Array | float
+    weight: Array | float
+
+
+Stats: TypeAlias = dict[str, Stat]
+
+
+def add_stats(left: Mapping[str, Stat], right: Mapping[str, Stat]) -> Stats:
+    """Add on the host, in double precision."""
+    sums = dict(left)
+    for name, stat in right.items():
+        total, weight = sums.get(name, (0.0, 0.0))
+        sums[name] = Stat(total + float(stat.total), weight + float(stat.weight))
+    return sums
+
+
+def means(stats: Mapping[str, Stat]) -> dict[str, float]:
+    return {name: float(stat.total) / float(stat.weight) for name, stat in stats.items() if stat.weight > 0}
+
+
+class TrainState(NamedTuple):
+    step: jax.Array  # also the position in the data, which is a function of it
+    params: Params
+    optimizer: Any
+    skipped: jax.Array  # updates dropped for a non-finite gradient
+    skipped_in_a_row: jax.Array
+
+
+class Task(Protocol):
+    """What the training loop needs to know of an objective. All three methods run under `jax.jit`."""
+
+    def init(self, key: jax.Array) -> Params: ...
+
+    def prepare(self, batch: Batch, key: jax.Array) -> Batch:
+        """Add the targets that are drawn on the device."""
+
+    def loss(self, params: Params, batch: Batch, key: jax.Array | None) -> Stats:
+        """`NAME_loss` for each NAME in `batch.weights`, and any other figures. No key means no dropout."""
