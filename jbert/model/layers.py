@@ -23,8 +23,19 @@ def initializer(config: ModelConfig) -> nn.initializers.Initializer:
 
 def dense(config: ModelConfig, features: int, name: str) -> nn.Dense:
     return nn.Dense(
-        features, dtype=compute_type(config), precision=_precision(config), kernel_init=initializer(config), name=name
+        features,
+        dtype=compute_type(config),
+        precision=_precision(config),
+        kernel_init=initializer(config),
+        dot_general=_flat_dot,
+        name=name,
     )
+
+
+def _flat_dot(inputs: jax.Array, kernel: jax.Array, _: object, precision: jax.lax.Precision | None) -> jax.Array:
+    """With more than two axes, XLA computes the kernel's gradient transposed, and turning it back is slow."""
+    flat = jnp.dot(inputs.reshape(-1, inputs.shape[-1]), kernel, precision=precision)
+    return flat.reshape(*inputs.shape[:-1], -1)
 
 
 def norm(config: ModelConfig, name: str) -> nn.LayerNorm:

@@ -61,7 +61,6 @@ class PretrainTask:
 
 def _cross_entropy(logits: jax.Array, targets: Array) -> tuple[jax.Array, jax.Array]:
     """Each target's loss, and whether it has the top score. The maximum serves both, which saves an argmax."""
-    shifted = logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
-    is_target = jnp.arange(logits.shape[-1]) == targets[..., None]
-    at_target = jnp.where(is_target, shifted, 0).sum(axis=-1)
-    return jnp.log(jnp.exp(shifted).sum(axis=-1)) - at_target, at_target == 0
+    top = jax.lax.stop_gradient(logits.max(axis=-1))
+    at_target = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+    return jnp.log(jnp.exp(logits - top[..., None]).sum(axis=-1)) + (top - at_target), at_target == top
