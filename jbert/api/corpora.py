@@ -11,7 +11,8 @@ import numpy as np
 from jbert.api.vocabulary import cached_vocabulary
 from jbert.config import Config, ReadConfig
 from jbert.data.prepare import prepare_store, source_key
-from jbert.data.sources import SourceFile, find_files
+from jbert.data.source_file import SourceFile
+from jbert.data.sources import find_files
 from jbert.data.store import Corpus, TokenStore, is_store, open_store
 from jbert.errors import UserError
 from jbert.files import cache_folder

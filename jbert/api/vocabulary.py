@@ -9,7 +9,7 @@ import filelock
 from jbert.config import ReadConfig, VocabConfig
 from jbert.data.prepare import source_key
 from jbert.data.sampling import sample_passages
-from jbert.data.sources import SourceFile
+from jbert.data.source_file import SourceFile
 from jbert.files import cache_folder, new_folder
 from jbert.tokenizer import Tokenizer, load_tokenizer
 from jbert.tokenizer.learning import learn_tokenizer, vocabulary_name
@@ -19,10 +19,8 @@ log = logging.getLogger(__name__)
 SAMPLE_CHARACTERS = 50_000_000
 
 
-def learn_vocabulary(
-    corpora: Sequence[Sequence[SourceFile]], weights: Sequence[float], reading: ReadConfig, config: VocabConfig
-) -> Tokenizer:
-    """Each corpus supplies up to its weight's share of the sample."""
+def sample_corpora(corpora: Sequence[Sequence[SourceFile]], weights: Sequence[float], reading: ReadConfig) -> list[str]:
+    """Passages to learn from. Each corpus supplies up to its weight's share."""
     passages = []
     for files, weight in zip(corpora, weights, strict=True):
         sample, reader = sample_passages(files, reading, round(SAMPLE_CHARACTERS * weight / sum(weights)))
@@ -31,8 +29,8 @@ def learn_vocabulary(
             log.info(f"{path}: {message}.")
         for reason, count in reader.skipped.items():
             log.info(f"Skipped: {reason} ({count:,}).")
-    log.info(f"Learning {config.size:,} pieces from {sum(map(len, passages)):,} characters.")
-    return learn_tokenizer(passages, config)
+    log.info(f"Learning the vocabulary from {sum(map(len, passages)):,} characters.")
+    return passages
 
 
 def cached_vocabulary(
@@ -45,7 +43,7 @@ def cached_vocabulary(
     with filelock.FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             with new_folder(folder) as scratch:
-                learn_vocabulary(corpora, weights, reading, config).save(scratch)
+                learn_tokenizer(sample_corpora(corpora, weights, reading), config).save(scratch)
     tokenizer = load_tokenizer(folder)
     tokenizer.name = vocabulary_name(config)
     return tokenizer

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jbert.config.loading import read_config
-from jbert.data.sources import PYTHON_DOCS
+from jbert.data.source_file import PYTHON_DOCS
 from jbert.files import local_path
 
 if TYPE_CHECKING:

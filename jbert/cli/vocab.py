@@ -1,4 +1,4 @@
-"""Learn a vocabulary from a corpus."""
+"""Learn a vocabulary from a corpus, or add a corpus's words to one."""
 
 import argparse
 from typing import get_args
@@ -8,23 +8,37 @@ from jbert.config import VocabConfig
 from jbert.config.convert import to_section
 from jbert.config.sections import VocabKind
 from jbert.data.sources import find_files
+from jbert.errors import UserError
 from jbert.files import local_path, new_folder, require_vacant
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_corpus_flags(parser)
     parser.add_argument("--size", type=positive, default=VocabConfig.size, metavar="N", help="default: %(default)s")
-    parser.add_argument("--kind", choices=get_args(VocabKind), default=VocabConfig.kind, help="default: %(default)s")
+    parser.add_argument("--kind", choices=get_args(VocabKind), help=f"default: {VocabConfig.kind}")
     parser.add_argument("--cased", action="store_true", help="keep capitals; accents are always kept")
+    parser.add_argument("--extend", metavar="MODEL", help="add the corpus's words to this tokenizer, up to --size")
 
 
 def run(flags: argparse.Namespace) -> None:
-    from jbert.api.vocabulary import learn_vocabulary
+    from jbert.api.vocabulary import sample_corpora
+    from jbert.tokenizer import load_tokenizer
+    from jbert.tokenizer.learning import extend_tokenizer, learn_tokenizer
 
-    config, output = to_section(VocabConfig, vars(flags)), local_path(flags.output, "--output")
+    given = {name: value for name, value in vars(flags).items() if value is not None}
+    config, output = to_section(VocabConfig, given), local_path(flags.output, "--output")
     require_vacant(output, "--output")
     files = find_files(input_paths(flags))
+    base = load_tokenizer(flags.extend) if flags.extend else None
+    if base and (flags.kind or flags.cased):
+        raise UserError("An extended vocabulary keeps its own kind and casing. Leave out --kind and --cased.")
+    if base and config.size <= base.size:
+        raise UserError(
+            f"{flags.extend} already has {base.size:,} pieces, and --size is the size to grow to. "
+            f"For 1,000 more, pass --size={base.size + 1000}."
+        )
     with new_folder(output) as folder:
-        tokenizer = learn_vocabulary([files], [1.0], read_config(flags), config)
+        passages = sample_corpora([files], [1.0], read_config(flags))
+        tokenizer = extend_tokenizer(base, passages, config.size) if base else learn_tokenizer(passages, config)
         tokenizer.save(folder)
     print(f"Wrote {tokenizer.size:,} pieces to {output}.")

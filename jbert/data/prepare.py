@@ -20,7 +20,8 @@ from jbert.config import ReadConfig
 from jbert.data.assemble import assemble_store
 from jbert.data.chunks import batch_documents, encode_chunk
 from jbert.data.readers.reader import Reader, format_suffix
-from jbert.data.sources import SourceFile, content_digests
+from jbert.data.source_file import SourceFile
+from jbert.data.sources import content_digests
 from jbert.data.store import FORMAT, MANIFEST, PLAN, TokenStore, is_store, open_store
 from jbert.errors import UserError
 from jbert.files import read_json, read_versioned, require_vacant, write_json

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jbert.config import ReadConfig
 from jbert.data.readers import Reader
 from jbert.data.sentences import cut_to_length
-from jbert.data.sources import SourceFile
+from jbert.data.source_file import SourceFile
 from jbert.errors import UserError
 from jbert.progress import Progress
 

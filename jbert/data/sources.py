@@ -4,37 +4,19 @@ import contextlib
 import dataclasses
 import glob
 import hashlib
-import io
 import os
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
 
+from jbert.data.source_file import PYTHON_DOCS, SourceFile, bucket_file_system, python_docs_file
 from jbert.errors import UserError, first_line
 from jbert.files import cache_folder
 
-PYTHON_DOCS = "builtin:python-docs"
 TFDS_PREFIX = "tfds:"
 
 # What Hugging Face `datasets` and Spark write beside their data.
 _BOOKKEEPING = frozenset({"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "_SUCCESS"})
-
-
-@dataclasses.dataclass(frozen=True)
-class SourceFile:
-    path: str
-    size: int
-    in_folder: bool = False  # the user did not name it, so it need not be text
-    checksum: str | None = None  # where the storage knows one
-    decode_records: Callable[["SourceFile"], Iterator[dict[str, Any]]] | None = None  # for a data set's shards
-
-    def open(self) -> BinaryIO:
-        if self.path == PYTHON_DOCS:
-            return io.BytesIO(_python_docs())
-        if "://" in self.path:
-            return bucket_file_system(self.path).open(self.path)
-        return open(self.path, "rb")
 
 
 def find_files(inputs: Sequence[str]) -> list[SourceFile]:
@@ -51,12 +33,12 @@ def find_files(inputs: Sequence[str]) -> list[SourceFile]:
 
 def _expand(pattern: str) -> list[SourceFile]:
     if pattern == PYTHON_DOCS:
-        return [SourceFile(pattern, len(_python_docs()), checksum=hashlib.sha256(_python_docs()).hexdigest())]
+        return [python_docs_file()]
     if pattern.startswith(TFDS_PREFIX):
-        from jbert.data.tfds import find_shards
+        from jbert.data.tfds import open_dataset
 
-        shards, decode = find_shards(pattern.removeprefix(TFDS_PREFIX))
-        return [dataclasses.replace(file, decode_records=decode) for file in find_files(shards)]
+        dataset = open_dataset(pattern.removeprefix(TFDS_PREFIX))
+        return [dataclasses.replace(file, decode_records=dataset.records) for file in find_files(dataset.shards)]
     return sorted(_in_bucket(pattern) if "://" in pattern else _on_disk(pattern), key=lambda file: file.path)
 
 
@@ -79,17 +61,6 @@ def _on_disk(pattern: str) -> Iterator[SourceFile]:
             raise UserError(f"{match} is not a regular file, and a corpus is read more than once. Save it to a file.")
 
 
-def bucket_file_system(url: str) -> Any:
-    if not url.startswith("gs://"):
-        raise UserError(f"{url} is neither a local path nor on gs://. Download it, or mount its storage.")
-    import fsspec
-
-    try:
-        return fsspec.filesystem("gs", use_listings_cache=False)
-    except ImportError:
-        raise UserError(f"{url} needs the `gcs` extra. Run `uv sync --extra gcs` in the checkout.") from None
-
-
 def _in_bucket(pattern: str) -> Iterator[SourceFile]:
     storage = bucket_file_system(pattern)
     try:
@@ -106,24 +77,6 @@ def _in_bucket(pattern: str) -> Iterator[SourceFile]:
             f"Cannot list {pattern}: {first_line(error)}. "
             "Check the name, and sign in with `gcloud auth application-default login`."
         ) from None
-
-
-def _python_docs() -> bytes:
-    try:
-        from pydoc_data.topics import topics
-    except ImportError:
-        raise UserError("This Python came without its documentation. Pass --config.data.train=YOUR_TEXT.") from None
-    documents = []
-    for topic in dict.fromkeys(topics.values()):
-        # Prose only: code, headings and tables do not open with a capital and close with a stop.
-        blocks = (" ".join(block.split()) for block in topic.split("\n\n"))
-        documents.append([block for block in blocks if block.endswith(".") and block[0].isupper()])
-    seen: set[str] = set()  # topics repeat each other's paragraphs, which would leak into the held-out text
-    kept = []
-    for paragraphs in sorted(documents, key=len):
-        kept.append("\n".join(paragraph for paragraph in paragraphs if paragraph not in seen))
-        seen.update(paragraphs)
-    return "\n\n".join(filter(None, kept)).encode()
 
 
 def content_digests(files: Sequence[SourceFile]) -> list[str]:

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+import regex
 import tokenizers
 from tokenizers import Regex, normalizers, pre_tokenizers
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _MIN_COVERAGE = 0.98  # of all characters in the text; also the least that sentencepiece accepts
 _SENTENCEPIECE_THREADS = 8  # its result depends on the count, so the count must not depend on the machine
+_WORD = regex.compile(r"\b\p{L}[\p{L}\p{M}]+\b")
 _LONGEST_WORD = 100  # WordPiece turns a longer word into [UNK]
 
 
@@ -33,9 +35,23 @@ def learn_tokenizer(passages: Sequence[str], config: VocabConfig) -> Tokenizer:
     )
     learn = _learn_wordpiece if config.kind == "wordpiece" else _learn_sentencepiece
     backend = learn(passages, normalizers.Sequence([cleaner, normalizers.NFC()]), config.size)
-    tokenizer = Tokenizer(backend, vocabulary_name(config))
-    if tokenizer.size < config.size:
-        log.warning(f"The text supports only {tokenizer.size:,} of the {config.size:,} pieces asked for.")
+    return _noting_shortfall(Tokenizer(backend, vocabulary_name(config)), config.size)
+
+
+def extend_tokenizer(tokenizer: Tokenizer, passages: Sequence[str], size: int) -> Tokenizer:
+    """Grow to `size` with the repeated words that save the most pieces."""
+    words = _count_words(passages, lambda text: _WORD.findall(tokenizer.normalize(text)))
+    known = set(tokenizer.pieces)
+    candidates = [word for word, count in words.items() if count > 1 and word not in known]
+    _, lengths = tokenizer.encode_corpus(candidates)
+    savings = {word: words[word] * (length - 1) for word, length in zip(candidates, lengths.tolist(), strict=True)}
+    best = sorted((word for word in savings if savings[word] > 0), key=lambda word: (-savings[word], word))
+    return _noting_shortfall(tokenizer.with_words(best[: size - tokenizer.size], f"{tokenizer.name}, extended"), size)
+
+
+def _noting_shortfall(tokenizer: Tokenizer, size: int) -> Tokenizer:
+    if tokenizer.size < size:
+        log.warning(f"The text supports only {tokenizer.size:,} of the {size:,} pieces asked for.")
     return tokenizer
 
 

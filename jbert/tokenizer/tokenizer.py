@@ -94,7 +94,21 @@ class Tokenizer:
                 return not piece.startswith(CONTINUATION) or bool(_UNSPACED.match(piece, len(CONTINUATION)))
             return piece.startswith(WORD_START) or bool(_UNSPACED.match(piece) or _PUNCTUATION.match(piece))
 
-        return np.array([starts(piece) for piece in self.pieces])
+        return np.array([starts(piece) or index in self._added_words for index, piece in enumerate(self.pieces)])
+
+    @functools.cached_property
+    def _added_words(self) -> set[int]:
+        return {index for index, token in self._backend.get_added_tokens_decoder().items() if not token.special}
+
+    def normalize(self, text: str) -> str:
+        normalizer = self._backend.normalizer
+        return str(normalizer.normalize_str(text)) if normalizer else text
+
+    def with_words(self, words: Sequence[str], name: str) -> "Tokenizer":
+        """A copy with an id for each new word. They match whole words only, so all other text keeps its ids."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.add_tokens([tokenizers.AddedToken(word, single_word=True, normalized=True) for word in words])
+        return Tokenizer(backend, name)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -119,7 +133,8 @@ class Tokenizer:
     def _transformers_settings(self) -> dict[str, Any]:
         settings = {f"{role}_token": token for role, token in SPECIAL_TOKENS.items()}
         normalizer, pre_tokenizer = (self._description[part] or {} for part in ("normalizer", "pre_tokenizer"))
-        if self.is_wordpiece and (normalizer.get("type"), pre_tokenizer.get("type")) == _PUBLISHED_RULES:
+        rules = (normalizer.get("type"), pre_tokenizer.get("type"))
+        if self.is_wordpiece and rules == _PUBLISHED_RULES and not self._added_words:
             return settings | {
                 "tokenizer_class": "BertTokenizer",
                 "do_lower_case": normalizer["lowercase"],

@@ -15,7 +15,7 @@ from jbert.data.readers.reading import MAX_DOCUMENT_CHARACTERS, Reading, option
 from jbert.data.readers.records import read_records
 from jbert.data.readers.wiki import OPENING_TAG, read_wiki
 from jbert.data.sentences import cut_to_length
-from jbert.data.sources import SourceFile
+from jbert.data.source_file import SourceFile
 from jbert.errors import UserError, first_line
 
 _SAMPLE_BYTES = 2**20

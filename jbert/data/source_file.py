@@ -1,0 +1,63 @@
+"""One file of a corpus, wherever it lies."""
+
+import dataclasses
+import hashlib
+import io
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+from jbert.errors import UserError
+
+PYTHON_DOCS = "builtin:python-docs"
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceFile:
+    path: str
+    size: int
+    in_folder: bool = False  # the user did not name it, so it need not be text
+    checksum: str | None = None  # where the storage knows one
+    decode_records: Callable[["SourceFile"], Iterator[dict[str, Any]]] | None = None  # for a data set's shards
+
+    def open(self) -> BinaryIO:
+        if self.path == PYTHON_DOCS:
+            return io.BytesIO(_python_docs())
+        if "://" in self.path:
+            return bucket_file_system(self.path).open(self.path)
+        return open(self.path, "rb")
+
+
+def python_docs_file() -> SourceFile:
+    text = _python_docs()
+    return SourceFile(PYTHON_DOCS, len(text), checksum=hashlib.sha256(text).hexdigest())
+
+
+def bucket_file_system(url: str) -> Any:
+    if not url.startswith("gs://"):
+        raise UserError(f"{url} is neither a local path nor on gs://. Download it, or mount its storage.")
+    import fsspec
+
+    os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")  # or gcsfs probes the cloud's metadata server to report usage
+    try:
+        return fsspec.filesystem("gs", use_listings_cache=False)
+    except ImportError:
+        raise UserError(f"{url} needs the `gcs` extra. Run `uv sync --extra gcs` in the checkout.") from None
+
+
+def _python_docs() -> bytes:
+    try:
+        from pydoc_data.topics import topics
+    except ImportError:
+        raise UserError("This Python came without its documentation. Pass --config.data.train=YOUR_TEXT.") from None
+    documents = []
+    for topic in dict.fromkeys(topics.values()):
+        # Prose only: code, headings and tables do not open with a capital and close with a stop.
+        blocks = (" ".join(block.split()) for block in topic.split("\n\n"))
+        documents.append([block for block in blocks if block.endswith(".") and block[0].isupper()])
+    seen: set[str] = set()  # topics repeat each other's paragraphs, which would leak into the held-out text
+    kept = []
+    for paragraphs in sorted(documents, key=len):
+        kept.append("\n".join(paragraph for paragraph in paragraphs if paragraph not in seen))
+        seen.update(paragraphs)
+    return "\n\n".join(filter(None, kept)).encode()

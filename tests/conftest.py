@@ -1,0 +1,81 @@
+import logging
+import os
+import shutil
+import tempfile
+
+import hypothesis
+import pytest
+
+# Set before JAX is imported, and inherited by the commands that tests start.
+SCRATCH = tempfile.mkdtemp(prefix="jbert-tests-")
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="4",
+    XLA_FLAGS="--xla_backend_optimization_level=0",  # the models are so small that compiling is all the cost
+    JAX_COMPILATION_CACHE_DIR=f"{SCRATCH}/jax",
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
+    JBERT_CACHE=f"{SCRATCH}/jbert",
+    NO_GCE_CHECK="true",
+    GCSFS_NO_TELEMETRY="1",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # its gRPC calls would bypass the stand-in for the storage API
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=50, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def plain_logging():
+    """Undo what an earlier in-process command did to the logger, so that `caplog` sees its records."""
+    logger = logging.getLogger("jbert")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.INFO)
+
+
+@pytest.fixture(scope="session")
+def corpus_file(tmp_path_factory):
+    from tests.helpers import prose
+
+    path = tmp_path_factory.mktemp("corpus") / "stories.txt"
+    path.write_text("\n\n".join("\n".join(document) for document in prose(documents=60)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def small_flags(corpus_file):
+    """A run of 20 steps that crosses an epoch's end and moves from length 32 to 64 after step 16."""
+    settings = {
+        "data.train": corpus_file,
+        "vocab.size": 120,
+        "model.layers": 1,
+        "model.hidden": 16,
+        "model.max_positions": 64,
+        "optimizer.learning_rate": 0.01,
+        "train.steps": 20,
+        "train.batch_size": 8,
+        "train.seq_len": 32,
+        "train.long_seq_len": 64,
+        "train.long_fraction": 0.2,
+        "train.log_every": 1,
+        "train.eval_every": 10,
+        "train.eval_batches": 2,
+        "train.save_every": 7,
+    }
+    return ["--config=tiny", *(f"--config.{key}={value}" for key, value in settings.items())]
+
+
+@pytest.fixture(scope="session")
+def finished_run(small_flags, tmp_path_factory):
+    """The work directory of an undisturbed run, and what the command printed. Tests must not change it."""
+    from tests.helpers import jbert
+
+    workdir = tmp_path_factory.mktemp("finished") / "run"
+    outcome = jbert("train", *small_flags, f"--workdir={workdir}")
+    assert outcome.status == 0, outcome.err
+    return workdir, outcome

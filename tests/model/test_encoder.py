@@ -1,0 +1,94 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+from flax.traverse_util import flatten_dict
+
+from jbert.config.loading import read_config
+from jbert.model.dropout import dropout
+from jbert.model.encoder import Encoder
+from jbert.tasks.pretrain import PretrainTask
+from tests.helpers import numbered_tokenizer
+from tests.models import (
+    MODEL,
+    TOKENIZER,
+    assert_trees_close,
+    make_task,
+    make_trainer,
+    masked_rows,
+    packed_rows,
+    random_params,
+)
+
+
+@pytest.mark.parametrize(("name", "count"), [("base", 109_482_240), ("large", 335_141_888)])
+def test_published_parameter_counts(name, count):
+    config = read_config(name, {})
+    task = PretrainTask(config.model, config.pretrain, numbered_tokenizer(30_522))
+    shapes = jax.eval_shape(task.init, jax.random.key(0))
+    assert sum(leaf.size for leaf in jax.tree.leaves(shapes["encoder"])) == count
+
+
+def test_weights_start_from_a_normal_cut_at_two_sigma():
+    params = flatten_dict(jax.device_get(jax.jit(make_task(hidden=64).init)(jax.random.key(0))), sep="/")
+    weights = np.concatenate([value.ravel() for value in params.values() if value.ndim == 2])
+    assert scipy.stats.kstest(weights, scipy.stats.truncnorm(-2, 2, scale=0.02).cdf).pvalue > 0.01
+    assert all((value == name.endswith("scale")).all() for name, value in params.items() if value.ndim == 1)
+    assert not np.array_equal(*(params[f"encoder/layers/{index}/expand/kernel"] for index in range(2)))
+
+
+def test_changing_one_packed_example_leaves_its_neighbours_alone():
+    batch, params = packed_rows(), {"params": random_params(make_task())["encoder"]}
+    encode = jax.jit(lambda batch: Encoder(MODEL, TOKENIZER.size).apply(params, batch, all_layers=True))
+    second = batch.segment_ids == 2
+    before, after = jax.device_get([encode(batch), encode(batch._replace(ids=np.where(second, 9, batch.ids)))])
+    assert before.layers.shape == (3, *before.hidden.shape)
+    np.testing.assert_array_equal(before.layers[-1], before.hidden)
+    np.testing.assert_array_equal(before.layers[:, ~second], after.layers[:, ~second])
+    assert np.abs(before.hidden[second] - after.hidden[second]).mean() > 0.01
+
+
+def test_scanned_and_unrolled_layers_share_parameters_and_dropout():
+    batch, key = masked_rows(), jax.random.key(1)
+    unrolled, scanned = (make_task(dropout=0.1, attention_dropout=0.1, scan=scan) for scan in (False, True))
+    params = random_params(unrolled)
+    dropped = jax.jit(unrolled.logits)(params, batch, key)
+    assert_trees_close(dropped, jax.jit(scanned.logits)(params, batch, key))
+    assert np.abs(dropped["mlm"] - jax.jit(unrolled.logits)(params, batch)["mlm"]).mean() > 0.01
+
+
+def test_dropout_is_unbiased_and_independent_along_every_axis_and_between_keys():
+    draw = jax.jit(lambda seed: dropout(jnp.ones((8, 4, 128, 128)), 0.1, jax.random.key(seed)))
+    values = np.asarray(draw(0))
+    dropped = values == 0
+    assert dropped.mean() == pytest.approx(0.1, abs=0.002)
+    assert values.mean() == pytest.approx(1, abs=0.002)
+    for other in [np.asarray(draw(1)) == 0, *(np.roll(dropped, 1, axis) for axis in range(4))]:
+        assert abs(np.corrcoef(dropped.ravel(), other.ravel())[0, 1]) < 0.005
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for value in equation.params.values():
+            if hasattr(inner := getattr(value, "jaxpr", value), "eqns"):
+                yield from equations(inner)
+
+
+def test_bfloat16_reaches_the_matrix_products_and_nothing_delicate():
+    trainer = make_trainer(make_task(precision="bfloat16"))
+    traced = trainer.step.trace(trainer.state_shapes, packed_rows())
+    types = {}
+    for equation in equations(traced.jaxpr.jaxpr):
+        types.setdefault(equation.primitive.name, set()).update(str(var.aval.dtype) for var in equation.invars)
+    assert types["dot_general"] >= {"bfloat16"}
+    for softmax_loss_norm_or_optimizer in ("exp", "log", "reduce_max", "rsqrt", "sqrt", "erf"):
+        assert types[softmax_loss_norm_or_optimizer] == {"float32"}
+    assert {str(leaf.dtype) for leaf in jax.tree.leaves(traced.out_info)} == {"float32", "int32"}
+
+
+def test_bfloat16_is_close_to_float32():
+    batch, params = masked_rows(), random_params(make_task())
+    full, half = (jax.jit(make_task(precision=name).loss)(params, batch, None) for name in ("float32", "bfloat16"))
+    assert 0 < abs(half["mlm_loss"].total / full["mlm_loss"].total - 1) < 0.01

@@ -1,0 +1,80 @@
+"""A small task with batches and weights, for the tests that compile."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jbert.config import ModelConfig, OptimizerConfig, PretrainConfig
+from jbert.data.packing import PackedRows
+from jbert.tasks.pretrain import PretrainTask
+from jbert.training.optimizer import make_optimizer
+from jbert.training.step import Trainer
+from jbert.types import Batch
+from tests.helpers import article_lengths, corpus_of, examples_in, numbered_tokenizer
+
+TOKENIZER = numbered_tokenizer(100)
+MODEL = ModelConfig(layers=2, hidden=24, heads=2, feed_forward=40, max_positions=64, dropout=0, attention_dropout=0)
+
+
+def make_task(**changes):
+    return PretrainTask(dataclasses.replace(MODEL, **changes), PretrainConfig(), TOKENIZER)
+
+
+def make_trainer(task=None, mesh=(1, 1, 1), micro_batches=1):
+    devices = np.array(jax.devices()[: np.prod(mesh)]).reshape(mesh)
+    optimizer = make_optimizer(OptimizerConfig())
+    mesh = Mesh(devices, ("data", "fsdp", "tensor"))
+    return Trainer(task or make_task(), optimizer, lambda step: 0.01, mesh, micro_batches, seed=0)
+
+
+def random_params(task):
+    """Large enough that attention is far from uniform, with no bias at 0 and no scale at 1."""
+    draw = np.random.default_rng(0)
+
+    def value(path, shape):
+        return np.float32(path[-1].key == "scale") + 0.2 * draw.standard_normal(shape.shape, np.float32)
+
+    return jax.tree.map_with_path(value, jax.eval_shape(task.init, jax.random.key(0)))
+
+
+def packed_rows(rows=8, seq_len=48):
+    corpus = corpus_of(article_lengths(60, sentence=5, sentences=4), TOKENIZER.size)
+    return PackedRows(corpus, TOKENIZER, PretrainConfig(), seq_len, (0,))(np.arange(rows))
+
+
+def masked_rows(rows=8, seq_len=48):
+    return jax.device_get(jax.jit(make_task().prepare)(packed_rows(rows, seq_len), jax.random.key(0)))
+
+
+def unpack(batch):
+    """The same examples and targets, one example to a row."""
+    rows = []
+    for row, slot, span in examples_in(batch):
+
+        def alone(array, row=row, span=span):
+            return np.pad(array[row, span], (0, array.shape[1] - (span.stop - span.start)))
+
+        places = batch.target_positions["mlm"][row]
+        own = (places >= span.start) & (places < span.stop)
+        rows.append(
+            Batch(
+                ids=alone(batch.ids),
+                type_ids=alone(batch.type_ids),
+                positions=alone(batch.positions),
+                segment_ids=alone(np.ones_like(batch.ids)),
+                target_positions={"mlm": (places - span.start) * own, "nsp": np.zeros(1, np.int32)},
+                targets={"mlm": batch.targets["mlm"][row], "nsp": batch.targets["nsp"][row, slot : slot + 1]},
+                weights={"mlm": batch.weights["mlm"][row] * own, "nsp": batch.weights["nsp"][row, slot : slot + 1]},
+            )
+        )
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *rows)
+
+
+def gradients_of(trainer, params, batch, key=None):
+    return jax.device_get(jax.jit(trainer.gradients)(params, trainer.place(batch), key))
+
+
+def assert_trees_close(left, right, tolerance=1e-5):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=0, atol=tolerance, equal_nan=False), left, right)

@@ -1,0 +1,95 @@
+import jax
+import numpy as np
+import pytest
+import torch
+
+from jbert.config import OptimizerConfig
+from jbert.config.loading import read_config
+from jbert.training.optimizer import make_optimizer, make_schedule
+from jbert.training.phases import Phase, plan_phases
+from tests.models import assert_trees_close, make_task, random_params
+
+NAMES = ["adamw", "adamw_uncorrected", "lamb"]
+RATE = 0.05
+DRAW = np.random.default_rng(0)
+START, *GRADIENTS = (
+    {"kernel": scale * DRAW.standard_normal((4, 3), np.float32), "bias": scale * DRAW.standard_normal(3, np.float32)}
+    for scale in (1, 3, 0.1, 1, 0.01)
+)
+
+
+def descend(name, params, gradients):
+    optimizer = make_optimizer(OptimizerConfig(name=name))
+    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    for gradient in gradients:
+        direction, state = update(gradient, state, params)
+        params = jax.tree.map(lambda value, change: value - RATE * np.asarray(change), params, direction)
+    return params
+
+
+def test_adamw_equals_pytorch():
+    params = {name: torch.tensor(value, requires_grad=True) for name, value in START.items()}
+    groups = [dict(params=[params["kernel"]], weight_decay=0.01), dict(params=[params["bias"]], weight_decay=0)]
+    optimizer = torch.optim.AdamW(groups, RATE, eps=1e-6)
+    for gradient in GRADIENTS:
+        for name, value in params.items():
+            value.grad = torch.tensor(gradient[name])
+        torch.nn.utils.clip_grad_norm_(params.values(), 1.0)
+        optimizer.step()
+    assert_trees_close(descend("adamw", START, GRADIENTS), {name: p.detach().numpy() for name, p in params.items()})
+
+
+@pytest.mark.parametrize("name", ["adamw_uncorrected", "lamb"])
+def test_the_others_equal_their_published_formulas(name):
+    expected = {}
+    for tensor, value in START.items():
+        mean = square = 0
+        for step, gradients in enumerate(GRADIENTS, 1):
+            gradient = gradients[tensor] / max(1, np.sqrt(sum((part**2).sum() for part in gradients.values())))
+            mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
+            corrections = (1 - 0.9**step, 1 - 0.999**step) if name == "lamb" else (1, 1)
+            update = mean / corrections[0] / (np.sqrt(square / corrections[1]) + 1e-6)
+            if tensor == "kernel":
+                update = update + 0.01 * value
+                update *= np.linalg.norm(value) / np.linalg.norm(update) if name == "lamb" else 1
+            value = value - RATE * update
+        expected[tensor] = value
+    assert_trees_close(descend(name, START, GRADIENTS), expected)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_zero_gradient_shrinks_matrices_and_no_bias_or_scale(name):
+    before = random_params(make_task(layers=1))
+    after = descend(name, before, [jax.tree.map(np.zeros_like, before)])
+    for (path, old), new in zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True):
+        assert (new == old).all() if path[-1].key in ("bias", "scale") else (abs(new) < abs(old)).all()
+
+
+def rates(name, overrides, steps):
+    config = read_config(name, overrides)
+    schedule = make_schedule(config.optimizer, plan_phases(config.train))
+    return [float(schedule(step)) for step in steps]
+
+
+def test_the_published_schedule():
+    found = rates("base", {}, [0, 4_999, 9_999, 505_000, 899_999, 900_000, 999_999])
+    expected = [1e-8, 5e-5, 1e-4, 5e-5, 1e-4 * 100_001 / 990_000, 1e-4 * 100_000 / 990_000, 1e-4 / 990_000]
+    assert found == pytest.approx(expected, rel=1e-5)
+    assert plan_phases(read_config("large", {}).train) == [Phase(0, 900_000, 128, 256), Phase(900_000, 10**6, 512, 256)]
+
+
+def test_the_large_batch_recipe_warms_up_twice():
+    assert plan_phases(read_config("large_lamb", {}).train) == [
+        Phase(0, 7038, 128, 65536),
+        Phase(7038, 8601, 512, 32768),
+    ]
+    assert rates("large_lamb", {}, [2000, 7038, 7038 + 199]) == pytest.approx([6e-3, 4e-3 / 200, 4e-3], rel=1e-5)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 4, 1000])
+def test_warm_up_and_phases_follow_the_step_count(steps):
+    phases = plan_phases(read_config("base", {"train.steps": steps}).train)
+    assert [phase.steps for phase in phases] == {1: [1], 2: [1, 1], 4: [3, 1], 1000: [900, 100]}[steps]
+    found = rates("base", {"train.steps": steps}, range(steps))
+    assert min(found) > 0
+    assert np.argmax(found) == (9 if steps == 1000 else 0)
