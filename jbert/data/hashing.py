@@ -30,7 +30,8 @@ def shuffled(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     half = max((size - 1).bit_length() + 1, 4) // 2
     mask = np.uint64(2**half - 1)
     round_keys = random_bits(keys, np.arange(_FEISTEL_ROUNDS)[:, None])
-    values, pending = indices.astype(np.uint64), np.arange(len(indices))
+    values = indices.astype(np.uint64)
+    pending: np.ndarray = np.arange(len(indices))
     while len(pending):
         left, right = values[pending] >> half, values[pending] & mask
         for key in round_keys[:, pending]:

@@ -7,7 +7,7 @@ import numpy as np
 from jbert.config import PretrainConfig
 from jbert.data.pairs import MIN_EXAMPLE_LENGTH
 from jbert.tokenizer import Tokenizer
-from jbert.types import Batch
+from jbert.types import Array, Batch
 
 _MASK_SHARE, _RANDOM_SHARE = 0.8, 0.1
 
@@ -42,7 +42,7 @@ class Masker:
             weights={**batch.weights, "mlm": weights},
         )
 
-    def _mask_row(self, ids: jax.Array, segment_ids: jax.Array, key: jax.Array) -> tuple[jax.Array, ...]:
+    def _mask_row(self, ids: Array, segment_ids: Array, key: jax.Array) -> tuple[Array, ...]:
         order_key, action_key, replacement_key = jax.random.split(key, 3)
         chosen = self._choose(ids, segment_ids, order_key)
 
@@ -54,7 +54,7 @@ class Masker:
         positions = jnp.argsort(~chosen, stable=True)[: max_targets(self._rate, len(ids))]
         return jnp.where(chosen, shown, ids), positions, ids[positions], chosen[positions].astype(jnp.float32)
 
-    def _choose(self, ids: jax.Array, segment_ids: jax.Array, key: jax.Array) -> jax.Array:
+    def _choose(self, ids: Array, segment_ids: Array, key: jax.Array) -> jax.Array:
         """Visit each example's units (pieces, or whole words) in random order, and take every one that still fits."""
         length = len(ids)
         ordinary = jnp.asarray(self._is_ordinary)[ids] & (segment_ids > 0)

@@ -100,7 +100,7 @@ class PackedRows:
 def pack(examples: Examples, tokens: np.ndarray, tokenizer: Tokenizer, seq_len: int, nsp: bool) -> Batch:
     """Lay each row's examples end to end as `[CLS] A [SEP] B [SEP]`, and pad."""
     lengths = examples.lengths
-    _, slots = np.indices(lengths.shape)
+    segments = np.broadcast_to(np.arange(lengths.shape[1]) + 1, lengths.shape)
     offsets = np.cumsum(lengths, axis=1) - lengths
 
     def for_each_token(values: np.ndarray) -> np.ndarray:
@@ -127,7 +127,7 @@ def pack(examples: Examples, tokens: np.ndarray, tokenizer: Tokenizer, seq_len: 
         ids=as_rows(ids, tokenizer.pad_id),
         type_ids=as_rows(in_b),
         positions=as_rows(position),
-        segment_ids=as_rows(for_each_token(slots + 1)),
+        segment_ids=as_rows(for_each_token(segments)),
         target_positions={"nsp": np.where(lengths > 0, offsets, 0).astype(np.int32)} if nsp else {},
         targets={"nsp": (examples.label == IS_RANDOM).astype(np.int32)} if nsp else {},
         weights={"nsp": (examples.label != NO_PAIR).astype(np.float32)} if nsp else {},

@@ -1,5 +1,6 @@
 """The Transformer encoder."""
 
+import operator
 from collections.abc import Callable
 
 import flax.linen as nn
@@ -48,7 +49,7 @@ class LayerStack(nn.Module):
         """The last layer's output, and every layer's. XLA drops the second if nothing uses it."""
         if self.is_initializing():
             self._create_params(hidden, mask)
-        params = [self.get_variable("params", str(index)) for index in range(self.config.layers)]
+        params: list[Params] = [self.get_variable("params", str(index)) for index in range(self.config.layers)]
         keys = split_key(key, self.config.layers)
         run_layer = self._layer_function(mask)
         if self.config.scan:
@@ -77,9 +78,8 @@ class LayerStack(nn.Module):
         layer = Layer(self.config, parent=None)
         keys = jax.random.split(self.make_rng("params"), self.config.layers)
         stacked = jax.vmap(lambda key: layer.init(key, hidden, mask, None)["params"])(keys)
-        leaves, structure = jax.tree.flatten(stacked)
         for index in range(self.config.layers):
-            self.put_variable("params", str(index), structure.unflatten(leaf[index] for leaf in leaves))
+            self.put_variable("params", str(index), jax.tree.map(operator.itemgetter(index), stacked))
 
 
 class Encoder(nn.Module):

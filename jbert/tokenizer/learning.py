@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _MIN_COVERAGE = 0.98  # of all characters in the text; also the least that sentencepiece accepts
 _SENTENCEPIECE_THREADS = 8  # its result depends on the count, so the count must not depend on the machine
+_SPECIAL_NAME = rf"(?<=\[)(?:{'|'.join(token[1:-1] for token in SPECIAL_TOKENS.values())})(?=\])"
 _WORD = regex.compile(r"\b\p{L}[\p{L}\p{M}]+\b")
 _LONGEST_WORD = 100  # WordPiece turns a longer word into [UNK]
 
@@ -117,11 +118,15 @@ def _learn_sentencepiece(
 ) -> tokenizers.Tokenizer:
     import sentencepiece
 
-    words = _count_words(passages, lambda text: normalizer.normalize_str(text).replace(WORD_START, " ").split())
+    def split(text: str) -> list[str]:
+        # The trainer would leave out a special token's letters, so its name is parted from its brackets here too.
+        return re.sub(_SPECIAL_NAME, r" \g<0> ", normalizer.normalize_str(text)).replace(WORD_START, " ").split()
+
+    words = _count_words(passages, split)
     _, coverage = _alphabet(words, size, lambda character: [character])
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=(" ".join(normalizer.normalize_str(passage).split()) for passage in passages),
+        sentence_iterator=(" ".join(split(passage)) for passage in passages),
         model_writer=model,
         model_type="unigram",
         vocab_size=size,
@@ -147,8 +152,7 @@ def _learn_sentencepiece(
     backend = tokenizers.Tokenizer(tokenizers.models.Unigram(scored, unk_id=trained.unk_id(), byte_fallback=False))
     backend.normalizer = normalizer
     # Unigram would match a "[SEP]" in the corpus as that piece, unless the name is parted from its brackets.
-    names = "|".join(re.escape(token[1:-1]) for token in SPECIAL_TOKENS.values())
-    special_names = pre_tokenizers.Split(Regex(rf"(?<=\[)(?:{names})(?=\])"), "isolated")
+    special_names = pre_tokenizers.Split(Regex(_SPECIAL_NAME), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(WORD_START), special_names]
     )

@@ -94,7 +94,7 @@ class Merger:
     def merge_best(self) -> tuple[str, str] | None:
         """Make the best merge and return its halves, or None when no merge raises the likelihood."""
         gains = self._gains[: max(len(self._pair_ids), 1)]
-        leader = gains.argmax(keepdims=True)
+        leader = gains.argmax(axis=0, keepdims=True)
         self._refresh(leader)
         rivals = np.flatnonzero(gains >= gains[leader])
         self._refresh(rivals)

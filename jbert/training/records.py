@@ -11,7 +11,7 @@ from jbert.files import write_bytes
 
 Line = dict[str, Any]
 
-_CURVES = {
+_CURVES: dict[str, dict[str, Any]] = {
     "mlm_loss": dict(label="training", color="#9db8d9", linewidth=1),
     "eval/mlm_loss": dict(label="held out", color="#1f4e8c", marker="o", markersize=3),
     "eval/unigram_loss": dict(label="guessing by frequency", color="#777777", linestyle="--", linewidth=1),

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from jbert.data.readers.reading import Reading, option
+from jbert.data.readers.reading import Reading, is_damaged, option
 from jbert.errors import UserError
 
 if sys.version_info >= (3, 14):
@@ -23,7 +23,7 @@ else:
 DECOMPRESSION_ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 
-_LONG_WINDOWS = {zstd.DecompressionParameter.window_log_max: 31}  # `zstd --long` is common for large dumps
+_LONG_WINDOWS = {int(zstd.DecompressionParameter.window_log_max): 31}  # `zstd --long` is common for large dumps
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"\x1f\x8b": lambda raw: gzip.GzipFile(fileobj=raw, mode="rb"),
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.BZ2File,
@@ -76,13 +76,16 @@ def guess_encoding(stream: BinaryIO, reading: Reading) -> str:
             break
     if sample.isascii():
         return "utf-8"
-    as_utf8 = sample.decode("utf-8", "ignore")
-    if len(as_utf8.encode()) - len(as_utf8.encode("ascii", "ignore")) > len(sample) - len(as_utf8.encode()):
-        return "utf-8"  # most of its other bytes are valid; any that are not will be reported with their line
-    if as_utf8.isascii() and _is_western(sample.decode("cp1252", "replace")):
+    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+    lines = decoder.decode(sample, final=not stream.read(1)).splitlines()
+    damaged = sum(map(is_damaged, lines))
+    sound = sum(not line.isascii() for line in lines) - damaged
+    if sound >= damaged:
+        return "utf-8"  # a damaged line will be reported with its number
+    if not sound and _is_western(sample.decode("cp1252", "replace")):
         reading.notice("not UTF-8, and read as Windows-1252 (Latin-1)")
         return "cp1252"
-    if reading.config.skip_bad_records:  # skipping would quietly drop every line with an accent
+    if reading.config.skip_bad_records and damaged > 1:  # skipping would drop every line with an accent
         raise UserError(f"{reading.path} is not UTF-8. Name its encoding with {option('encoding', 'NAME')}.")
     return "utf-8"
 

@@ -47,7 +47,7 @@ def delimited_records(stream: TextIO, sample: str, reading: Reading) -> Iterator
             reading.bad_record(
                 place, "more cells than the header has", "Put quotes round text that holds the delimiter"
             )
-        elif any(cell.strip() for cell in row) and row != table.header:
+        elif any(cell.strip() for cell in row) and row != names:  # joined files repeat their header
             yield place, dict(zip(names, row, strict=False))
 
 
@@ -57,8 +57,9 @@ def _is_sentence(cell: str) -> bool:
 
 def _parse(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[list[str] | None]:
     """Rows, with None in place of each that cannot be parsed."""
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    parser = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
+    parser = csv.reader(
+        lines, delimiter=delimiter, quotechar='"' if quoted else None, strict=True, skipinitialspace=True
+    )
     while True:
         try:
             yield next(parser)
