@@ -15,7 +15,7 @@ from jbert.training.records import Line
 log = logging.getLogger(__name__)
 
 _PLATEAU_STEPS = 1_000  # the published recipe needs some hundreds of steps to pass the unigram loss
-_PLATEAU_MARGIN = 0.1
+_PLATEAU_MARGIN = 0.05
 _HIGH_UNKNOWN_RATE = 0.01
 
 
@@ -43,8 +43,9 @@ def summarize(run: Run, workdir: Path, step: int) -> None:
     rows.append(("tokens", f"{tokens:,} in the whole run"))
     for part in corpora.train:
         epochs = tokens * part.weight / sum(other.weight for other in corpora.train) / len(part.corpus.ids)
+        digits = ",.0f" if epochs >= 100 else ".3g"
         size = f"{len(part.corpus.ids):,} tokens in {part.corpus.document_count:,} documents"
-        rows.append(("corpus", f"{part.name}: {size}, about {epochs:,.2f} epochs"))
+        rows.append(("corpus", f"{part.name}: {size}, about {epochs:{digits}} epochs"))
     for name, (_, corpus) in corpora.held_out.items():
         rows.append(("held out", f"{name}: {len(corpus.ids):,} tokens in {corpus.document_count:,} documents"))
     state = "already finished" if step == config.train.steps else f"resuming from step {step:,}" if step else "new run"
@@ -76,7 +77,7 @@ class Narrator:
     def __init__(self, config: Config, progress: Progress) -> None:
         self._steps, self._progress = config.train.steps, progress
         self._patience = min(max(_PLATEAU_STEPS, config.optimizer.warmup_fraction * self._steps), self._steps)
-        self._loss = ""
+        self._loss = self._speed = ""
         self._skipped = 0
         self._warned_of_plateau = False
 
@@ -94,7 +95,9 @@ class Narrator:
     def _show_progress(self, report: Report, line: Line) -> None:
         if line:
             self._loss = f"  loss {line['loss']:.3f}"
-        detail = f"step {report.step:,}/{self._steps:,}{self._loss}  {report.tokens_per_second:,.0f} tokens/s"
+        if report.tokens_per_second:  # unknown until a step since the last line has finished
+            self._speed = f"  {report.tokens_per_second:,.0f} tokens/s"
+        detail = f"step {report.step:,}/{self._steps:,}{self._loss}{self._speed}"
         self._progress.advance(1, detail, as_line=bool(line))
 
     def _watch_for_plateau(self, step: int, line: Line) -> None:

@@ -1,6 +1,7 @@
 """Flags and printing. Commands import their heavy parts when they run, so that `--help` answers at once."""
 
 import importlib.metadata
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ _COMMANDS = {"train": train, "prepare": prepare, "vocab": vocab, "export": expor
 
 def main(arguments: Sequence[str] | None = None) -> int:
     _log_to_stderr()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # results quote the corpus, whatever the locale
     try:
         _run(sys.argv[1:] if arguments is None else list(arguments))
     except UserError as error:

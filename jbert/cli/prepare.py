@@ -41,12 +41,12 @@ def _share(text: str) -> tuple[int, int]:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from jbert.data.prepare import Share, prepare_store
+    from jbert.data.prepare import prepare_store
     from jbert.tokenizer import load_tokenizer
 
     output, files = local_path(flags.output, "--output"), find_files(input_paths(flags))
     tokenizer = load_tokenizer(flags.tokenizer)
-    store = prepare_store(files, output, tokenizer, read_config(flags), Share(*flags.share), flags.workers)
+    store = prepare_store(files, output, tokenizer, read_config(flags), flags.share, flags.workers)
     if store is None:
         waiting = f"This share is done. The last share to finish completes {output}."
         print(json.dumps({"complete": False}) if flags.json else waiting)

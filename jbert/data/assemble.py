@@ -30,7 +30,7 @@ def assemble_store(
     receipts: Sequence[dict[str, Any]],
     tokenizer: Tokenizer,
     drop_duplicates: bool,
-    manifest: dict[str, Any],
+    source_key: str,
 ) -> None:
     threshold = _held_out_threshold(chunks)
     skipped = sum((Counter(receipt["skipped"]) for receipt in receipts), Counter[str]())
@@ -74,7 +74,9 @@ def assemble_store(
         "notices": [f"{path}: {message}" for message, path in notices.items()],
     }
     layout = {"tokenizer": tokenizer.name, "vocab_size": tokenizer.size, "id_type": tokenizer.id_type.str}
-    write_json(folder / MANIFEST, {"format": FORMAT, **manifest, "content": writer.digest(), **layout, **report})
+    write_json(
+        folder / MANIFEST, {"format": FORMAT, "source": source_key, "content": writer.digest(), **layout, **report}
+    )
 
 
 def _held_out_threshold(chunks: Sequence[Path]) -> int:

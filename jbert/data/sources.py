@@ -17,6 +17,8 @@ TFDS_PREFIX = "tfds:"
 
 # What Hugging Face `datasets` and Spark write beside their data.
 _BOOKKEEPING = frozenset({"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "_SUCCESS"})
+# These mark a work directory, a store or a vocabulary that was put inside the corpus's folder.
+_OUR_OUTPUT = frozenset({"run.json", "store.json", "unfinished.json", "tokenizer_config.json"})
 
 
 def find_files(inputs: Sequence[str]) -> list[SourceFile]:
@@ -52,7 +54,10 @@ def _on_disk(pattern: str) -> Iterator[SourceFile]:
     named = os.path.exists(pattern)
     for match in [pattern] if named else glob.glob(pattern, recursive=True):
         if os.path.isdir(match):
-            for folder, _, names in os.walk(match, followlinks=True):
+            for folder, subfolders, names in os.walk(match, followlinks=True):
+                if folder != match and _OUR_OUTPUT.intersection(names):
+                    subfolders.clear()
+                    continue
                 paths = (os.path.join(folder, name) for name in names)
                 yield from (SourceFile(path, os.path.getsize(path), True) for path in paths if _is_data(path, match))
         elif os.path.isfile(match):
@@ -79,17 +84,19 @@ def _in_bucket(pattern: str) -> Iterator[SourceFile]:
         ) from None
 
 
-def content_digests(files: Sequence[SourceFile]) -> list[str]:
-    """A digest of each file's bytes. They are remembered, so an untouched corpus is not read again."""
+def with_checksums(files: Sequence[SourceFile]) -> list[SourceFile]:
+    """Each file with a digest of its bytes. They are remembered, so an untouched corpus is not read again."""
+    if all(file.checksum for file in files):
+        return list(files)
     cache_folder().mkdir(parents=True, exist_ok=True)
     database = sqlite3.connect(cache_folder() / "digests.sqlite", timeout=60, isolation_level=None)
     with contextlib.closing(database):
         database.execute("PRAGMA synchronous = OFF")
         database.execute("CREATE TABLE IF NOT EXISTS digests (path BLOB PRIMARY KEY, stamp TEXT, digest TEXT)")
-        return [file.checksum or _remembered_digest(file, database) for file in files]
+        return [dataclasses.replace(file, checksum=file.checksum or _digest(file, database)) for file in files]
 
 
-def _remembered_digest(file: SourceFile, database: sqlite3.Connection) -> str:
+def _digest(file: SourceFile, database: sqlite3.Connection) -> str:
     status = os.stat(file.path)
     path = os.fsencode(Path(file.path).resolve())
     stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

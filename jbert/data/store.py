@@ -14,7 +14,7 @@ from jbert.tokenizer.loading import TOKENIZER_FOLDER
 
 FORMAT = 1
 MANIFEST = "store.json"  # written last: without it, the store is not whole
-PLAN = "unfinished.json"
+UNFINISHED = "unfinished.json"
 OFFSET_TYPE = np.dtype("<i8")
 HASH_TYPE = np.dtype("<i8")
 
@@ -70,7 +70,7 @@ class TokenStore:
 
 def is_store(folder: Path) -> bool:
     """Whether the folder holds a store, whole or not."""
-    return (folder / MANIFEST).is_file() or (folder / PLAN).is_file()
+    return (folder / MANIFEST).is_file() or (folder / UNFINISHED).is_file()
 
 
 def open_store(folder: Path) -> TokenStore:

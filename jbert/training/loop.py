@@ -76,7 +76,7 @@ class Loop:
     def __init__(self, trainer: Trainer, config: TrainConfig, checkpoints: Checkpoints) -> None:
         self._trainer, self._config, self._checkpoints = trainer, config, checkpoints
         self._window = _Window()
-        self._unread: list[Stats] = []
+        self._unread: list[tuple[Stats, int]] = []  # with the real tokens of each step
         self._skipped_in_a_row = 0
 
     def run(
@@ -124,14 +124,14 @@ class Loop:
         batch, tokens = next(batches)
         self._window.seconds_waiting += time.perf_counter() - started
         state, stats = step(state, batch)
-        self._unread.append(stats)
+        self._unread.append((stats, tokens))
         # Reading the previous step's figures, and not this one's, keeps the device busy.
         while len(self._unread) > (0 if wait else 1):
-            stats = jax.device_get(self._unread.pop(0))
+            stats, tokens = jax.device_get(self._unread.pop(0))
             self._skipped_in_a_row = 0 if stats["loss"].weight else self._skipped_in_a_row + 1
             self._window.learning_rate = float(stats.pop("learning_rate").total)
             self._window.stats = add_stats(self._window.stats, stats)
-        self._window.tokens += tokens
+            self._window.tokens += tokens
         self._window.seconds += time.perf_counter() - started
         return state
 

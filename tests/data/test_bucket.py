@@ -14,7 +14,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from jbert.data.sources import content_digests, find_files
+from jbert.data.sources import find_files
 from jbert.errors import UserError
 from tests.helpers import read
 
@@ -80,7 +80,7 @@ def test_a_file_a_folder_and_a_glob(bucket):
     with pytest.raises(UserError, match="No file matches"):
         read("gs://corpora/nothing")
 
-    before = content_digests(find_files(["gs://corpora/text"]))
+    before = find_files(["gs://corpora/text"])
     bucket["text/b.jsonl"] = b'{"text": "Owt."}'
-    after = content_digests(find_files(["gs://corpora/text"]))
-    assert [old == new for old, new in zip(before, after, strict=True)] == [True, False, True]
+    after = find_files(["gs://corpora/text"])
+    assert [old.checksum == new.checksum for old, new in zip(before, after, strict=True)] == [True, False, True]

@@ -82,6 +82,17 @@ def test_workers_and_shares_do_not_change_a_byte(command, tmp_path):
     assert files_of(tmp_path / "shared") == files_of(tmp_path / "alone")
 
 
+def test_mending_a_bad_file_loses_no_other_files_work(command, tmp_path, monkeypatch):
+    (tmp_path / "text" / "last.jsonl").write_text('{"text": null}')
+    command += [f"--output={tmp_path / 'text' / 'store'}", "--json"]  # a store among the files is not read as text
+    assert "last.jsonl, line 1" in refusal(*command)
+    (tmp_path / "text" / "last.jsonl").write_text('{"text": "the cat"}')
+    encoded = []
+    monkeypatch.setattr(prepare, "encode_chunk", lambda *given: encoded.append(given[0]) or chunks.encode_chunk(*given))
+    assert json.loads(jbert(*command).out)["documents"] == 121
+    assert encoded == [["the cat"]]
+
+
 KILLED_AT_CALL = """
 import itertools, os, signal, sys
 from jbert.cli import main

@@ -104,6 +104,6 @@ def _read(file: SourceFile, raw: BinaryIO, reading: Reading) -> Iterator[str]:
 
 def _why_not_text(head: bytes, sample: str) -> str | None:
     known = next((complaint for magic, complaint in _NOT_TEXT.items() if re.match(magic, head)), None)
-    if not known and sample.count("\x00", 0, 4096) > min(len(sample), 4096) // 1000:
+    if not known and sample.count("\x00", 0, 4096) > 3:  # fixed-width exports leave the odd one
         return f"is not text. If it is UTF-16 without a byte order mark, pass {option('encoding', 'utf-16-le')}"
     return known
