@@ -7,11 +7,13 @@ counts and N, so its exact gain has a closed form.
 import itertools
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from jbert.tokenizer.tokenizer import CONTINUATION
+
+Pair = tuple[int, int]
 
 
 def learn_pieces(words: Mapping[str, int], alphabet: Sequence[str], size: int) -> list[str]:
@@ -31,9 +33,9 @@ def _x_log_x(values: np.ndarray) -> np.ndarray:
     return values * np.log(np.maximum(values, 1))
 
 
-def _pairs(word: list[int]) -> list[tuple[int, int]]:
+def _pairs(word: list[int]) -> list[Pair]:
     """Neighbours that a merge would join. A run such as "aaa" holds its pair once, not twice."""
-    pairs: list[tuple[int, int]] = []
+    pairs: list[Pair] = []
     overlaps = False
     for pair in itertools.pairwise(word):
         overlaps = pair[0] == pair[1] and not overlaps and bool(pairs) and pairs[-1] == pair
@@ -42,14 +44,28 @@ def _pairs(word: list[int]) -> list[tuple[int, int]]:
     return pairs
 
 
-def _join(word: list[int], left: int, right: int, merged: int) -> list[int]:
+def _join(word: list[int], left: int, right: int, merged: int) -> tuple[Iterable[Pair], Iterable[Pair]]:
+    """Merge within a word, in place, and return the pairs that it lost and those that it gained."""
+    if left not in word or right not in word:
+        return (), ()
+    if left != right and word.count(left) == word.count(right) == 1 and merged not in word:
+        # Nearly always, only the two neighbours are affected.
+        place = word.index(left)
+        if word[place + 1 : place + 2] != [right]:
+            return (), ()
+        start = max(place - 1, 0)
+        before = word[start : place + 3]
+        word[place : place + 2] = [merged]
+        return itertools.pairwise(before), itertools.pairwise(word[start : place + 2])
+    lost = _pairs(word)
     joined: list[int] = []
     for piece in word:
         if piece == right and joined and joined[-1] == left:
             joined[-1] = merged
         else:
             joined.append(piece)
-    return joined
+    word[:] = joined
+    return lost, _pairs(word)
 
 
 def _room_for(values: np.ndarray, index: int) -> np.ndarray:
@@ -65,7 +81,7 @@ class Merger:
         self._piece_ids = {piece: index for index, piece in enumerate(alphabet)}
         self.counts = np.zeros(len(alphabet), np.int64)
 
-        self._pair_ids: dict[tuple[int, int], int] = {}
+        self._pair_ids: dict[Pair, int] = {}
         self._pair_table = np.zeros((1024, 3), np.int64)  # left piece, right piece, count
         self._gains = np.zeros(1024)  # upper bounds: a gain only shrinks with N, so it is refreshed when it matters
         self._words_with_pair: list[array[int]] = []
@@ -73,7 +89,7 @@ class Merger:
 
         self._words: list[list[int]] = []
         self._frequencies: list[int] = []
-        changes: defaultdict[tuple[int, int], int] = defaultdict(int)
+        changes: defaultdict[Pair, int] = defaultdict(int)
         for text, frequency in sorted(words.items()):
             spelling = [text[0], *(CONTINUATION + character for character in text[1:])]
             if all(piece in self._piece_ids for piece in spelling):
@@ -108,15 +124,13 @@ class Merger:
 
     def _merge(self, pair_id: int, left: int, right: int) -> None:
         merged = self._piece_id(self.pieces[left] + self.pieces[right].removeprefix(CONTINUATION))
-        changes: defaultdict[tuple[int, int], int] = defaultdict(int)
+        changes: defaultdict[Pair, int] = defaultdict(int)
         for index in set(self._words_with_pair[pair_id]):
-            old, frequency = self._words[index], self._frequencies[index]
-            new = self._words[index] = _join(old, left, right, merged)
-            if len(new) == len(old):
-                continue
-            for pair in _pairs(old):
+            frequency = self._frequencies[index]
+            lost, gained = _join(self._words[index], left, right, merged)
+            for pair in lost:
                 changes[pair] -= frequency
-            for pair in _pairs(new):
+            for pair in gained:
                 changes[pair] += frequency
                 if merged in pair:
                     self._words_with_pair[self._pair_id(pair)].append(index)
@@ -134,7 +148,7 @@ class Merger:
             self.pieces.append(piece)
         return self._piece_ids[piece]
 
-    def _pair_id(self, pair: tuple[int, int]) -> int:
+    def _pair_id(self, pair: Pair) -> int:
         index = self._pair_ids.get(pair)
         if index is None:
             index = self._pair_ids[pair] = len(self._pair_ids)
@@ -145,7 +159,7 @@ class Merger:
                 self._pairs_with_piece[piece].append(index)
         return index
 
-    def _apply(self, changes: Mapping[tuple[int, int], int]) -> np.ndarray:
+    def _apply(self, changes: Mapping[Pair, int]) -> np.ndarray:
         pair_ids = np.array([self._pair_ids[pair] for pair in changes], int)
         self._pair_table[pair_ids, 2] += np.array(list(changes.values()), int)
         return pair_ids

@@ -17,13 +17,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         """Without `keep`, the folder is only read, which is safe while a run writes to it."""
         self._folder = folder.resolve()
         writes = keep is not None
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep,
-            read_only=not writes,
-            create=writes,
-            cleanup_tmp_directories=writes,
-            save_interval_steps=int(writes),
-        )
+        options = ocp.CheckpointManagerOptions(max_to_keep=keep, create=writes, cleanup_tmp_directories=writes)
         self._manager = ocp.CheckpointManager(self._folder, options=options)
 
     def __enter__(self) -> Self:

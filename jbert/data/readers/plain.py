@@ -85,7 +85,8 @@ def _is_wrapped(lines: list[str]) -> bool:
     if not _MIN_WIDTH <= width <= _MAX_WIDTH:
         return False
     at_margin = sum(
-        len(line) + 1 + len(following.partition(" ")[0]) > 0.85 * width and not ENDS_SENTENCE.match(line)
+        len(line) + 1 + min(len(following.partition(" ")[0]), width // 3) > 0.85 * width
+        and not ENDS_SENTENCE.match(line)
         for line, following in inner
     )
     return at_margin > len(inner) / 2 and any(

@@ -122,6 +122,11 @@ def test_every_layout_gives_the_real_sentences_and_documents(tmp_path, layout, s
     assert list(map(split_sentences, read(tmp_path)[0])) == stories
 
 
+def test_headings_above_lines_without_spaces_are_not_taken_for_wrapping(tmp_path):
+    (tmp_path / "text.txt").write_text(f"第1条\n{'これは大きな家です。' * 6}\n\n" * 5)
+    assert len(read(tmp_path)[0]) == 5
+
+
 def test_the_layout_can_be_named(tmp_path):
     (tmp_path / "text.txt").write_text("One. Two.\nThree.\n")
     assert read(tmp_path)[0] == ["One. Two.\nThree."]
