@@ -15,6 +15,9 @@ from jbert.tokenizer.tokenizer import CONTINUATION
 
 Pair = tuple[int, int]
 
+_CONTENDERS = 200  # pairs to keep an eye on between two scans of them all
+_LEAST_GAIN = 1e-6
+
 
 def learn_pieces(words: Mapping[str, int], alphabet: Sequence[str], size: int) -> list[str]:
     """The alphabet and merged pieces, `size` in all if the words allow.
@@ -102,25 +105,37 @@ class Merger:
         weights = np.repeat(self._frequencies, [len(word) for word in self._words])
         np.add.at(self.counts, list(itertools.chain.from_iterable(self._words)), weights)
         self._total = int(self.counts.sum())
-        self._refresh(self._apply(changes))
+        self._apply(changes)
+        self._watched = np.arange(len(self._pair_ids))  # the contenders, and the pairs whose gain may have grown
+        self._floor = np.inf
 
     def pieces_in_use(self) -> int:
         return self._alphabet_size + int(np.count_nonzero(self.counts[self._alphabet_size :]))
 
     def merge_best(self) -> tuple[str, str] | None:
         """Make the best merge and return its halves, or None when no merge raises the likelihood."""
-        gains = self._gains[: max(len(self._pair_ids), 1)]
-        leader = gains.argmax(axis=0, keepdims=True)
-        self._refresh(leader)
-        rivals = np.flatnonzero(gains >= gains[leader])
-        self._refresh(rivals)
-        # Rounding lets the older pair win a tie on every machine, whatever the last bits of its logarithm.
-        best = int(rivals[gains[rivals].round(4).argmax()])
-        if gains[best] <= 0:
+        contenders = self._fresh_contenders()
+        if not len(contenders):
             return None
+        # Rounding lets the older pair win a tie on every machine, whatever the last bits of its logarithm.
+        best = int(contenders[self._gains[contenders].round(4).argmax()])
         left, right, _ = self._pair_table[best].tolist()
         self._merge(best, left, right)
         return self.pieces[left], self.pieces[right]
+
+    def _fresh_contenders(self) -> np.ndarray:
+        """The pairs whose true gain reaches the floor. Every other pair's stored gain is below it."""
+        watched = self._watched
+        while True:
+            self._refresh(watched)
+            contenders = np.unique(watched[self._gains[watched] >= self._floor])
+            if len(contenders):
+                self._watched = contenders
+                return contenders
+            self._floor = max(np.partition(self._gains, -_CONTENDERS)[-_CONTENDERS], _LEAST_GAIN)
+            watched = np.flatnonzero(self._gains >= self._floor)
+            if not len(watched):
+                return watched
 
     def _merge(self, pair_id: int, left: int, right: int) -> None:
         merged = self._piece_id(self.pieces[left] + self.pieces[right].removeprefix(CONTINUATION))
@@ -139,7 +154,8 @@ class Merger:
         self._total -= joins
         self._apply(changes)
         # Every pair whose count or whose halves' counts moved holds one of these three pieces.
-        self._refresh(np.concatenate([self._pairs_with_piece[piece] for piece in (left, right, merged)]).astype(int))
+        touched = (np.array(self._pairs_with_piece[piece], int) for piece in (left, right, merged))
+        self._watched = np.concatenate([self._watched, *touched])
 
     def _piece_id(self, piece: str) -> int:
         if piece not in self._piece_ids:
@@ -159,10 +175,9 @@ class Merger:
                 self._pairs_with_piece[piece].append(index)
         return index
 
-    def _apply(self, changes: Mapping[Pair, int]) -> np.ndarray:
+    def _apply(self, changes: Mapping[Pair, int]) -> None:
         pair_ids = np.array([self._pair_ids[pair] for pair in changes], int)
         self._pair_table[pair_ids, 2] += np.array(list(changes.values()), int)
-        return pair_ids
 
     def _refresh(self, pair_ids: np.ndarray) -> None:
         left, right, joins = self._pair_table[pair_ids].T

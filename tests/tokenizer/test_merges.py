@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jbert.tokenizer import merges
 from jbert.tokenizer.merges import Merger, learn_pieces
 
 ALPHABET = [prefix + letter for letter in "abcqz" for prefix in ("", "##")]
@@ -23,7 +24,8 @@ def merged(corpus, pair):
 
 
 @given(st.dictionaries(st.text("abc", min_size=1, max_size=7), st.integers(1, 9), min_size=1, max_size=12))
-def test_each_merge_is_the_one_that_raises_the_likelihood_most(words):
+def test_each_merge_is_the_one_that_raises_the_likelihood_most(monkeypatch, words):
+    monkeypatch.setattr(merges, "_CONTENDERS", 2)
     corpus = [[word[0], *(f"##{letter}" for letter in word[1:])] for word in Counter(words).elements()]
     merger = Merger(words, ALPHABET)
     while True:
