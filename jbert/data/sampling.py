@@ -2,7 +2,7 @@
 
 import heapq
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jbert.config import ReadConfig
 from jbert.data.readers import Reader
@@ -11,7 +11,12 @@ from jbert.data.source_file import SourceFile
 from jbert.errors import UserError
 from jbert.progress import Progress
 
-_PASSAGE_CHARACTERS = 1000
+_PASSAGE_CHARACTERS = 2000
+
+
+def _passages(document: str) -> Iterator[str]:
+    for paragraph in filter(None, document.split("\n")):
+        yield from cut_to_length(paragraph, _PASSAGE_CHARACTERS)
 
 
 def sample_passages(files: Sequence[SourceFile], config: ReadConfig, characters: int) -> tuple[list[str], Reader]:
@@ -23,7 +28,7 @@ def sample_passages(files: Sequence[SourceFile], config: ReadConfig, characters:
     with Progress("Sampling", sum(file.size for file in files)) as progress:
         for file in files:
             for document in reader.documents(file):
-                for passage in cut_to_length(document.replace("\n", " "), _PASSAGE_CHARACTERS):
+                for passage in _passages(document):
                     heapq.heappush(kept, (lots.random(), passage))
                     size += len(passage)
                 while size > characters:

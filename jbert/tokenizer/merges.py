@@ -17,19 +17,43 @@ Pair = tuple[int, int]
 
 _CONTENDERS = 200  # pairs to keep an eye on between two scans of them all
 _LEAST_GAIN = 1e-6
+_OVERSHOOT = 1.3
 
 
 def learn_pieces(words: Mapping[str, int], alphabet: Sequence[str], size: int) -> list[str]:
     """The alphabet and merged pieces, `size` in all if the words allow.
 
-    A piece that later merges used up ("##tio") gives its place back, as longest-match encoding does not need it.
+    Merging goes on somewhat past `size`, and the pieces that save the fewest tokens then give their places back.
+    Those are mostly ones that later merges used up ("##tio"), which longest-match encoding does not need.
     """
     merger = Merger(words, alphabet)
-    while merger.pieces_in_use() < size and merger.merge_best():
+    while merger.pieces_in_use() < _OVERSHOOT * size and merger.merge_best():
         pass
-    kept = [piece for index, piece in enumerate(merger.pieces) if index < len(alphabet) or merger.counts[index]]
-    # With room to spare, those stepping stones still help with words that the corpus lacks.
-    return kept if len(merger.pieces) > size else merger.pieces
+    uses = dict(zip(merger.pieces, merger.counts.tolist(), strict=False))
+    merged = merger.pieces[len(alphabet) :]
+    for share in (0.5, 0.25, 0.1, 0):  # of the surplus to keep: what a piece saves depends on which others are left
+        surplus = max(len(alphabet) + len(merged) - size, 0)
+        known = {*alphabet, *merged}
+        stand_ins = {piece: _spell_without(piece, known) for piece in merged}
+        by_saving = sorted(merged[::-1], key=lambda piece: uses[piece] * (len(stand_ins[piece]) - 1))
+        dropped = set(by_saving[: round(surplus * (1 - share))])
+        for piece in sorted(dropped):
+            for part in stand_ins[piece]:
+                uses[part] += uses[piece]
+        merged = [piece for piece in merged if piece not in dropped]
+    return [*alphabet, *merged]
+
+
+def _spell_without(piece: str, known: set[str]) -> list[str]:
+    """How longest-match encoding would spell a piece if it were missing."""
+    parts, rest, end = [], piece, len(piece) - 1
+    while rest != CONTINUATION:
+        while rest[:end] not in known:
+            end -= 1
+        parts.append(rest[:end])
+        rest = CONTINUATION + rest[end:]
+        end = len(rest)
+    return parts
 
 
 def _x_log_x(values: np.ndarray) -> np.ndarray:

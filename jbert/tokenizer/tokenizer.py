@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,11 @@ WORD_START = "▁"
 # These scripts put no spaces between words, so a run of them would be one "word" too long ever to mask.
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Yi}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
 _PUNCTUATION = regex.compile(r"\p{P}")
+_WORD_BY_WORD_SPLITTERS = [
+    {"BertPreTokenizer"},
+    {"Split", "BertPreTokenizer"},
+    {"WhitespaceSplit", "Metaspace", "Split"},
+]
 _PUBLISHED_RULES = ("BertNormalizer", "BertPreTokenizer")
 
 
@@ -65,11 +71,38 @@ class Tokenizer:
 
     def encode_corpus(self, sentences: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """All ids end to end, and each sentence's length. A "[SEP]" in a corpus is ordinary text."""
-        ids = [
-            encoding.ids for encoding in self._literal_backend.encode_batch_fast(sentences, add_special_tokens=False)
-        ]
+        if not sentences or not self._encodes_word_by_word:
+            return self._encode_each(sentences)
+        # Words repeat so often that encoding each only once is several times faster.
+        words = " ".join(sentences).split(" ")
+        numbers: defaultdict[str, int] = defaultdict(itertools.count().__next__)
+        occurrences = np.fromiter(map(numbers.__getitem__, words), np.int64, len(words))
+        ids, sizes = self._encode_each(list(numbers))
+        sources, sizes = (np.cumsum(sizes) - sizes)[occurrences], sizes[occurrences]
+        ends = np.cumsum(sizes)
+        last_words = np.cumsum([sentence.count(" ") + 1 for sentence in sentences]) - 1
+        return ids[np.repeat(sources - (ends - sizes), sizes) + np.arange(ends[-1])], np.diff(
+            ends[last_words], prepend=0
+        )
+
+    def _encode_each(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        ids = [encoding.ids for encoding in self._literal_backend.encode_batch_fast(texts, add_special_tokens=False)]
         lengths = np.fromiter(map(len, ids), np.int64, len(ids))
         return np.fromiter(itertools.chain.from_iterable(ids), self.id_type, lengths.sum()), lengths
+
+    @functools.cached_property
+    def _encodes_word_by_word(self) -> bool:
+        """Whether nothing in the rules reaches across a space."""
+
+        def kinds(part: str) -> set[str]:
+            rule = self._description[part] or {}
+            return {step.get("type") for step in rule.get("normalizers") or rule.get("pretokenizers") or [rule]}
+
+        return (
+            kinds("normalizer") <= {"BertNormalizer", "NFC"}
+            and kinds("pre_tokenizer") in _WORD_BY_WORD_SPLITTERS
+            and not any(" " in self.pieces[index] for index in self._added_words)
+        )
 
     @property
     def id_type(self) -> np.dtype:

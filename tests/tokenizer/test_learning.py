@@ -72,6 +72,17 @@ def test_autotokenizer_gives_the_same_ids_and_true_offsets(tmp_path, kind, cased
     assert tokenizer.is_ordinary[ids_of(tokenizer, "press the [SEP] key")].all()
 
 
+@both_kinds
+def test_a_corpus_gets_the_ids_that_each_sentence_gets_alone(kind):
+    tokenizer = learn_tokenizer(PASSAGES, VocabConfig(150, kind))
+    draw = random.Random(0)
+    parts = [*"the Cat café 東京 . \u0301 \u200b \t \xa0 🙂".split(" "), " ", " ", "a" * 70]
+    sentences = ["".join(draw.choices(parts, k=draw.randrange(9))) for _ in range(500)]
+    ids, lengths = tokenizer.encode_corpus(sentences)
+    found = [part.tolist() for part in np.split(ids, np.cumsum(lengths)[:-1])]
+    assert found == [tokenizer.encode(sentence)[1:-1] for sentence in sentences]
+
+
 def test_ids_equal_the_sentencepiece_librarys_own(monkeypatch):
     models, processor = [], sentencepiece.SentencePieceProcessor
     monkeypatch.setattr(
