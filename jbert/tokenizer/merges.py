@@ -35,8 +35,8 @@ def learn_pieces(words: Mapping[str, int], alphabet: Sequence[str], size: int) -
         surplus = max(len(alphabet) + len(merged) - size, 0)
         known = {*alphabet, *merged}
         stand_ins = {piece: _spell_without(piece, known) for piece in merged}
-        by_saving = sorted(merged[::-1], key=lambda piece: uses[piece] * (len(stand_ins[piece]) - 1))
-        dropped = set(by_saving[: round(surplus * (1 - share))])
+        best_first = sorted(merged, key=lambda piece: -uses[piece] * (len(stand_ins[piece]) - 1))
+        dropped = set(best_first[len(merged) - round(surplus * (1 - share)) :])
         for piece in sorted(dropped):
             for part in stand_ins[piece]:
                 uses[part] += uses[piece]
