@@ -29,7 +29,7 @@ VOCAB_SIZE = 16_000
 
 PEAK_MEMORY = """
 import atexit, re, sys
-atexit.register(lambda: print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]))
+atexit.register(lambda: print(*re.findall(r"(?:VmHWM|RssFile):\\s+(\\d+)", open("/proc/self/status").read())))
 """
 COMMAND = "from jbert.cli import main; sys.exit(main())"
 FIRST_BATCH = """
@@ -39,12 +39,13 @@ assert rows(phase.rows(int(sys.argv[2]))).segment_ids.any(axis=1).all()
 """
 
 
-def measure(code: str, *arguments: object) -> tuple[float, float]:
-    """The seconds and the peak resident megabytes, mapped files included, of a new process."""
+def measure(code: str, *arguments: object) -> tuple[float, float, float]:
+    """A new process's seconds, its peak resident megabytes, and how many of those are the system's file cache."""
     started = time.perf_counter()
     command = [sys.executable, "-c", PEAK_MEMORY + code, *map(str, arguments)]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return time.perf_counter() - started, int(output.split()[-1]) / 1024
+    peak, mapped = (int(kilobytes) / 1024 for kilobytes in output.split()[-2:])
+    return time.perf_counter() - started, peak, mapped
 
 
 def paragraphs(paths: list[str]) -> list[str]:
@@ -54,7 +55,7 @@ def paragraphs(paths: list[str]) -> list[str]:
 
 def vocabulary(files: list[str], scratch: Path) -> list[bool]:
     train, held_out = files[: -max(len(files) // 10, 1)], paragraphs(files[-max(len(files) // 10, 1) :])
-    seconds, _ = measure(COMMAND, "vocab", "--input", *files, f"--output={scratch / 'all'}", f"--size={VOCAB_SIZE}")
+    seconds, *_ = measure(COMMAND, "vocab", "--input", *files, f"--output={scratch / 'all'}", f"--size={VOCAB_SIZE}")
     measure(COMMAND, "vocab", "--input", *train, f"--output={scratch / 'ours'}", f"--size={VOCAB_SIZE}")
     ours, theirs = (tokenizers.Tokenizer.from_file(str(scratch / "ours" / "tokenizer.json")) for _ in range(2))
     special = list(SPECIAL_TOKENS.values())
@@ -76,7 +77,7 @@ def vocabulary(files: list[str], scratch: Path) -> list[bool]:
 
 def preparing(files: list[str], scratch: Path) -> list[bool]:
     flags = ["prepare", f"--tokenizer={scratch / 'tokenizer'}"]
-    seconds, megabytes = measure(COMMAND, *flags, "--input", *files, f"--output={scratch / 'store'}")
+    seconds, megabytes, _ = measure(COMMAND, *flags, "--input", *files, f"--output={scratch / 'store'}")
     report("prepare", f"{seconds:.1f} s, {megabytes:.0f} MB")
 
     texts, bare = paragraphs(files), tokenizers.Tokenizer.from_file(str(scratch / "tokenizer" / "tokenizer.json"))
@@ -89,7 +90,7 @@ def preparing(files: list[str], scratch: Path) -> list[bool]:
     (scratch / "tenfold").mkdir()
     for number, path in enumerate(files * 10):
         (scratch / "tenfold" / f"{number}-{Path(path).name}").symlink_to(Path(path).resolve())
-    long, peak = measure(COMMAND, *flags, f"--input={scratch / 'tenfold'}", f"--output={scratch / 'tenfold-store'}")
+    long, peak, _ = measure(COMMAND, *flags, f"--input={scratch / 'tenfold'}", f"--output={scratch / 'tenfold-store'}")
     return [
         report("prepare's speed over bare", f"{bare_seconds / seconds:.0%}", "70%", bare_seconds / seconds >= 0.7),
         report("ten times the corpus: time", f"{long / seconds:.1f} times", "11", long <= 11 * seconds),
@@ -111,14 +112,18 @@ def huge_store(scratch: Path, tokens: int = 3 * 10**9, sentence: int = 25, docum
     sizes = {"tokens": tokens, "sentences": sentences, "documents": documents, "train_documents": documents - 1000}
     write_json(folder / MANIFEST, read_json(folder / MANIFEST) | sizes)
 
-    small_seconds, small_peak = measure(FIRST_BATCH, scratch / "store", 0)
-    report("start to first batch, the corpus's own store", f"{small_seconds:.1f} s, {small_peak:.0f} MB")
+    def first_batch(store: Path, step: int) -> tuple[float, float, str]:
+        seconds, peak, mapped = measure(FIRST_BATCH, store, step)
+        return seconds, peak - mapped, f"{seconds:.1f} s, {peak - mapped:.0f} MB own + {mapped:.0f} MB of file cache"
+
+    small_seconds, small_own, figure = first_batch(scratch / "store", 0)
+    report("start to first batch, the corpus's own store", figure)
     held = []
     for step in (0, 899_999):
-        seconds, peak = measure(FIRST_BATCH, folder, step)
-        flat = seconds < small_seconds + 5 and peak < small_peak + 200
-        label, figure = f"start to first batch, 3 billion tokens, step {step:,}", f"{seconds:.1f} s, {peak:.0f} MB"
-        held.append(report(label, figure, "within 5 s and 200 MB of that", flat))
+        seconds, own, figure = first_batch(folder, step)
+        flat = seconds < small_seconds + 5 and own < small_own + 50
+        label = f"start to first batch, 3 billion tokens, step {step:,}"
+        held.append(report(label, figure, "within 5 s and 50 MB of own memory", flat))
     return held
 
 
