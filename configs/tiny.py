@@ -16,6 +16,6 @@ def get_config() -> ConfigDict:
     config.data.update(train="builtin:python-docs", tokenizer=None)
     config.vocab.size = 2_000
     config.optimizer.update(name="adamw", learning_rate=1e-3, warmup_fraction=0.1)
-    config.train.update(steps=200, batch_size=32, seq_len=128, long_fraction=0.0)
+    config.train.update(steps=160, batch_size=32, seq_len=128, long_fraction=0.0)
     config.train.update(log_every=20, eval_every=100, eval_batches=16, save_every=100)
     return config

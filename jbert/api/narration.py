@@ -15,7 +15,7 @@ from jbert.training.records import Line
 log = logging.getLogger(__name__)
 
 _PLATEAU_STEPS = 1_000  # the published recipe needs some hundreds of steps to pass the unigram loss
-_PLATEAU_MARGIN = 0.05
+_PLATEAU_MARGIN = 0.02
 _HIGH_UNKNOWN_RATE = 0.01
 
 

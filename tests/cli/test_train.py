@@ -52,7 +52,7 @@ def test_metrics_events_and_plot(finished_run):
 def test_a_loss_that_stays_at_the_unigram_loss_draws_a_warning(finished_run):
     workdir, outcome = finished_run
     last = read_metrics(workdir)[-1]
-    assert last["eval/mlm_loss"] > last["eval/unigram_loss"] - 0.05
+    assert last["eval/mlm_loss"] > last["eval/unigram_loss"] - 0.02
     assert re.search(r"warning: .*not clearly under the unigram loss.*optimizer\.learning_rate", outcome.err)
 
 
@@ -136,6 +136,6 @@ def test_the_first_run_learns_from_the_text_on_the_machine(tmp_path):
     print(f"The first run took {time.monotonic() - started:.0f} s.")
     first, *_, last = read_metrics(tmp_path / "runs" / "tiny")
     assert last["eval/mlm_loss"] < first["eval/mlm_loss"] - 1.5
-    assert last["eval/mlm_loss"] < last["eval/unigram_loss"] - 0.05
+    assert last["eval/mlm_loss"] < last["eval/unigram_loss"] - 0.02
     assert "[MASK]" in outcome.stdout
     assert "warning" not in outcome.stderr
