@@ -1,80 +1,132 @@
-"""On whatever accelerator is here: check the tuned kernel against plain attention, and time base and large."""
+"""On the accelerator at hand: check the kernels, and time base and large beside Transformers and the cost model."""
 
 import argparse
 import dataclasses
+import importlib.util
 import itertools
+import os
 import statistics
 import sys
 import time
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
 from benchmarks.common import make_run, report
+from benchmarks.contestants import AS_IT_COMES, AT_MASKS, COMPILED, Contestant
+from benchmarks.speed import batches_at
 from jbert import hardware, sharding
 from jbert.api import attention
+from jbert.api.pretraining import PretrainingRun
 from jbert.config import MeshConfig, ModelConfig
+from jbert.model import kernels
 from jbert.training import hosts, memory
+from jbert.training.cost_model import step_seconds
 from jbert.training.feed import place
 
-_LENGTHS = (128, 512)
-_BUDGET_SECONDS = 450  # a case is not begun if one as slow as the slowest so far would end later than this
+_VOCAB_SIZE = 30_522
 _SECONDS_TO_TIME = 4
+_OVER_TRANSFORMERS, _SHARE_AT_512 = 1.3, 0.4  # the targets for `large` on an H100
 
 
-def check_kernel() -> list[bool]:
-    platform = jax.default_backend()
-    kernel, mesh = attention.TUNED.get(platform, "splash"), sharding.make_mesh(MeshConfig())
-    model = sharding.with_platform_defaults(ModelConfig(attention=kernel, attention_dropout=0), platform)
-    if platform == "cpu":  # where splash is interpreted
-        model = dataclasses.replace(model, hidden=128, heads=2)
-    limit = attention.TOLERANCE[str(model.precision)]
-    errors = {length: attention.kernel_error(model, mesh, length) for length in _LENGTHS}
-    return [
-        report(f"{kernel} against plain attention at length {length}", f"{error:.1e}", f"{limit:g}", error <= limit)
-        for length, error in errors.items()
-    ]
+def check_kernels(lengths: list[int]) -> list[bool]:
+    platform, mesh, held = jax.default_backend(), sharding.make_mesh(MeshConfig()), []
+    published = ModelConfig(precision=sharding.default_precision(platform))
+    if platform == "cpu":  # where the kernels are interpreted
+        published = dataclasses.replace(published, hidden=128, heads=2)
+    limit = attention.TOLERANCE[str(published.precision)]
+    names = attention.FUSED.get(platform, ["splash", "pallas_tpu", "pallas_gpu"])
+    for name, length, dropout in itertools.product(names, lengths, [0.1, 0]):
+        model = dataclasses.replace(published, attention=name, attention_dropout=dropout)
+        if not kernels.unsupported_reason(model, platform, length):
+            error, label = attention.kernel_error(model, mesh, length), f"{name} at {length}, dropout {dropout}"
+            held.append(report(f"{label}: off plain attention by", f"{error:.1e}", f"{limit:g}", error <= limit))
+    return held
 
 
-def time_steps(name: str, seq_len: int, tokens: int, attention_dropout: float) -> None:
-    rows = max(tokens // seq_len, 1) * jax.device_count()
-    settings = {"train.batch_size": rows, "train.seq_len": seq_len, "train.long_fraction": 0}
-    settings |= {"data.train": "builtin:python-docs", "data.tokenizer": None, "vocab.size": 2000}
-    run = make_run(name, settings | {"model.attention_dropout": attention_dropout}, vocab_size=30_522)
-    ((phase, read, _),), trainer = run.stages, run.trainer
-    batch, ballots = place(trainer.mesh, read, phase.rows(0)), trainer.ballots(0)
-    started = time.perf_counter()
-    step = trainer.compile(read(np.arange(1)), rows)
-    compiling, state, seconds = time.perf_counter() - started, trainer.init(), []
+def median_seconds(take_step: Callable[[], float]) -> float:
+    """The first step is left out, as it may compile."""
+    seconds = []
     while len(seconds) < 3 or hosts.gather(sum(seconds[1:]) < _SECONDS_TO_TIME)[0]:
+        seconds.append(take_step())
+    return statistics.median(seconds[1:])
+
+
+def time_jbert(run: PretrainingRun) -> float:
+    ((phase, read, _),), trainer, started = run.stages, run.trainer, time.perf_counter()
+    compute, step = run.compiler.compile_phase(phase, read(np.arange(1)))
+    step = memory.require_fit(step, run.compiler.capacity, "The step")
+    costs = f"{memory.bytes_needed(step) / hardware.GIB:.1f} GiB, compiled in {time.perf_counter() - started:.0f} s"
+    report("attention", run.compiler.kernels[phase].account)
+    report("compute", f"{compute.attention}, {compute}; {costs}")
+    state, inputs = trainer.init(), (place(trainer.mesh, read, phase.rows(0)), trainer.ballots(0), trainer.frozen)
+
+    def take_step() -> float:
+        nonlocal state
         started = time.perf_counter()
-        state, stats = jax.block_until_ready(step(state, batch, ballots, trainer.frozen))
-        seconds.append(time.perf_counter() - started)
-    speed = int(stats["tokens"].total) / statistics.median(seconds[1:])
-    teraflops = speed * run.task.flops_per_token(seq_len) / 1e12 / jax.device_count()
-    chip = hardware.chip_of(jax.devices()[0].device_kind)
-    figure = f"{speed:,.0f} tokens/s, {f'MFU {teraflops / chip.teraflops:.1%}' if chip else f'{teraflops:.2f} TFLOP/s'}"
-    figure += f", {memory.bytes_needed(step) / hardware.GIB:.1f} GiB, compiled in {compiling:.0f} s"
-    report(f"{name}, {rows} x {seq_len}, {run.network.config.attention}, attention dropout {attention_dropout}", figure)
+        state, _ = jax.block_until_ready(step(state, *inputs))
+        return time.perf_counter() - started
+
+    seconds, modelled = median_seconds(take_step), step_seconds(step.as_text(), trainer.mesh, run.config.model, phase)
+    beside = f"{1e3 * sum(modelled.values()):,.1f} ms by the cost model" if modelled else "no cost model for this chip"
+    report("jbert's step", f"{1e3 * seconds:,.1f} ms by the clock; {beside}")
+    return seconds
+
+
+def time_transformers(run: PretrainingRun, setups: list[str]) -> float:
+    """The fastest set-up, with one device's share of the batch. Each has the first GPU to itself while it runs."""
+    batch, seconds = batches_at(run, 0)[1].take(slice(run.config.train.batch_size // jax.device_count())), []
+    for setup in setups:
+        with Contestant(setup, run.config, _VOCAB_SIZE, on_gpu=jax.default_backend() == "gpu") as peer:
+            seconds.append(median_seconds(lambda peer=peer: peer.seconds_for(batch)))
+        report(setup, f"{1e3 * seconds[-1]:,.1f} ms")
+    return min(seconds)
+
+
+def measure(name: str, rows: int, seq_len: int, setups: list[str]) -> list[bool]:
+    print(f"\n{name}, {rows} x {seq_len} on each device")
+    settings = {"train.batch_size": rows * jax.device_count(), "train.seq_len": seq_len, "train.long_fraction": 0}
+    settings |= {"data.train": "builtin:python-docs", "data.tokenizer": None, "vocab.size": 2000}
+    run, chip = make_run(name, settings, _VOCAB_SIZE), hardware.chip_of(jax.devices()[0].device_kind)
+    seconds, held = time_jbert(run), []
+    has_targets = name == "large" and chip == hardware.CHIPS["h100"]
+    teraflops = rows * seq_len * run.task.flops_per_token(seq_len) / seconds / 1e12
+    speed = f"{rows * seq_len / seconds:,.0f} tokens/s, {teraflops:,.2f} TFLOP/s"
+    speed += f", {teraflops / chip.teraflops:.1%} of the peak" if chip else ""
+    if chip and has_targets and seq_len == 512:
+        held.append(report("each device", speed, f"{_SHARE_AT_512:.0%}", teraflops >= _SHARE_AT_512 * chip.teraflops))
+    else:
+        report("each device", speed)
+    if setups:
+        ratio, label = time_transformers(run, setups) / seconds, "jbert over Transformers' fastest"
+        if has_targets:
+            held.append(report(label, f"{ratio:.2f}", str(_OVER_TRANSFORMERS), ratio >= _OVER_TRANSFORMERS))
+        else:
+            report(label, f"{ratio:.2f}")
+    return held
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, help="in a step, on each device; default: 8,192, and 512 on a CPU")
-    flags, started = parser.parse_args(), time.monotonic()
+    parser.add_argument("--configs", nargs="+", default=["base", "large"])
+    parser.add_argument("--lengths", nargs="+", type=int, default=[128, 512])
+    parser.add_argument("--tokens", type=int, help="in a step, on each device; default: 32 rows, and 512 on a CPU")
+    parser.add_argument("--alone", action="store_true", help="leave Transformers out")
+    flags = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the same card
     hosts.join(None, timeout=120)
-    on_cpu = jax.default_backend() == "cpu"
+    memory.reuse_freed_memory()  # as the commands do
     report("devices", f"{jax.device_count()} x {jax.devices()[0].device_kind}, JAX {jax.__version__}")
-    held, slowest = check_kernel(), 0.0
-    # Without attention dropout a run takes the tuned kernel, and with it, as published, plain attention.
-    for dropout, name, seq_len in itertools.product([0.1] if on_cpu else [0, 0.1], ["base", "large"], _LENGTHS):
-        begun = time.monotonic()
-        if hosts.gather(begun - started + slowest > _BUDGET_SECONDS)[0]:
-            report(f"{name} at length {seq_len}, attention dropout {dropout}", "not run: out of time")
-            continue
-        time_steps(name, seq_len, flags.tokens or (512 if on_cpu else 8192), dropout)
-        slowest = max(slowest, time.monotonic() - begun)
-    report("time taken", f"{time.monotonic() - started:.0f} s")
+    setups = [] if flags.alone else [AS_IT_COMES, AT_MASKS, COMPILED]
+    if setups and (jax.default_backend() == "tpu" or jax.process_count() > 1):
+        parser.error("Transformers is timed on one host's GPU or CPU only. Pass --alone")
+    if setups and not importlib.util.find_spec("transformers"):
+        parser.error("Transformers is not installed. Run `uv sync --group test`, or pass --alone")
+    held = check_kernels(flags.lengths)
+    for name, seq_len in itertools.product(flags.configs, flags.lengths):
+        tokens = flags.tokens or (512 if jax.default_backend() == "cpu" else 32 * seq_len)
+        held += measure(name, max(tokens // seq_len, 1), seq_len, setups)
     return 0 if all(held) else 1
 
 

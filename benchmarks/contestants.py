@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbert.api.devices import checked_mesh
-from jbert.api.run import make_trainer, model_on
+from jbert.api.run import checked_compiler
 from jbert.config import Config
 from jbert.tasks.pretrain import PretrainTask
 from jbert.tokenizer import load_tokenizer
 from jbert.training import memory
 from jbert.training.feed import place
+from jbert.training.phases import plan_phases
 from jbert.types import Batch
 
 AS_IT_COMES, AT_MASKS, COMPILED = "Transformers as it comes", "  at masked positions only", "  and under torch.compile"
@@ -36,9 +37,17 @@ class Program(NamedTuple):
 def _jbert(config: Config, on_gpu: bool) -> Program:
     memory.reuse_freed_memory()  # as the commands do
     mesh = checked_mesh(config)
-    model, _ = model_on(mesh, config.model, [config.train.seq_len])
-    trainer = make_trainer(config, PretrainTask(model, config.pretrain, load_tokenizer(config.data.tokenizer)), mesh)
-    state, square = trainer.init(), jnp.ones((_SQUARE[on_gpu],) * 2, model.precision)
+    tokenizer = load_tokenizer(config.data.tokenizer)
+    compiler = checked_compiler(
+        config,
+        lambda model: PretrainTask(model, config.pretrain, tokenizer),
+        tokenizer.size,
+        mesh,
+        plan_phases(config.train),
+        {},
+    )
+    trainer = compiler.trainer
+    state, square = trainer.init(), jnp.ones((_SQUARE[on_gpu],) * 2, compiler.precision)
 
     def step(batch: Batch) -> None:
         nonlocal state
@@ -47,14 +56,14 @@ def _jbert(config: Config, on_gpu: bool) -> Program:
     return Program(step, lambda: (square @ square).block_until_ready(), memory.peak_bytes)
 
 
-def _peer(name: str, config: Config, on_gpu: bool) -> Program:
+def _peer(name: str, config: Config, vocab_size: int, on_gpu: bool) -> Program:
     jax.config.update("jax_platforms", "cpu")
     import torch
 
     from benchmarks.peer import Peer
 
     device, precision = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
-    peer, backend = Peer(config, load_tokenizer(config.data.tokenizer).size, device), getattr(torch, device)
+    peer, backend = Peer(config, vocab_size, device), getattr(torch, device)
     square = torch.ones((_SQUARE[on_gpu],) * 2, dtype=precision, device=device)
 
     def step(batch: Batch) -> None:
@@ -74,10 +83,10 @@ def _peer(name: str, config: Config, on_gpu: bool) -> Program:
 _program: Program  # of this process
 
 
-def _start(name: str, config: Config, on_gpu: bool) -> None:
+def _start(name: str, config: Config, vocab_size: int, on_gpu: bool) -> None:
     global _program
     os.environ.update(CUDA_VISIBLE_DEVICES="0", XLA_PYTHON_CLIENT_PREALLOCATE="false")  # all share one GPU
-    _program = _jbert(config, on_gpu) if name == "jbert" else _peer(name, config, on_gpu)
+    _program = _jbert(config, on_gpu) if name == "jbert" else _peer(name, config, vocab_size, on_gpu)
 
 
 def _call(function: str, *arguments: Any) -> tuple[float, Any]:
@@ -87,8 +96,8 @@ def _call(function: str, *arguments: Any) -> tuple[float, Any]:
 
 
 class Contestant(ProcessPoolExecutor):
-    def __init__(self, name: str, config: Config, on_gpu: bool) -> None:
-        super().__init__(1, multiprocessing.get_context("spawn"), _start, (name, config, on_gpu))
+    def __init__(self, name: str, config: Config, vocab_size: int, on_gpu: bool) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"), _start, (name, config, vocab_size, on_gpu))
         self._product_flops = 2 * _SQUARE[on_gpu] ** 3
 
     def seconds_for(self, batch: Batch) -> float:

@@ -27,7 +27,7 @@ def train_peer(run: Run) -> list[Line]:
     peer = Peer(run.config, run.tokenizer.size)
     peer.load(run.trainer.init().params)
     ((phase, rows, held_out),) = run.stages
-    (held_out_batches,) = held_out.batches.values()
+    (held_out_batches,) = held_out.batches(run.trainer).values()
     masked = jax.jit(lambda batch, step: run.task.prepare(batch, run.trainer.keys(step)[0]))
     lines = []
     for step in range(phase.stop + 1):

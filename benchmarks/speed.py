@@ -105,7 +105,7 @@ def measure(case: Case, corpus: str, rounds: int, on_gpu: bool) -> list[bool]:
     print(f"\n{case.config}, {case.rows} x {case.seq_len}")
     with contextlib.ExitStack() as stack:
         names = ["jbert", AS_IT_COMES, AT_MASKS, COMPILED]
-        field = {name: stack.enter_context(Contestant(name, run.config, on_gpu)) for name in names}
+        field = {name: stack.enter_context(Contestant(name, run.config, run.tokenizer.size, on_gpu)) for name in names}
         held = [on_full_rows(case, run, field, rounds)]
         return [*held, on_pairs(run, field, 2 * rounds, case.over_stock)] if case.over_stock else held
 

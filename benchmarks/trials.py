@@ -15,7 +15,6 @@ from jbert.api.weights import Weights
 from jbert.files import read_json, write_json
 from jbert.training import memory
 from jbert.training.feed import place, prefetched
-from jbert.training.loop import compile_steps
 from jbert.training.phases import Phase
 from jbert.types import Batch, Params, add_stats, means
 
@@ -56,7 +55,8 @@ class Trials:
     @functools.cached_property
     def _held_out(self) -> list[Batch]:
         """`tiny`'s own: sentence pairs, with 15% of their tokens masked."""
-        (batches,) = make_run("tiny", self._data).stages[0].evaluate.batches.values()
+        run = make_run("tiny", self._data)
+        (batches,) = run.stages[0].evaluate.batches(run.trainer).values()
         return [batch._replace(target_positions={"mlm": batch.target_positions["mlm"]}) for batch in batches]
 
     def _loss(self, run: PretrainingRun, params: Params) -> float:
@@ -65,7 +65,7 @@ class Trials:
 
     def _train(self, run: PretrainingRun, later: PretrainingRun, output: Path) -> list[Point]:
         trainer, config, started = run.trainer, run.config, time.perf_counter()
-        compiled, state, ballots = compile_steps(trainer, run.stages), trainer.init(), trainer.ballots(0)
+        steps, state, ballots = run.compiler.compile_stages(run.stages)[0], trainer.init(), trainer.ballots(0)
         points, scored = [], set(np.linspace(0, config.train.last_step, _POINTS + 1).round())
 
         def score(step: int) -> None:
@@ -82,8 +82,8 @@ class Trials:
         score(0)
         for step, (phase, batch) in enumerate(prefetched(batch_at, range(config.train.last_step)), 1):
             if later is not run and step == config.train.last_step // 2 + 1:
-                compiled = compile_steps(later.trainer, later.stages)
-            state, _ = compiled[phase](state, batch, ballots, trainer.frozen)
+                steps, _ = later.compiler.compile_stages(later.stages)
+            state, _ = steps[phase].compiled(state, batch, ballots, trainer.frozen)
             if step in scored:
                 score(step)
         params = jax.device_get(state.params)

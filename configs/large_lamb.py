@@ -2,7 +2,7 @@
 
     python -m jbert.train --config=configs/large_lamb.py --config.data.train=CORPUS --workdir=runs/large_lamb
 
-It needs accelerators. Set train.micro_batches to suit their memory.
+It needs accelerators.
 """
 
 from ml_collections import ConfigDict
@@ -16,5 +16,5 @@ def get_config() -> ConfigDict:
         name="lamb", learning_rate=6e-3, warmup_fraction=0.2843, long_learning_rate=4e-3, long_warmup_fraction=0.128
     )
     config.train.update(steps=8_601, long_fraction=1_563 / 8_601, batch_size=65_536, long_batch_size=32_768)
-    config.train.update(micro_batches=256, log_every=1, eval_every=100, save_every=100)
+    config.train.update(log_every=1, eval_every=100, save_every=100)
     return config

@@ -2,7 +2,7 @@
 
     python -m jbert.train --config=configs/roberta.py --config.data.train=CORPUS
 
-It needs accelerators. Set train.micro_batches to suit their memory.
+It needs accelerators.
 """
 
 from ml_collections import ConfigDict

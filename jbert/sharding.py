@@ -12,8 +12,10 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jbert.config import MeshConfig, ModelConfig
+from jbert.config import MeshConfig
+from jbert.config.sections import Precision
 from jbert.errors import UserError
+from jbert.types import Array
 
 _ROW_AXES = ("data", "fsdp")
 
@@ -33,15 +35,15 @@ def choose_mesh(devices: Sequence[Any], parameters: int, heads: int, rows: int, 
     count, island = len(devices), len(devices) // _slice_count(devices)
     tensor = 1
     if rows < count and devices[0].platform != "cpu":
-        tensor = next((n for n in _divisors(math.gcd(island, heads)) if rows % (count // n) == 0), 1)
-    ways = _divisors(island // tensor)
+        tensor = next((n for n in divisors(math.gcd(island, heads)) if rows % (count // n) == 0), 1)
+    ways = divisors(island // tensor)
     fsdp = next(
         (n for n in ways if _BYTES_PER_PARAMETER * parameters <= _STATE_SHARE * capacity * n * tensor), ways[-1]
     )
     return MeshConfig(count // fsdp // tensor, fsdp, tensor)
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
@@ -86,16 +88,8 @@ def describe(mesh: Mesh) -> str:
     return f"{mesh.size} x {devices[0].device_kind} ({axes}){spread}"
 
 
-def with_platform_defaults(config: ModelConfig, platform: str) -> ModelConfig:
-    on_cpu = platform == "cpu"
-    remat = config.remat or ("off" if on_cpu else "attention")
-    unrolled = on_cpu and remat == "off"  # faster there, but then recomputing saves no memory
-    return dataclasses.replace(
-        config,
-        precision=config.precision or ("float32" if on_cpu else "bfloat16"),
-        scan=not unrolled if config.scan is None else config.scan,
-        remat=remat,
-    )
+def default_precision(platform: str) -> Precision:
+    return "float32" if platform == "cpu" else "bfloat16"
 
 
 def row_shards(mesh: Mesh) -> int:
@@ -161,13 +155,20 @@ def on_own_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.shard_map(function, in_specs=spec, out_specs=spec, check_vma=False)
 
 
-def on_each_device(attend: Callable[..., jax.Array], heads: int) -> Callable[..., jax.Array]:
-    """Give a kernel, which XLA cannot split, each device's rows and heads of query, key, value and segment ids."""
+def on_each_device(attend: Callable[..., jax.Array], by_head: Any, segment_ids: Array) -> jax.Array:
+    """Call a kernel, which XLA cannot split, on each device's rows and heads. `by_head` is [B, _, heads, _]."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.size <= 1:
-        return attend
+        return attend(by_head, segment_ids)
+    heads = jax.tree.leaves(by_head)[0].shape[2]
     spec = PartitionSpec(_ROW_AXES, None, None if heads % mesh.shape["tensor"] else "tensor")
-    return jax.shard_map(attend, in_specs=(spec, spec, spec, PartitionSpec(_ROW_AXES)), out_specs=spec, check_vma=False)
+    split = jax.shard_map(attend, in_specs=(spec, PartitionSpec(_ROW_AXES)), out_specs=spec, check_vma=False)
+    return split(by_head, segment_ids)
+
+
+def compiles_for_cpu() -> bool:
+    # `jbert plan` compiles for accelerators in a process that has only the CPU, so the mesh has the last word.
+    return (jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]).device_kind == "cpu"
 
 
 def shared_out(function: Callable[[jax.Array], jax.Array], stack: jax.Array) -> jax.Array:
@@ -188,18 +189,29 @@ def shared_out(function: Callable[[jax.Array], jax.Array], stack: jax.Array) -> 
     return jax.shard_map(own_share, in_specs=spec, out_specs=spec, check_vma=False)(padded)[: len(stack)]
 
 
-def with_state_shardings(shapes: Any, mesh: Mesh) -> Any:
-    """Give every shape in a tree of parameters, or of optimizer state that mirrors them, its sharding."""
+def with_shardings(shapes: Any, mesh: Mesh, over_data: bool = False) -> Any:
+    """Give every shape in a tree of parameters, or of optimizer state that mirrors them, its sharding.
+
+    The layers read matrices that are split over `fsdp` and `tensor`. The train state is split `over_data` too, so
+    that no two devices hold or update the same numbers.
+    """
 
     def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        axes: list[str | None] = [None] * leaf.ndim
+        axes: list[list[str]] = [[] for _ in leaf.shape]
+
+        def divisible(name: str) -> list[int]:
+            ways = [mesh.shape[name] * math.prod(mesh.shape[other] for other in names) for names in axes]
+            return [axis for axis, size in enumerate(leaf.shape) if size % ways[axis] == 0]
+
         if leaf.ndim > 1:
             tensor_axis = _TENSOR_AXIS.get(jax.tree_util.keystr(path[-2:-1], simple=True))
-            if tensor_axis is not None and leaf.shape[tensor_axis] % mesh.shape["tensor"] == 0:
-                axes[tensor_axis] = "tensor"
-            free = [axis for axis, size in enumerate(leaf.shape) if not axes[axis] and size % mesh.shape["fsdp"] == 0]
-            if free:
-                axes[max(free, key=lambda axis: leaf.shape[axis])] = "fsdp"
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, PartitionSpec(*axes)))
+            if tensor_axis in divisible("tensor"):
+                axes[tensor_axis].append("tensor")
+            if free := [axis for axis in divisible("fsdp") if not axes[axis]]:
+                axes[max(free, key=lambda axis: leaf.shape[axis])].append("fsdp")
+            if over_data and (free := divisible("data")):
+                axes[free[0]].append("data")  # pieces of the first axis are contiguous, and so gathered without a copy
+        spec = PartitionSpec(*(tuple(names) or None for names in axes))
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
 
     return jax.tree.map_with_path(place, shapes)

@@ -1,5 +1,6 @@
 """The types that pass between floors. Shapes: B rows, L row length, H hidden size, T targets per row."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -8,6 +9,19 @@ import numpy as np
 
 Array: TypeAlias = jax.Array | np.ndarray
 Params: TypeAlias = dict[str, Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MicroBatchKey:
+    """A batch's dropout key, for its rows `index`, `index + count`, … They get the masks of the whole batch."""
+
+    key: jax.Array
+    index: jax.Array
+    count: int = dataclasses.field(metadata={"static": True})
+
+
+DropoutKey: TypeAlias = jax.Array | MicroBatchKey
 
 
 class Batch(NamedTuple):
@@ -79,5 +93,5 @@ class Task(Protocol):
     def prepare(self, batch: Batch, key: jax.Array) -> Batch:
         """Add the targets that are drawn on the device."""
 
-    def loss(self, params: Params, batch: Batch, key: jax.Array | None) -> Stats:
+    def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
         """`NAME_loss` for each NAME in `batch.weights`, and any other figures. No key means no dropout."""

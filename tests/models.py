@@ -1,16 +1,21 @@
 """A small task with batches and weights, for the tests that compile."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jbert.api.attention import KernelChoice
+from jbert.api.compute import StepCompiler
 from jbert.config import ModelConfig, OptimizerConfig, PretrainConfig
+from jbert.config.loading import read_config
 from jbert.data.packing import PackedRows
 from jbert.tasks.pretrain import PretrainTask
 from jbert.training.feed import place
 from jbert.training.optimizer import make_optimizer
+from jbert.training.phases import plan_phases
 from jbert.training.step import Trainer
 from jbert.types import Batch
 from tests.helpers import article_lengths, corpus_of, examples_in, numbered_tokenizer
@@ -23,11 +28,23 @@ def make_task(**changes):
     return PretrainTask(dataclasses.replace(MODEL, **changes), PretrainConfig(), TOKENIZER)
 
 
+def make_mesh(shape):
+    return Mesh(np.array(jax.devices()[: np.prod(shape)]).reshape(shape), ("data", "fsdp", "tensor"))
+
+
 def make_trainer(task=None, mesh=(1, 1, 1), micro_batches=1, optimizer="adamw"):
-    devices = np.array(jax.devices()[: np.prod(mesh)]).reshape(mesh)
     optimizer = make_optimizer(OptimizerConfig(name=optimizer))
-    mesh = Mesh(devices, ("data", "fsdp", "tensor"))
-    return Trainer(task or make_task(), optimizer, lambda step: 0.01, mesh, micro_batches, seed=0)
+    task = task or make_task()
+    precision = task.network.config.precision or "float32"
+    return Trainer(task, optimizer, lambda step: 0.01, make_mesh(mesh), micro_batches, 0, precision)
+
+
+def compiler_for(name, settings, capacity, kernels=("xla",), mesh=(1, 1, 1)):
+    config = read_config(name, settings)
+    phases = plan_phases(config.train)
+    choices = dict.fromkeys(phases, KernelChoice(list(kernels), ""))
+    make = functools.partial(PretrainTask, config=config.pretrain, tokenizer=TOKENIZER)
+    return StepCompiler(config, make, 30_522, make_mesh(mesh), capacity, choices), phases
 
 
 def random_params(task):

@@ -43,9 +43,10 @@ def test_chips_are_known_by_jax_s_names_and_users_flags_win(monkeypatch):
     assert {kind: hardware.chip_of(kind).teraflops for kind in kinds} == kinds
     assert hardware.chip_of("NVIDIA H100 PCIe") is None
     assert hardware.compiler_options("cpu") == {}
-    assert hardware.compiler_options("NVIDIA L4") == {"xla_gpu_enable_latency_hiding_scheduler": True}
+    options = hardware.compiler_options("NVIDIA L4")
+    assert options.pop("xla_gpu_enable_latency_hiding_scheduler") is True
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_latency_hiding_scheduler=false")
-    assert hardware.compiler_options("NVIDIA L4") == {}
+    assert hardware.compiler_options("NVIDIA L4") == options
 
 
 TWENTY_STEPS = """
@@ -76,8 +77,7 @@ def test_twenty_steps_agree_on_one_device_and_on_every_mesh_of_eight(monkeypatch
     for losses, _ in others:
         assert losses == pytest.approx(expected, abs=1e-4)
     data, fsdp, tensor, _ = (share for _, share in others)
-    assert data == 1
-    assert fsdp < 1 / 8 + 0.05  # biases and norms are copied
+    assert max(data, fsdp) < 1 / 8 + 0.05  # biases and norms are copied
     assert tensor < 0.6
 
 

@@ -1,10 +1,12 @@
-"""Choose the attention kernel, and trust it only once it has agreed with plain attention on these devices."""
+"""Choose the attention kernel: the fastest of those that agree with plain attention on these devices."""
 
 import dataclasses
-import itertools
+import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
+import time
+from collections import Counter
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,75 +18,170 @@ from jbert.config import ModelConfig
 from jbert.config.sections import Kernel
 from jbert.errors import UserError, first_line
 from jbert.model import kernels
-from jbert.model.attention import attend, attend_plainly
+from jbert.model.attention import attend
 from jbert.model.layers import compute_type
 from jbert.model.masks import AttentionMask, Projections
+from jbert.training import hosts, memory
 
 log = logging.getLogger(__name__)
 
-TUNED: dict[str, Kernel] = {"tpu": "splash", "gpu": "cudnn"}
+# Each platform's fused kernels, in the order that holds where they cannot be timed.
+FUSED: dict[str, list[Kernel]] = {"tpu": ["splash", "pallas_tpu"], "gpu": ["cudnn", "pallas_gpu"]}
 
 # As a share of the largest value. Attention that leaks between packed examples is off by a third or more.
 TOLERANCE = {"bfloat16": 0.04, "float32": 1e-3}
 _LONG_ROW = 1024
+_TIMED_TOKENS, _TIMED_LAYERS, _TIMINGS = 16_384, 8, 5
 
 
-def choose_kernel(model: ModelConfig, platform: str, lengths: Sequence[int]) -> tuple[ModelConfig, str]:
-    """The model with its kernel filled in, and what to say of it. A kernel that the config names is never replaced."""
-    wanted = dataclasses.replace(model, attention=model.attention or TUNED.get(platform, "xla"))
-    obstacle = next(filter(None, (kernels.obstacle(wanted, platform, length) for length in lengths)), None)
-    if obstacle:
-        return _without_kernel(model, f"{wanted.attention} {obstacle}")
-    remarks = {
-        ", interpreted on the CPU, which is slow": wanted.attention == "splash" and platform == "cpu",
-        ", but xla in the layers with a window": wanted.attention == "cudnn" and any(model.windows),
+class KernelChoice(NamedTuple):
+    """The kernels for one length: the one to use, and then those to fall back on."""
+
+    ranked: list[Kernel]
+    account: str  # for the summary
+
+
+def choose_kernel(model: ModelConfig, platform: str, seq_len: int) -> KernelChoice:
+    """The kernels that can run this recipe, without trying them. One that the config names stands alone."""
+    wanted = [model.attention] if model.attention else FUSED.get(platform, [])
+    reasons = {
+        kernel: kernels.unsupported_reason(dataclasses.replace(model, attention=kernel), platform, seq_len)
+        for kernel in wanted
     }
-    return wanted, f"{wanted.attention}{''.join(remark for remark, holds in remarks.items() if holds)}"
+    ranked = [kernel for kernel in wanted if not reasons[kernel]]
+    if not model.attention:
+        ranked.append("xla")
+    elif not ranked:
+        raise refusal(model.attention, str(reasons[model.attention]))
+    if ranked == ["xla"] and any(reasons.values()):
+        return KernelChoice(ranked, "xla, as " + ", and ".join(f"{name} {why}" for name, why in reasons.items()))
+    return KernelChoice(ranked, _describe(ranked[0], model, platform))
 
 
-def checked_kernel(model: ModelConfig, mesh: Mesh, lengths: Sequence[int]) -> tuple[ModelConfig, str]:
-    chosen, account = choose_kernel(model, mesh.devices.flat[0].platform, lengths)
-    if chosen.attention == "xla":
-        return chosen, account
+def checked_kernel(
+    model: ModelConfig, mesh: Mesh, rows: int, seq_len: int, earlier: Kernel | None = None
+) -> KernelChoice:
+    """The kernels that pass the check, with the fastest first. A resumed run's `earlier` kernel needs no timing."""
+    platform = mesh.devices.flat[0].platform
+    untried = choose_kernel(model, platform, seq_len)
+    if earlier and not model.attention and [earlier] != untried.ranked:
+        if earlier == "xla":
+            return KernelChoice(["xla"], "xla; kept from the earlier steps")
+        if check := _passed_check(model, earlier, mesh, seq_len):
+            account = f"{_describe(earlier, model, platform)}; kept from the earlier steps; {check}"
+            return KernelChoice([earlier, "xla"], account)
+    if untried.ranked == ["xla"]:
+        return untried
+    fused: list[Kernel] = [name for name in untried.ranked if name != "xla" and (model.attention or name != earlier)]
+    checks = {kernel: check for kernel in fused if (check := _passed_check(model, kernel, mesh, seq_len))}
+    if model.attention:
+        return KernelChoice(untried.ranked, f"{untried.account}; {checks[model.attention]}")
+    if not checks:
+        return KernelChoice(["xla"], "xla, as no fused kernel passed its check")
+
+    passed: list[Kernel] = [*checks, "xla"]
+    own = [_seconds_or_infinity(dataclasses.replace(model, attention=name), mesh, rows, seq_len) for name in passed]
+    seconds = dict(zip(passed, np.max(hosts.gather(own), axis=0), strict=True))  # all hosts must choose alike
+    ranked = sorted(passed, key=seconds.__getitem__)
+    times = ", ".join(f"{name} {1e3 * seconds[name]:.2g} ms" for name in ranked if math.isfinite(seconds[name]))
+    parts = [_describe(ranked[0], model, platform), f"the fastest for a layer, of {times}", checks.get(ranked[0])]
+    return KernelChoice(ranked, "; ".join(filter(None, parts)))
+
+
+def refusal(kernel: Kernel, problem: str) -> UserError:
+    return UserError(f"model.attention={kernel} {problem}. Set model.attention=xla, or leave it unset.")
+
+
+def _describe(kernel: Kernel, model: ModelConfig, platform: str) -> str:
+    if kernel != "xla" and platform == "cpu":
+        return f"{kernel}, interpreted on the CPU, which is slow"
+    if kernel == "cudnn" and any(model.windows):
+        return "cudnn, but xla in the layers with a window"
+    return kernel
+
+
+def _passed_check(model: ModelConfig, kernel: Kernel, mesh: Mesh, seq_len: int) -> str | None:
+    """What to say of a kernel that agrees with plain attention. Otherwise a warning, or a refusal if it was named."""
+    error, problem = 0.0, None
     try:
-        cases = itertools.product(lengths, set(model.layer_windows))
-        error = max(np.nan_to_num(kernel_error(chosen, mesh, *case), nan=np.inf) for case in cases)
+        tried = dataclasses.replace(model, attention=kernel)
+        error = float(np.max([kernel_error(tried, mesh, seq_len, window) for window in set(model.layer_windows)]))
+        if not error <= TOLERANCE[compute_type(model).name]:
+            problem = f"differs from plain attention by {error:.2g}"
     except Exception as failure:  # Pallas, cuDNN and XLA each have errors of their own
         problem = f"failed to run ({first_line(failure)})"
-    else:
-        if error <= TOLERANCE[compute_type(chosen).name]:
-            return chosen, f"{account}; within {error:.1g} of plain attention on packed rows"
-        problem = f"differs from plain attention by {error:.2g}"
-    plain = _without_kernel(model, f"{chosen.attention} {problem}")
-    log.warning(f"Using plain attention, as {chosen.attention} {problem}.")
-    return plain
-
-
-def _without_kernel(model: ModelConfig, reason: str) -> tuple[ModelConfig, str]:
+    problem = next(filter(None, hosts.gather(problem)), None)
+    if not problem:
+        dropout = " with dropout" if model.attention_dropout else ""
+        return f"within {error:.1g} of plain attention on packed rows{dropout}"
     if model.attention:
-        raise UserError(f"model.attention={reason}. Set model.attention=xla, or leave it unset.")
-    return dataclasses.replace(model, attention="xla"), f"xla, as {reason}"
+        raise refusal(kernel, problem)
+    log.warning(f"Going without {kernel} attention at length {seq_len}, as it {problem}.")
+    return None
 
 
 def kernel_error(model: ModelConfig, mesh: Mesh, seq_len: int, window: int = 0) -> float:
-    """The kernel's largest error on packed rows with padding, in its output and in the three gradients."""
+    """The kernel's largest error on packed rows with padding and dropout, in its output and in the three gradients."""
     # Plain attention on long rows takes much memory, so it gets the fewest heads that the mesh can split.
     heads = model.heads if seq_len <= _LONG_ROW else math.gcd(model.heads, mesh.shape["tensor"])
     shape = (2 * sharding.row_shards(mesh), seq_len, heads, model.hidden // model.heads)
     plain = dataclasses.replace(model, attention="xla", precision="float32")
 
     def compare() -> jax.Array:
-        draws = jax.random.normal(jax.random.key(0), (4, *shape), compute_type(model))
-        *inputs, direction = map(sharding.by_rows, draws)
+        *inputs, direction = _random_arrays(model, 4, shape)
         starts = jax.random.bernoulli(jax.random.key(1), 4 / seq_len, shape[:2])
         mask = AttentionMask((1 + jnp.cumsum(starts, axis=1)).at[:, -5:].set(0))
 
-        def results(function: Callable[[Projections], jax.Array]) -> jax.Array:
-            context, back = jax.vjp(lambda *parts: function(Projections(*parts)).astype(jnp.float32), *inputs)
-            return jnp.stack([context, *back(direction.astype(jnp.float32))]).reshape(4, shape[0], -1)
+        def results(model: ModelConfig) -> jax.Array:
+            context, back = jax.vjp(
+                lambda inputs: attend(model, inputs, mask, window, jax.random.key(2)).astype(jnp.float32),
+                Projections(*inputs),
+            )
+            return jnp.stack([context, *back(direction.astype(jnp.float32))[0]]).reshape(4, shape[0], -1)
 
-        found = results(lambda inputs: attend(model, inputs, mask, window, None))
-        expected = results(lambda inputs: attend_plainly(plain, inputs, mask.dense(window), None)[0])
+        found, expected = results(model), results(plain)
         return (jnp.abs(found - expected).max((1, 2)) / jnp.abs(expected).max((1, 2))).max()
 
     return float(jax.jit(sharding.on_mesh(mesh, compare), out_shardings=sharding.replicated(mesh))())
+
+
+def kernel_seconds(model: ModelConfig, mesh: Mesh, rows: int, seq_len: int) -> float:
+    """The forward and backward pass of an average layer's attention, on full rows."""
+    rows = min(rows, max(_TIMED_TOKENS // seq_len, 1) * sharding.row_shards(mesh))
+    shape, total = (rows, seq_len, model.heads, model.hidden // model.heads), 0.0
+
+    def several_layers(window: int) -> jax.Array:
+        """In one program, as a single layer can take less time than starting a program does."""
+        # Behind a barrier, so that the compiler cannot see that the mask allows everything.
+        mask = AttentionMask(jax.lax.optimization_barrier(sharding.by_rows(jnp.ones(shape[:2], jnp.int32))))
+
+        def layer(number: jax.Array, inputs: Projections) -> Projections:
+            key = jax.random.fold_in(jax.random.key(0), number)
+            context, back = jax.vjp(lambda inputs: attend(model, inputs, mask, window, key), inputs)
+            return back(context)[0]
+
+        last = jax.lax.fori_loop(0, _TIMED_LAYERS, layer, Projections(*_random_arrays(model, 3, shape)))
+        return jnp.stack([part.sum() for part in last])
+
+    for window, layers in Counter(model.layer_windows).items():
+        function = sharding.on_mesh(mesh, functools.partial(several_layers, window))
+        program, seconds = jax.jit(function, out_shardings=sharding.replicated(mesh)), []
+        for _ in range(_TIMINGS):  # the first includes the compilation
+            started = time.perf_counter()
+            program().block_until_ready()
+            seconds.append(time.perf_counter() - started)
+        total += layers * min(seconds) / _TIMED_LAYERS
+    return total / model.layers
+
+
+def _seconds_or_infinity(model: ModelConfig, mesh: Mesh, rows: int, seq_len: int) -> float:
+    try:
+        return kernel_seconds(model, mesh, rows, seq_len)
+    except Exception as failure:
+        if not (model.attention == "xla" and memory.is_exhaustion(failure)):  # which long rows are expected to meet
+            log.warning(f"{model.attention} attention could not be timed at length {seq_len} ({first_line(failure)}).")
+        return math.inf
+
+
+def _random_arrays(model: ModelConfig, count: int, shape: tuple[int, ...]) -> list[jax.Array]:
+    return list(map(sharding.by_rows, jax.random.normal(jax.random.key(0), (count, *shape), compute_type(model))))

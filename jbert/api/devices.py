@@ -13,9 +13,10 @@ from jbert.buckets import is_remote
 from jbert.config import Config, MeshConfig
 from jbert.errors import UserError
 from jbert.files import cache_folder
+from jbert.hardware import BUSY_TOKENS
 from jbert.model.sizes import matrix_weights
 from jbert.training import hosts, memory
-from jbert.training.phases import check_batch_sizes
+from jbert.training.phases import Phase, check_batch_sizes
 
 _USUAL_VOCABULARY = 32_000
 
@@ -25,7 +26,7 @@ def mesh_for(config: Config, devices: Sequence[Any], capacity: int, vocab_size: 
     sizes = config.mesh
     if sizes == MeshConfig():
         train = config.train
-        rows = min(train.batch_size, train.long_batch_size or train.batch_size) // train.micro_batches
+        rows = min(train.batch_size, train.long_batch_size or train.batch_size) // (train.micro_batches or 1)
         weights = matrix_weights(config.model, vocab_size)
         sizes = sharding.choose_mesh(devices, weights, config.model.heads, max(rows, 1), capacity)
     mesh = sharding.make_mesh(sizes, devices)
@@ -41,7 +42,26 @@ def checked_mesh(config: Config, vocab_size: int = _USUAL_VOCABULARY) -> Mesh:
             "train.require_accelerator is set, and JAX found only the CPU. Install the `cuda` or `tpu` extra and "
             "check that JAX_PLATFORMS does not exclude the device, or pass --config.train.require_accelerator=false."
         )
-    return mesh_for(config, jax.devices(), min(hosts.gather(memory.device_capacity())), vocab_size)
+    return mesh_for(config, jax.devices(), smallest_capacity(), vocab_size)
+
+
+def smallest_capacity() -> int:
+    """Of any host's devices, so that all hosts choose alike."""
+    return int(min(hosts.gather(memory.device_capacity())))
+
+
+def idle_chips_warning(mesh: Mesh, phases: Sequence[Phase]) -> str | None:
+    """What to say if a step gives each accelerator too little to do."""
+    tokens = min(phase.batch_size * phase.seq_len for phase in phases)
+    if mesh.devices.flat[0].platform == "cpu" or tokens >= BUSY_TOKENS * mesh.size:
+        return None
+    advice = "Raise train.batch_size, with a learning rate to match, as the config large_lamb does."
+    if mesh.size > 1:
+        advice += f" Or keep the recipe, and use no more than {max(tokens // BUSY_TOKENS, 1)} chip(s)."
+    return (
+        f"A step gives each chip {tokens // mesh.size:,} tokens, and under {BUSY_TOKENS:,} it spends longer on moving "
+        f"the weights than on computing. {advice}"
+    )
 
 
 def keep_compiled_steps(workdir: Path) -> None:

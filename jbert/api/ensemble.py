@@ -11,6 +11,7 @@ from jbert.api.predictor import decide
 from jbert.api.splits import read_examples
 from jbert.api.weights import Weights, load_weights
 from jbert.config import FieldConfig, FinetuneConfig
+from jbert.config.sections import Precision
 from jbert.data.source_file import SourceFile
 from jbert.errors import UserError
 from jbert.progress import Progress
@@ -20,7 +21,12 @@ log = logging.getLogger(__name__)
 
 
 class Ensemble:
-    def __init__(self, models: Sequence[str | Weights], benchmark: FinetuneConfig | None = None) -> None:
+    def __init__(
+        self,
+        models: Sequence[str | Weights],
+        benchmark: FinetuneConfig | None = None,
+        precision: Precision | None = None,
+    ) -> None:
         weights = [load_weights(model) if isinstance(model, str) else model for model in models]
         wanted = (benchmark or weights[0].finetune).task
         for each in weights:
@@ -29,7 +35,7 @@ class Ensemble:
                     f"{each.name} is not fine-tuned{f' for the task `{wanted}`' * bool(wanted)}. Pass a model that is, "
                     f"or make one with `jbert train --config=finetune/{wanted or 'classify'} --config.init=MODEL`."
                 )
-        self._models = [Model(_for_benchmark(each, benchmark) if benchmark else each) for each in weights]
+        self._models = [Model(_for_benchmark(each, benchmark) if benchmark else each, precision) for each in weights]
         self.task = self._models[0]._predictor.task
 
     def predict(self, examples: Iterable[Any]) -> Iterator[tuple[Any, Prediction]]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax.sharding import Mesh
@@ -10,9 +10,10 @@ from jax.sharding import Mesh
 from jbert import sharding
 from jbert.api.attention import choose_kernel
 from jbert.api.predictor import Predictor, decide
-from jbert.api.run import Run, make_trainer, model_on
+from jbert.api.run import Run, checked_compiler
 from jbert.api.splits import Splits
 from jbert.config import Config, ModelConfig
+from jbert.config.sections import Kernel
 from jbert.data.example_rows import ExampleRows, steps_per_epoch
 from jbert.errors import UserError
 from jbert.model.sizes import encoder_flops_per_token
@@ -21,6 +22,7 @@ from jbert.tasks.finetune import FinetuneTask
 from jbert.tokenizer import Tokenizer
 from jbert.training.loop import Stage
 from jbert.training.phases import Phase
+from jbert.training.step import Trainer
 from jbert.types import Params
 
 # The smaller the model, the higher the rate and the longer the run that it wants: up to this width, this rate.
@@ -33,12 +35,15 @@ def default_rate(model: ModelConfig) -> float:
     return next((rate for width, rate in _RATES.items() if model.hidden <= width), _LARGE_RATE)
 
 
-def assemble(config: Config, splits: Splits, tokenizer: Tokenizer, mesh: Mesh) -> Run:
+def assemble(
+    config: Config, splits: Splits, tokenizer: Tokenizer, mesh: Mesh, earlier_kernels: Mapping[int, Kernel]
+) -> Run:
     kind, seq_len = TASKS[str(config.finetune.task)], config.train.seq_len
     _check_layers(config)
     finetune = kind.settle(config.finetune, splits.given_for_training)
     platform = mesh.devices.flat[0].platform
-    plain = dataclasses.replace(sharding.with_platform_defaults(config.model, platform), attention="xla")
+    precision = config.model.precision or sharding.default_precision(platform)
+    plain = dataclasses.replace(config.model, precision=precision, attention="xla", scan=platform != "cpu", remat="off")
     judge = kind(plain, finetune, tokenizer, seq_len)  # predicts at lengths that a kernel may not take
     for examples in splits.held_out.values():
         judge.check(examples)
@@ -47,14 +52,16 @@ def assemble(config: Config, splits: Splits, tokenizer: Tokenizer, mesh: Mesh) -
     config = _settled(dataclasses.replace(config, finetune=finetune), judge, len(units))
 
     rows = ExampleRows(units, kind.name, config.train.batch_size, config.train.last_step, config.seed)
-    splash = choose_kernel(dataclasses.replace(plain, attention=config.model.attention), platform, [128])[0].attention
+    kernels = choose_kernel(dataclasses.replace(plain, attention=config.model.attention), platform, 128).ranked
     attention_cost = encoder_flops_per_token(plain, 1) / encoder_flops_per_token(plain, 0) - 1
-    unit = sharding.row_shards(mesh) * config.train.micro_batches
-    shape = rows.lay_out(unit, 128 if splash == "splash" else 8, attention_cost)
-    model, attention = model_on(mesh, config.model, [shape.length])
-    task, predictor = kind(model, finetune, tokenizer, seq_len), Predictor(judge, mesh)
+    unit = sharding.row_shards(mesh) * (config.train.micro_batches or 1)
+    shape = rows.lay_out(unit, 128 if "splash" in kernels else 8, attention_cost)
+    phase, predictor = Phase(0, config.train.last_step, shape.length, shape.rows), Predictor(judge, mesh)
+    compiler = checked_compiler(
+        config, lambda model: kind(model, finetune, tokenizer, seq_len), tokenizer.size, mesh, [phase], earlier_kernels
+    )
 
-    def evaluate(params: Params) -> dict[str, float]:
+    def evaluate(_: Trainer, params: Params) -> dict[str, float]:
         line: dict[str, float] = {}
         for number, (name, examples) in enumerate(splits.held_out.items()):
             figures = judge.score(examples, decide(judge, examples, [predictor(params, examples)])).figures
@@ -77,10 +84,9 @@ def assemble(config: Config, splits: Splits, tokenizer: Tokenizer, mesh: Mesh) -
     return Run(
         config=config,
         tokenizer=tokenizer,
-        network=task.network,
-        attention=attention,
-        trainer=make_trainer(config, task, mesh),
-        stages=[Stage(Phase(0, steps, shape.length, shape.rows), rows, evaluate)],
+        network=judge.network,
+        compiler=compiler,
+        stages=[Stage(phase, rows, evaluate)],
         summary=summary,
         training_data=[_digest(splits.train)],
         held_out_data=list(map(_digest, splits.held_out.values())),

@@ -22,7 +22,7 @@ from jbert.progress import Progress
 from jbert.tasks import TASKS
 from jbert.training import hosts
 from jbert.training.checkpoints import Checkpoints
-from jbert.training.loop import Loop, compile_steps
+from jbert.training.loop import Loop
 from jbert.training.memory import advice_on_exhaustion
 from jbert.training.profiler import Profiler
 from jbert.training.records import Line, Records
@@ -77,16 +77,21 @@ def _assemble(config: Config, inputs: Inputs | Splits, workdir: Workdir, origin:
     elif config.source:
         config, tokenizer = with_shape(config, origin.weights.network.config), origin.tokenizer()
     check_family(config)
+    kernels = workdir.kernels(_hardware())
 
     if isinstance(inputs, Splits):
         assert tokenizer
-        run = finetuning.assemble(config, inputs, tokenizer, checked_mesh(config, tokenizer.size))
+        run = finetuning.assemble(config, inputs, tokenizer, checked_mesh(config, tokenizer.size), kernels)
         workdir.check_config(run.config)
         return run
     checked_mesh(config)
     workdir.check_config(config)
     corpora = open_corpora(config, inputs, tokenizer or choose_tokenizer(config, inputs))
-    return pretraining.assemble(config, corpora, checked_mesh(config, corpora.tokenizer.size), origin.teacher)
+    return pretraining.assemble(config, corpora, checked_mesh(config, corpora.tokenizer.size), origin.teacher, kernels)
+
+
+def _hardware() -> str:
+    return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
 
 
 def _train(run: Run, workdir: Workdir, checkpoints: Checkpoints, origin: Origin) -> tuple[TrainState, list[Line]]:
@@ -94,11 +99,13 @@ def _train(run: Run, workdir: Workdir, checkpoints: Checkpoints, origin: Origin)
     narration.summarize(run, workdir.path, step)
     supplied = {} if step else origin.params(config, trainer.state_shapes.params, run.tokenizer)
     stages = [stage for stage in run.stages if stage.phase.stop > step]
-    compiled = compile_steps(trainer, stages)
+    steps, kernels = run.compiler.compile_stages(stages)
+    if hosts.is_first() and stages:
+        workdir.record_kernels(_hardware(), kernels)
     state = checkpoints.restore(step, trainer.state_shapes) if step else trainer.init(supplied)
     hosts.gather(None)  # one may have compiled for minutes longer, and a first collective does not wait that long
 
-    reports = Loop(trainer, config.train, checkpoints, config.finetune.metric).run(state, stages, compiled)
+    reports = Loop(trainer, config.train, checkpoints, config.finetune.metric).run(state, stages, steps)
     if not hosts.is_first():
         for report in reports:
             state = report.state

@@ -20,21 +20,20 @@ _MAX_ROWS = 16_384
 
 
 class HeldOut:
-    def __init__(self, corpora: Corpora, trainer: Trainer, config: Config, phase: Phase) -> None:
-        self._corpora, self._trainer, self._config, self._phase = corpora, trainer, config, phase
-        self._batch_size = phase.batch_size // trainer.micro_batches
+    def __init__(self, corpora: Corpora, config: Config, phase: Phase) -> None:
+        self._corpora, self._config, self._phase = corpora, config, phase
         self._log_frequencies = corpora.log_frequencies()
+        self.batches = functools.cache(self._all_batches)
 
-    @functools.cached_property
-    def batches(self) -> dict[str, list[Batch]]:
-        return {name: list(self._masked_batches(name)) for name in self._corpora.held_out}
+    def _all_batches(self, trainer: Trainer) -> dict[str, list[Batch]]:
+        return {name: list(self._masked_batches(trainer, name)) for name in self._corpora.held_out}
 
-    def __call__(self, params: Params) -> dict[str, float]:
+    def __call__(self, trainer: Trainer, params: Params) -> dict[str, float]:
         figures = {}
-        for name, batches in self.batches.items():
-            placed = (place(self._trainer.mesh, batch.take, np.arange(self._batch_size)) for batch in batches)
+        for name, batches in self.batches(trainer).items():
+            placed = (place(trainer.mesh, batch.take, np.arange(len(batch.ids))) for batch in batches)
             # One at a time: programs that do not depend on each other may start their collectives in any order.
-            stats = [jax.device_get(self._trainer.evaluate(params, batch)) for batch in placed]
+            stats = [jax.device_get(trainer.evaluate(params, batch)) for batch in placed]
             figures[name] = means(functools.reduce(add_stats, [*stats, *map(self._unigram, batches)], {}))
 
         # The overall figures weigh each corpus as training does.
@@ -46,16 +45,17 @@ class HeldOut:
             line |= {f"eval/{name}/{key}": value for name in figures for key, value in figures[name].items()}
         return line
 
-    def _masked_batches(self, name: str) -> Iterator[Batch]:
+    def _masked_batches(self, trainer: Trainer, name: str) -> Iterator[Batch]:
+        batch_size = self._phase.batch_size // trainer.micro_batches
         _, corpus = self._corpora.held_out[name]
         rows = PackedRows(corpus, self._corpora.tokenizer, self._config.pretrain, self._phase.seq_len, _ROWS_SEED)
         count = min(rows.rows_per_epoch, self._config.train.eval_batches * self._phase.batch_size, _MAX_ROWS)
         # Rows of zeros are padding with no targets, which fills the last batch without touching any figure.
-        padding = ((0, -count % self._batch_size), (0, 0))
+        padding = ((0, -count % batch_size), (0, 0))
         batch = jax.tree.map(lambda array: np.pad(array, padding), rows(np.arange(count)))
-        batch = jax.device_get(jax.jit(self._trainer.task.prepare)(batch, jax.random.key(_MASK_SEED)))
-        for start in range(0, count, self._batch_size):
-            yield batch.take(slice(start, start + self._batch_size))
+        batch = jax.device_get(jax.jit(trainer.task.prepare)(batch, jax.random.key(_MASK_SEED)))
+        for start in range(0, count, batch_size):
+            yield batch.take(slice(start, start + batch_size))
 
     def _unigram(self, batch: Batch) -> Stats:
         weights, losses = np.asarray(batch.weights["mlm"]), -self._log_frequencies[batch.targets["mlm"]]

@@ -18,6 +18,7 @@ from jbert.api.predictor import Predictor, decide
 from jbert.api.vectors import POOLINGS, Layers, Span, Vectors, pieces_in, to_mix
 from jbert.api.weights import Weights
 from jbert.config import MeshConfig
+from jbert.config.sections import Precision
 from jbert.data.sequences import Shape, Tokens, join, to_batch
 from jbert.errors import UserError
 from jbert.files import to_path
@@ -40,14 +41,15 @@ class Attention(NamedTuple):
 
 
 class Model:
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, precision: Precision | None = None) -> None:
         self._weights, self.tokenizer, self.labels = weights, weights.tokenizer, weights.finetune.labels
         self._mesh = sharding.make_mesh(MeshConfig(), jax.local_devices())
-        # In float32 everywhere, so that a text's vector does not depend on the machine or on its neighbours.
+        # By default in float32 everywhere, so that a text's vector does not depend on the machine or its neighbours.
+        scan = jax.default_backend() != "cpu"
         plain = dataclasses.replace(
-            weights.network.config, precision="float32", remat="off", attention="xla", scan=None
+            weights.network.config, precision=precision or "float32", remat="off", attention="xla", scan=scan
         )
-        self.module = weights.network.clone(config=sharding.with_platform_defaults(plain, jax.default_backend()))
+        self.module = weights.network.clone(config=plain)
         self._judge = ModelJudge(weights.name, self.module, self.tokenizer, self._mesh)
         self.params = weights.params
         self._vectors = Vectors(self.module, self.tokenizer, self._mesh)

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 
 from jbert import sharding
+from jbert.api.devices import idle_chips_warning
 from jbert.api.run import Run
 from jbert.config import Config, MeshConfig
 from jbert.families import family_of
@@ -21,7 +22,8 @@ _OTHER_TERMS = {"nsp": "NSP", "sop": "SOP", "rtd": "detection", "soft": "soft-ta
 
 
 def summarize(run: Run, workdir: Path, step: int) -> None:
-    config, model = run.config, run.network.config
+    config, model, compiler = run.config, run.network.config, run.compiler
+    phases = [stage.phase for stage in run.stages]
     sizes = {
         name: sum(leaf.size for leaf in jax.tree.leaves(part)) for name, part in run.trainer.state_shapes.params.items()
     }
@@ -36,13 +38,24 @@ def summarize(run: Run, workdir: Path, step: int) -> None:
         ("parameters", f"{sum(sizes.values()):,} ({sizes['encoder']:,} without the heads)"),
         ("vocabulary", str(run.tokenizer)),
         ("devices", sharding.describe(run.trainer.mesh) + chosen),
-        ("compute", f"{model.precision}, layers {'scanned' if model.scan else 'unrolled'}, remat {model.remat}"),
-        ("attention", run.attention),
+        *by_length("compute", {phase.seq_len: f"{compiler.precision}, {compiler.expected(phase)}" for phase in phases}),
+        *by_length("attention", {phase.seq_len: compiler.kernels[phase].account for phase in phases}),
         ("optimizer", f"{config.optimizer.name}, peak learning rate {config.optimizer.learning_rate:g}"),
         *run.summary,
         ("workdir", f"{workdir} ({state})"),
     ]
     log.info(table(rows) + "\n")
+    # Fine-tuning on one chip is short, and its batch is not worth changing.
+    is_worth_saying = run.trainer.mesh.size > 1 or not config.finetune.task
+    if is_worth_saying and (warning := idle_chips_warning(run.trainer.mesh, phases)):
+        log.warning(warning)
+
+
+def by_length(label: str, texts: dict[int, str]) -> list[tuple[str, str]]:
+    """One row of a table, or one for each length if their texts differ."""
+    if len(set(texts.values())) == 1:
+        return [(label, next(iter(texts.values())))]
+    return [(label, f"at length {length}: {text}") for length, text in texts.items()]
 
 
 def held_out_figures(line: Line) -> str:

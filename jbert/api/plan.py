@@ -1,48 +1,50 @@
 """Compile a config's real train step for hardware that is not here, to see if it fits and what it will cost."""
 
 import dataclasses
-import functools
-import logging
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from jbert import sharding
-from jbert.api.attention import choose_kernel
-from jbert.api.devices import mesh_for
+from jbert.api.attention import KernelChoice, choose_kernel
+from jbert.api.compute import StepCompiler
+from jbert.api.devices import idle_chips_warning, mesh_for
 from jbert.api.origin import Origin, with_shape
-from jbert.api.run import check_family, make_trainer
+from jbert.api.run import check_family
 from jbert.api.teacher import teacher_part
 from jbert.api.topologies import Topology, find_topology
-from jbert.config import Config
+from jbert.config import Config, ModelConfig
 from jbert.config.sections import PUBLISHED_VOCABULARY
 from jbert.data.packing import PackedRows
 from jbert.data.sources import TFDS_PREFIX
 from jbert.data.store import MANIFEST, Corpus
 from jbert.errors import UserError
-from jbert.files import read_json, to_path
-from jbert.hardware import GIB
+from jbert.files import read_json, to_path, write_bytes
+from jbert.hardware import BUSY_TOKENS, GIB
 from jbert.tasks.objectives import objective
-from jbert.tasks.pretrain import without_global_tokens
+from jbert.tasks.pretrain import PretrainTask, without_global_tokens
 from jbert.tokenizer import Tokenizer, load_tokenizer
 from jbert.tokenizer.tokenizer import SPECIAL_TOKENS, wordpiece_backend
 from jbert.training import memory
+from jbert.training.cost_model import step_seconds
+from jbert.training.hlo import collectives
 from jbert.training.phases import Phase, plan_phases
 from jbert.training.step import Trainer
-from jbert.training.traffic import collectives
 from jbert.types import Batch
 
-log = logging.getLogger(__name__)
-
 _PUBLISHED_SIZE = 30_522
+_ASSUMED_UTILIZATION = 0.35
 _TRIALS = 5  # compilations that the search for the largest batch may take
 _CLOSE_ENOUGH = 1.05
 
 
-def plan(config: Config, name: str, slices: int, utilization: float, search: bool) -> dict[str, Any]:
+def plan(
+    config: Config, name: str, slices: int, utilization: float | None, search: bool, hlo_folder: Path | None = None
+) -> dict[str, Any]:
     if config.finetune.task:
         raise UserError("A fine-tuning step takes its shape from the examples. Pass a pre-training config.")
     topology, phases = find_topology(name, slices), plan_phases(config.train)
@@ -53,68 +55,96 @@ def plan(config: Config, name: str, slices: int, utilization: float, search: boo
         tokenizer = _tokenizer(config)
     check_family(config)
     mesh = mesh_for(config, topology.devices, topology.capacity, tokenizer.size)
-    model = sharding.with_platform_defaults(without_global_tokens(config.model), topology.platform)
-    model, attention = choose_kernel(model, topology.platform, [phase.seq_len for phase in phases])
-    if model.attention == "cudnn":
-        attention = "xla in place of cudnn, which compiles only on a GPU; the real run should need less memory"
-        model = dataclasses.replace(model, attention="xla")
-    teacher = teacher_part(origin.teacher, config, model, tokenizer)
-    trainer = make_trainer(config, objective(model, config.pretrain, tokenizer, teacher), mesh)
+    precision = config.model.precision or sharding.default_precision(topology.platform)
+    model = dataclasses.replace(without_global_tokens(config.model), precision=precision)
+    kernels = {phase: _kernel(model, topology.platform, phase.seq_len) for phase in phases}
+
+    def make_task(model: ModelConfig) -> PretrainTask:
+        return objective(model, config.pretrain, tokenizer, teacher_part(origin.teacher, config, model, tokenizer))
+
+    trained = dataclasses.replace(config, model=model)
+    compiler = StepCompiler(trained, make_task, tokenizer.size, mesh, topology.capacity, kernels)
+    if hlo_folder:
+        hlo_folder.mkdir(parents=True, exist_ok=True)
 
     reports = []
     for phase in phases:
         one_sentence = Corpus(np.zeros(8, np.int32), np.array([0, 8]), np.array([0, 1]))
         row = PackedRows(one_sentence, tokenizer, config.pretrain, phase.seq_len, (0,))(np.arange(1))
-        report = _plan_phase(phase, trainer, functools.partial(_compile, trainer, row), topology, search)
-        flops = trainer.task.flops_per_token(phase.seq_len) * phase.seq_len * phase.batch_size * phase.steps
-        reports.append(report | {"hours": flops / (utilization * topology.chip.teraflops * 1e12 * mesh.size) / 3600})
+        report, hlo = _plan_phase(compiler, phase, row, search)
+        if hlo_folder and hlo:
+            write_bytes(hlo_folder / f"{phase.batch_size}x{phase.seq_len}.txt", hlo.encode())
+        reports.append(report | _time(compiler.trainer, model, topology, phase, hlo, utilization))
     hours = sum(report["hours"] for report in reports)
     return {
         "devices": sharding.describe(mesh),
         "chips": mesh.size,
         "mesh": dict(mesh.shape),
-        "attention": attention,
+        "attention": "; ".join(dict.fromkeys(report["attention"] for report in reports)),
         "vocab_size": tokenizer.size,
         "capacity_gib": topology.capacity / GIB,
         "fits": all(report["fits"] for report in reports),
         "phases": reports,
-        "utilization": utilization,
+        "utilization": utilization or sum(report["utilization"] * report["hours"] for report in reports) / hours,
         "hours": hours,
         "chip_hours": hours * mesh.size,
+        "warning": idle_chips_warning(mesh, phases),
     }
 
 
-def _plan_phase(
-    phase: Phase, trainer: Trainer, compile_for: Callable[[int], Any], topology: Topology, search: bool
-) -> dict[str, Any]:
+def _kernel(model: ModelConfig, platform: str, seq_len: int) -> KernelChoice:
+    choice = choose_kernel(model, platform, seq_len)
+    if choice.ranked[0] == "cudnn":
+        return KernelChoice(["pallas_gpu", "xla"], "pallas_gpu in place of cudnn, which needs a GPU to plan its work")
+    return choice
+
+
+def _plan_phase(compiler: StepCompiler, phase: Phase, row: Batch, search: bool) -> tuple[dict[str, Any], str | None]:
+    """The phase's report, and its optimised HLO."""
+
     def needs(step: jax.stages.Compiled | None) -> float:
         return memory.bytes_needed(step) if step else math.inf
 
-    step, unit = compile_for(phase.batch_size), sharding.row_shards(trainer.mesh) * trainer.micro_batches
-    largest = None
+    (compute, step), choice, largest = compiler.compile_phase(phase, row), compiler.kernels[phase], None
     if search:
+        unit = sharding.row_shards(compiler.trainer.mesh) * compute.micro_batches
         tried = {phase.batch_size // unit: needs(step)}
-        largest = unit * largest_that_fits(lambda rows: needs(compile_for(rows * unit)), tried, topology.capacity)
+        largest = unit * largest_that_fits(
+            lambda rows: needs(compiler.compile(compute, row, rows * unit)), tried, compiler.capacity
+        )
+    hlo = step.as_text() if step else None
     return {
         "steps": phase.steps,
         "batch_size": phase.batch_size,
         "seq_len": phase.seq_len,
-        "fits": needs(step) <= topology.capacity,
+        **compute._asdict(),
+        "attention": choice.account if compute.attention == choice.ranked[0] else compute.attention,
+        "fits": needs(step) <= compiler.capacity,
         "memory_gib": needs(step) / GIB if step else None,
         "largest_batch_size": largest,
-        "collectives": collectives(step.as_text() or "") if step else None,
+        "collectives": collectives(hlo) if hlo else None,
+    }, hlo
+
+
+def _time(
+    trainer: Trainer, model: ModelConfig, topology: Topology, phase: Phase, hlo: str | None, utilization: float | None
+) -> dict[str, Any]:
+    """From the utilization that the user gave, else from the cost model, else from an assumed one."""
+    mesh, tokens, breakdown = trainer.mesh, phase.batch_size * phase.seq_len, None
+    at_peak = trainer.task.flops_per_token(phase.seq_len) * tokens / (topology.chip.teraflops * 1e12 * mesh.size)
+    if utilization:
+        source = "given"
+    elif hlo and (breakdown := step_seconds(hlo, mesh, model, phase)):
+        source, utilization = "cost model", at_peak / sum(breakdown.values())
+    else:
+        source, utilization = "assumed", min(_ASSUMED_UTILIZATION, tokens / mesh.size / BUSY_TOKENS)
+    return {
+        "utilization": utilization,
+        "utilization_source": source,
+        "step_seconds": at_peak / utilization,
+        "modelled_seconds": breakdown,
+        "hours": phase.steps * at_peak / utilization / 3600,
     }
-
-
-def _compile(trainer: Trainer, row: Batch, batch_size: int) -> jax.stages.Compiled | None:
-    """The step, unless the compiler finds no way to fit it."""
-    log.info(f"Compiling the step for batches of {batch_size:,} x {row.ids.shape[1]}.")
-    try:
-        return trainer.compile(row, batch_size)
-    except jax.errors.JaxRuntimeError as error:
-        if memory.is_exhaustion(error):
-            return None
-        raise
 
 
 def largest_that_fits(needs: Callable[[int], float], tried: dict[int, float], capacity: int) -> int:

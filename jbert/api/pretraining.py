@@ -3,16 +3,18 @@
 import dataclasses
 import logging
 import zlib
+from collections.abc import Mapping
 
 import numpy as np
 from jax.sharding import Mesh
 
 from jbert.api.corpora import Corpora
 from jbert.api.held_out import HeldOut
-from jbert.api.run import Run, make_trainer, model_on
+from jbert.api.run import Run, checked_compiler
 from jbert.api.teacher import digest, teacher_part
 from jbert.api.weights import Weights
-from jbert.config import Config
+from jbert.config import Config, ModelConfig
+from jbert.config.sections import Kernel
 from jbert.data.mixing import MixedRows
 from jbert.data.packing import PackedRows
 from jbert.tasks.objectives import objective
@@ -32,13 +34,25 @@ class PretrainingRun(Run):
     task: PretrainTask
 
 
-def assemble(config: Config, corpora: Corpora, mesh: Mesh, teacher: Weights | None = None) -> PretrainingRun:
+def assemble(
+    config: Config,
+    corpora: Corpora,
+    mesh: Mesh,
+    teacher: Weights | None = None,
+    earlier_kernels: Mapping[int, Kernel] | None = None,
+) -> PretrainingRun:
     phases, tokenizer = plan_phases(config.train), corpora.tokenizer
-    model, attention = model_on(mesh, without_global_tokens(config.model), [phase.seq_len for phase in phases])
-    task = objective(model, config.pretrain, tokenizer, teacher_part(teacher, config, model, tokenizer))
-    if config.pretrain.unigram_bias:
-        task.first_bias = corpora.log_frequencies()
-    trainer = make_trainer(config, task, mesh)
+
+    def make_task(model: ModelConfig) -> PretrainTask:
+        task = objective(model, config.pretrain, tokenizer, teacher_part(teacher, config, model, tokenizer))
+        if config.pretrain.unigram_bias:
+            task.first_bias = corpora.log_frequencies()
+        return task
+
+    trained = dataclasses.replace(config, model=without_global_tokens(config.model))
+    compiler = checked_compiler(trained, make_task, tokenizer.size, mesh, phases, earlier_kernels or {})
+    task = compiler.trainer.task
+    assert isinstance(task, PretrainTask)
 
     stages = []
     for phase_number, phase in enumerate(phases):
@@ -47,7 +61,7 @@ def assemble(config: Config, corpora: Corpora, mesh: Mesh, teacher: Weights | No
             for index, part in enumerate(corpora.train)
         ]
         rows = MixedRows(sources, [part.weight for part in corpora.train])
-        stages.append(Stage(phase, rows, HeldOut(corpora, trainer, config, phase)))
+        stages.append(Stage(phase, rows, HeldOut(corpora, config, phase)))
     for part in corpora.train:
         if (rate := part.counts[tokenizer.unk_id] / np.sum(part.counts)) > _HIGH_UNKNOWN_RATE:
             fix = "Start from a model" if config.source else "Pass --config.data.tokenizer=None to learn one"
@@ -56,8 +70,7 @@ def assemble(config: Config, corpora: Corpora, mesh: Mesh, teacher: Weights | No
         config=config,
         tokenizer=tokenizer,
         network=task.network,
-        attention=attention,
-        trainer=trainer,
+        compiler=compiler,
         stages=stages,
         summary=[("objective", task.describe()), *_summary(corpora, phases)],
         training_data=[part.identity for part in corpora.train] + ([digest(teacher)] if teacher else []),

@@ -1,20 +1,22 @@
 """A run that is ready to train, whatever its task."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from jax.sharding import Mesh
 
 from jbert import sharding
 from jbert.api.attention import checked_kernel
+from jbert.api.compute import StepCompiler
+from jbert.api.devices import smallest_capacity
 from jbert.config import Config, ModelConfig
+from jbert.config.sections import Kernel
 from jbert.families import family_of
 from jbert.model.network import Network
 from jbert.tasks.objectives import heads_of
 from jbert.tokenizer import Tokenizer
 from jbert.training.loop import Stage
-from jbert.training.optimizer import make_optimizer, make_schedule
-from jbert.training.phases import plan_phases
+from jbert.training.phases import Phase
 from jbert.training.step import Trainer
 from jbert.types import Task
 
@@ -24,12 +26,15 @@ class Run:
     config: Config  # with all that it left open filled in, but for the platform's defaults
     tokenizer: Tokenizer
     network: Network
-    attention: str  # which kernel, and why
-    trainer: Trainer
+    compiler: StepCompiler
     stages: list[Stage]
     summary: list[tuple[str, str]]  # of the objective and the data
     training_data: list[str]  # digests, which a resumed run must match
     held_out_data: list[str]  # digests, which hosts must agree on
+
+    @property
+    def trainer(self) -> Trainer:
+        return self.compiler.trainer
 
 
 def check_family(config: Config) -> None:
@@ -39,11 +44,19 @@ def check_family(config: Config) -> None:
         family.require_head(head)
 
 
-def model_on(mesh: Mesh, config: ModelConfig, lengths: Sequence[int]) -> tuple[ModelConfig, str]:
-    """The model with the platform's defaults and a kernel that has passed its check, and what to say of that."""
-    return checked_kernel(sharding.with_platform_defaults(config, mesh.devices.flat[0].platform), mesh, lengths)
-
-
-def make_trainer(config: Config, task: Task, mesh: Mesh) -> Trainer:
-    schedule = make_schedule(config.optimizer, plan_phases(config.train))
-    return Trainer(task, make_optimizer(config.optimizer), schedule, mesh, config.train.micro_batches, config.seed)
+def checked_compiler(
+    config: Config,
+    make_task: Callable[[ModelConfig], Task],
+    vocab_size: int,
+    mesh: Mesh,
+    phases: Sequence[Phase],
+    earlier_kernels: Mapping[int, Kernel],
+) -> StepCompiler:
+    """With kernels that have passed their check on these devices."""
+    precision = config.model.precision or sharding.default_precision(mesh.devices.flat[0].platform)
+    model, by_length = dataclasses.replace(config.model, precision=precision), {}
+    for _, _, seq_len, rows in phases:
+        if seq_len not in by_length:
+            by_length[seq_len] = checked_kernel(model, mesh, rows, seq_len, earlier_kernels.get(seq_len))
+    kernels = {phase: by_length[phase.seq_len] for phase in phases}
+    return StepCompiler(config, make_task, vocab_size, mesh, smallest_capacity(), kernels)

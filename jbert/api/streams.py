@@ -11,6 +11,7 @@ from jbert.api.model import Model, chunks
 from jbert.api.vectors import to_mix
 from jbert.api.weights import load_weights
 from jbert.config import FieldConfig
+from jbert.config.sections import Precision
 from jbert.data.labelled import TextExample, read_texts
 from jbert.data.source_file import SourceFile
 from jbert.errors import UserError
@@ -25,9 +26,15 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 def embed_files(
-    source: str, files: Sequence[SourceFile], fields: FieldConfig, output: Path, layers: list[int], pooling: str
+    source: str,
+    files: Sequence[SourceFile],
+    fields: FieldConfig,
+    output: Path,
+    layers: list[int],
+    pooling: str,
+    precision: Precision | None,
 ) -> int:
-    model = Model(load_weights(source))
+    model = Model(load_weights(source), precision)
     to_mix(layers, model.module.config.layers)
 
     def embedded(examples: list[TextExample]) -> Any:
@@ -42,12 +49,14 @@ def embed_files(
     return write_records(output, ({"id": example.id, "embedding": vectors.tolist()} for example, vectors in pairs))
 
 
-def predict_files(sources: Sequence[str], files: Sequence[SourceFile], fields: FieldConfig) -> Iterator[dict[str, Any]]:
+def predict_files(
+    sources: Sequence[str], files: Sequence[SourceFile], fields: FieldConfig, precision: Precision | None
+) -> Iterator[dict[str, Any]]:
     weights = list(map(load_weights, sources))
     if len(weights) == 1 and not weights[0].finetune.task:
-        yield from _fill_masks(Model(weights[0]), _counted(read_texts(files, fields, labelled=False), files))
+        yield from _fill_masks(Model(weights[0], precision), _counted(read_texts(files, fields, labelled=False), files))
         return
-    ensemble = Ensemble(weights)
+    ensemble = Ensemble(weights, precision=precision)
     for example, prediction in ensemble.predict(_counted(ensemble.task.read(files, fields, False), files)):
         yield {"id": example.id} | prediction
 

@@ -6,7 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from jbert.errors import UserError, first_line
-from jbert.hardware import CHIPS, GIB, Chip
+from jbert.hardware import CHIPS, GIB, GPUS_PER_NODE, Chip, Gpu
 
 # Left alone, libtpu asks the cloud's metadata server what machine this is, and reports its uptime.
 _OFFLINE = {
@@ -23,26 +23,7 @@ _NO_TELEMETRY = "--enable_runtime_uptime_telemetry=false"
 
 _FLAT = ["1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16"]
 _CUBIC = ["2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16", "8x16x16"]
-_GPUS_PER_NODE = 8
 _GPU_MEMORY_SHARE = 0.75  # what JAX takes unless told otherwise
-
-
-class _Gpu(NamedTuple):
-    name: str
-    compute_capability: int
-    cores: int
-    lanes: int  # in each core
-    shared_memory_kib: int
-    cache_mib: int
-    gigahertz: float
-    gigabytes_per_second: int
-
-
-_GPUS = {
-    "a100": _Gpu("NVIDIA A100-SXM4-80GB", 8, 108, 64, 164, 40, 1.41, 2039),
-    "h100": _Gpu("NVIDIA H100 80GB HBM3", 9, 132, 128, 228, 50, 1.98, 3352),
-    "h200": _Gpu("NVIDIA H200", 9, 132, 128, 228, 50, 1.98, 4800),
-}
 
 
 class Topology(NamedTuple):
@@ -56,7 +37,8 @@ def find_topology(name: str, slices: int) -> Topology:
     match = re.fullmatch(r"(\w+)-([1-9]\d*)", name.lower().replace("v5litepod", "v5e"))
     if not match or match[1] not in CHIPS:
         raise UserError(f"There is no topology {name}. Pass CHIP-N, as in v5e-256, with one of: {', '.join(CHIPS)}.")
-    return (_gpus if match[1] in _GPUS else _tpus)(match[1], int(match[2]), slices)
+    kind, size, gpu = match[1], int(match[2]), CHIPS[match[1]].gpu
+    return _gpus(kind, gpu, size, slices) if gpu else _tpus(kind, size, slices)
 
 
 def _tpus(kind: str, size: int, slices: int) -> Topology:
@@ -80,18 +62,18 @@ def _product(shape: str) -> int:
     return math.prod(map(int, shape.split("x")))
 
 
-def _gpus(kind: str, count: int, slices: int) -> Topology:
+def _gpus(kind: str, gpu: Gpu, count: int, slices: int) -> Topology:
     from jax.experimental import topologies
 
-    nodes, each = -(-count // _GPUS_PER_NODE), min(count, _GPUS_PER_NODE)
+    nodes, each = -(-count // GPUS_PER_NODE), min(count, GPUS_PER_NODE)
     if nodes * each != count or slices > 1:
         raise UserError(
-            f"GPUs come in nodes of {_GPUS_PER_NODE}. Pass --topology={kind}-{nodes * each} and no --slices."
+            f"GPUs come in nodes of {GPUS_PER_NODE}. Pass --topology={kind}-{nodes * each} and no --slices."
         )
     memory = int(CHIPS[kind].memory_gib * GIB)
     try:
         found = topologies.get_topology_desc(
-            kind, "cuda", target_config=_target_config(_GPUS[kind], memory), topology=f"{nodes}x1x{each}"
+            kind, "cuda", target_config=_target_config(gpu, memory), topology=f"{nodes}x1x{each}"
         )
     except RuntimeError as error:
         raise _no_compiler(kind, "cuda", error) from None
@@ -106,7 +88,7 @@ def _no_compiler(kind: str, extra: str, error: Exception) -> UserError:
     )
 
 
-def _target_config(gpu: _Gpu, memory: int) -> str:
+def _target_config(gpu: Gpu, memory: int) -> str:
     """What XLA would ask the driver, as a GpuTargetConfigProto."""
     facts = {
         "threads_per_warp": 32,

@@ -2,7 +2,14 @@
 
 import argparse
 
-from jbert.cli.flags import add_field_flags, add_model_flags, add_stream_flags, field_config, input_paths
+from jbert.cli.flags import (
+    add_field_flags,
+    add_model_flags,
+    add_precision_flag,
+    add_stream_flags,
+    field_config,
+    input_paths,
+)
 from jbert.data.sources import find_files
 from jbert.errors import UserError
 from jbert.outputs import output_file
@@ -15,6 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--layer", type=_layers, default=[-1], metavar="N[,N…]", help="several are averaged; default: -1"
     )
     parser.add_argument("--pooling", choices=["mean", "max", "cls", "none"], default="mean", help="default: mean")
+    add_precision_flag(parser)
     add_field_flags(parser)
 
 
@@ -30,5 +38,5 @@ def run(flags: argparse.Namespace) -> None:
         )
     from jbert.api.streams import embed_files
 
-    count = embed_files(flags.model, files, field_config(flags), output, flags.layer, flags.pooling)
+    count = embed_files(flags.model, files, field_config(flags), output, flags.layer, flags.pooling, flags.precision)
     print(f"Wrote the vectors of {count:,} texts to {output}.")

@@ -5,7 +5,7 @@ from typing import Any, NoReturn, get_args
 
 from jbert.config import FieldConfig, ReadConfig
 from jbert.config.convert import as_list, to_section
-from jbert.config.sections import Layout
+from jbert.config.sections import Layout, Precision
 from jbert.errors import UserError
 
 _OVERRIDE = "--config."
@@ -74,6 +74,12 @@ def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> N
         parser.add_argument("--model", required=True, nargs="+", action="extend", help=f"{kinds}; several are averaged")
     else:
         parser.add_argument("--model", required=True, help=kinds)
+
+
+def add_precision_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--precision", choices=get_args(Precision), help="default: float32; bfloat16 suits accelerators, and is coarser"
+    )
 
 
 def add_stream_flags(parser: argparse.ArgumentParser, output: str) -> None:

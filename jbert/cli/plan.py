@@ -6,7 +6,14 @@ from typing import Any
 
 from jbert.cli.flags import add_config_flags, positive
 from jbert.config.loading import read_config
+from jbert.files import to_path
 from jbert.progress import table
+
+_SOURCES = {
+    "cost model": "by a cost model of the compiled step, not a timing",
+    "assumed": "an assumption, not a timing",
+    "given": "as --utilization says",
+}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +21,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--topology", required=True, metavar="NAME", help="such as v4-32, v5e-256, v6e-8 or h100-16")
     parser.add_argument("--slices", type=positive, default=1, metavar="N", help="so many TPU slices of that size")
     parser.add_argument(
-        "--utilization", type=_share, default=0.35, metavar="SHARE", help="of the chips' peak; default: %(default)s"
+        "--utilization", type=_share, metavar="SHARE", help="of the chips' peak; default: modelled for GPUs, else 0.35"
     )
+    parser.add_argument("--hlo", metavar="DIR", help="also write each phase's optimised HLO, as DIR/ROWSxLENGTH.txt")
     parser.add_argument("--quick", action="store_true", help="skip the search for the largest batch")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
@@ -33,24 +41,39 @@ def run(flags: argparse.Namespace) -> None:
     jax.config.update("jax_platforms", "cpu")
     from jbert.api.plan import plan
 
-    report = plan(config, flags.topology, flags.slices, flags.utilization, search=not flags.quick)
+    hlo_folder = to_path(flags.hlo) if flags.hlo else None
+    report = plan(config, flags.topology, flags.slices, flags.utilization, not flags.quick, hlo_folder)
     print(json.dumps(report) if flags.json else _as_text(report))
 
 
 def _as_text(report: dict[str, Any]) -> str:
-    rows = [("devices", report["devices"]), ("attention", report["attention"])]
+    rows = [("devices", report["devices"])]
     for phase in report["phases"]:
-        used = f"{phase['memory_gib']:.1f}" if phase["memory_gib"] else "more than all"
-        verdict = "fits" if phase["fits"] else "DOES NOT FIT; raise train.micro_batches or set model.remat=full"
-        rows.append(("phase", f"{phase['steps']:,} steps of {phase['batch_size']:,} x {phase['seq_len']}"))
-        rows.append(("  memory", f"{used} of {report['capacity_gib']:.0f} GiB on each chip: {verdict}"))
-        if phase["largest_batch_size"] is not None:
-            rows.append(("  largest batch", f"{phase['largest_batch_size']:,} rows"))
-        if phase["collectives"] is not None:
-            listed = ", ".join(f"{count:,} {kind}" for kind, count in phase["collectives"].items())
-            rows.append(("  collectives", f"{listed or 'none'} in each step"))
+        rows += _phase_rows(phase, report["capacity_gib"])
     cost = f"{report['hours']:,.1f} hours and {report['chip_hours']:,.0f} chip-hours"
     rows.append(("estimate", f"{cost}, if the chips run at {report['utilization']:.0%} of their peak (--utilization)"))
-    if min(phase["batch_size"] * phase["seq_len"] for phase in report["phases"]) < 2048 * report["chips"]:
-        rows.append(("", "With under 2,048 tokens a step on each chip, expect far less: use fewer, or a larger batch."))
+    if report["warning"]:
+        rows.append(("warning", report["warning"]))
     return table(rows)
+
+
+def _phase_rows(phase: dict[str, Any], capacity_gib: float) -> list[tuple[str, str]]:
+    from jbert.api.compute import Compute
+
+    used = f"{phase['memory_gib']:.1f}" if phase["memory_gib"] else "more than all"
+    verdict = "fits" if phase["fits"] else "DOES NOT FIT; unset train.micro_batches and model.remat, or add chips"
+    rows = [
+        ("phase", f"{phase['steps']:,} steps of {phase['batch_size']:,} x {phase['seq_len']}"),
+        ("  attention", phase["attention"]),
+        ("  compute", str(Compute(*(phase[key] for key in Compute._fields)))),
+        ("  memory", f"{used} of {capacity_gib:.0f} GiB on each chip: {verdict}"),
+    ]
+    if phase["largest_batch_size"] is not None:
+        rows.append(("  largest batch", f"{phase['largest_batch_size']:,} rows, computed in that way"))
+    if phase["collectives"] is not None:
+        listed = ", ".join(f"{count:,} {kind}" for kind, count in phase["collectives"].items())
+        rows.append(("  collectives", f"{listed or 'none'} in each step"))
+    step = f"{1e3 * phase['step_seconds']:,.1f} ms, at {phase['utilization']:.0%} of the peak"
+    rows.append(("  step", f"{step}: {_SOURCES[phase['utilization_source']]}"))
+    rows += [("", f"{1e3 * seconds:9,.1f} ms  {part}") for part, seconds in (phase["modelled_seconds"] or {}).items()]
+    return rows

@@ -2,7 +2,14 @@
 
 import argparse
 
-from jbert.cli.flags import add_field_flags, add_model_flags, add_stream_flags, field_config, input_paths
+from jbert.cli.flags import (
+    add_field_flags,
+    add_model_flags,
+    add_precision_flag,
+    add_stream_flags,
+    field_config,
+    input_paths,
+)
 from jbert.data.sources import find_files
 from jbert.outputs import output_file, write_records
 
@@ -10,6 +17,7 @@ from jbert.outputs import output_file, write_records
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser, several=True)
     add_stream_flags(parser, ".jsonl, .json, .csv or .tsv")
+    add_precision_flag(parser)
     add_field_flags(parser, "pair-field", "question-field", "choice-fields")
 
 
@@ -17,5 +25,5 @@ def run(flags: argparse.Namespace) -> None:
     output, files = output_file(flags.output, (".jsonl", ".json", ".csv", ".tsv")), find_files(input_paths(flags))
     from jbert.api.streams import predict_files
 
-    count = write_records(output, predict_files(flags.model, files, field_config(flags)))
+    count = write_records(output, predict_files(flags.model, files, field_config(flags), flags.precision))
     print(f"Wrote {count:,} predictions to {output}.")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jbert.cli.flags import add_field_flags, positive
+from jbert.cli.flags import add_field_flags, add_precision_flag, positive
 from jbert.cli.score_table import as_text
 from jbert.config import ReadConfig
 from jbert.config.convert import as_list
@@ -42,6 +42,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--references", metavar="FILE", help="the same; several files give several each", **several)
     parser.add_argument("--model", help="a work directory, a Hugging Face folder or a hub name")
+    add_precision_flag(parser)
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     parser.add_argument("--output", metavar="FILE", help="each segment's scores: .csv, .tsv, .jsonl or .json")
 
@@ -93,7 +94,7 @@ def run(flags: argparse.Namespace) -> None:
     if "model" in options:
         from jbert.api.public import load
 
-        options["model"] = load(flags.model)
+        options["model"] = load(flags.model, precision=flags.precision)
 
     results = scoring.score_systems(names, segments, options)
     reports = list(scoring.reports(results, systems, segments.ratings, flags.resamples))
@@ -125,6 +126,8 @@ def _options(flags: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
     for option, value in given.items():
         if value is not None and option not in heeded:
             log.warning(f"--{option.replace('_', '-')} has no effect on {', '.join(names)}.")
+    if flags.precision and "model" not in heeded:
+        log.warning(f"--precision has no effect on {', '.join(names)}.")
     return {option: value for option, value in given.items() if value is not None and option in heeded}
 
 

@@ -20,7 +20,9 @@ Share = Annotated[float, Range(0, 1)]
 Amount = Annotated[float, Range(0)]
 Weight = Annotated[float, Range(1e-9)]
 Layout = Literal["paragraphs", "lines", "wrapped"]
-Kernel = Literal["xla", "splash", "cudnn"]
+Kernel = Literal["xla", "splash", "cudnn", "pallas_gpu", "pallas_tpu"]
+Precision = Literal["float32", "bfloat16"]
+Remat = Literal["off", "attention", "full"]
 VocabKind = Literal["wordpiece", "sentencepiece", "bpe"]
 Activation = Literal["gelu", "gelu_tanh", "relu"]
 Biased = Literal["attention", "feed_forward", "norm", "head", "vocabulary"]
@@ -56,9 +58,9 @@ class ModelConfig:
     attention_dropout: Share = 0.1
     norm_epsilon: Amount = 1e-12
     init_std: Amount = 0.02
-    precision: Literal["float32", "bfloat16"] | None = None
+    precision: Precision | None = None
     scan: bool | None = None
-    remat: Literal["off", "attention", "full"] | None = None
+    remat: Remat | None = None
     attention: Kernel | None = None
 
     def __post_init__(self) -> None:
@@ -222,7 +224,7 @@ class TrainConfig:
     long_fraction: Share = 0.0
     long_seq_len: Length = 512
     long_batch_size: Count | None = None
-    micro_batches: Count = 1
+    micro_batches: Count | None = None
     log_every: Count = 100
     eval_every: Count = 5_000
     eval_batches: Count = 8

@@ -10,26 +10,25 @@ from jbert.model import kernels, windows
 from jbert.model.dropout import dropout, split_key
 from jbert.model.layers import dense, gather, product
 from jbert.model.masks import AttentionMask, Projections, scores_of
-from jbert.types import Array
+from jbert.types import Array, DropoutKey
 
 GLOBAL_PREFIX = "global_"
 
 
 def attend(
-    config: ModelConfig, inputs: Projections, mask: AttentionMask, window: int, rng: jax.Array | None
+    config: ModelConfig, inputs: Projections, mask: AttentionMask, window: int, rng: DropoutKey | None
 ) -> jax.Array:
     """The context, [B, L, heads, head size], by the config's kernel."""
-    if config.attention == "splash" or (config.attention == "cudnn" and not window):
-        if rng is not None and config.attention_dropout:
-            raise ValueError(f"{config.attention} attention has no dropout")
-        return kernels.attend(config.attention, *inputs, mask.segment_ids, window)
+    is_plain = config.attention in (None, "xla") or (config.attention == "cudnn" and window)
+    if not is_plain:
+        return kernels.attend(config, inputs, mask, window, rng)
     if windows.saves_work(window, mask):
         return windows.attend(config, inputs, mask, window, rng)
     return attend_plainly(config, inputs, mask.dense(window), rng)[0]
 
 
 def attend_plainly(
-    config: ModelConfig, inputs: Projections, allowed: Array, rng: jax.Array | None
+    config: ModelConfig, inputs: Projections, allowed: Array, rng: DropoutKey | None
 ) -> tuple[jax.Array, jax.Array]:
     """The context, and the whole square of weights, [B, heads, L, L]."""
     weights = jax.nn.softmax(scores_of(config, "bqhd,bkhd->bhqk", inputs.query, inputs.key, allowed))
@@ -54,7 +53,7 @@ class SelfAttention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, hidden: jax.Array, mask: AttentionMask, rng: jax.Array | None, wanted: Array | None = None
+        self, hidden: jax.Array, mask: AttentionMask, rng: DropoutKey | None, wanted: Array | None = None
     ) -> tuple[jax.Array, jax.Array | None]:
         config, weights = self.config, None
         inputs = self._project(hidden, mask)

@@ -5,26 +5,44 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jbert.types import Array
+from jbert.types import Array, DropoutKey, MicroBatchKey
 
 
-def split_key(key: jax.Array | None, count: int) -> list[jax.Array | None]:
+def fold_in(key: DropoutKey | None, number: Array | int) -> DropoutKey | None:
     """No key means no dropout, all the way down."""
-    return [None if key is None else jax.random.fold_in(key, index) for index in range(count)]
+    if isinstance(key, MicroBatchKey):
+        return MicroBatchKey(jax.random.fold_in(key.key, number), key.index, key.count)
+    return None if key is None else jax.random.fold_in(key, number)
 
 
-def dropout(values: jax.Array, rate: float, key: jax.Array | None, positions: Array | None = None) -> jax.Array:
-    """If the values, [B, T, H], were gathered from these positions, they lose what they would have lost there."""
+def split_key(key: DropoutKey | None, count: int) -> list[DropoutKey | None]:
+    return [fold_in(key, index) for index in range(count)]
+
+
+def row_seeds(key: DropoutKey, rows: int) -> jax.Array:
+    """[2, rows]. Each row has its own 64-bit seed, so that a 32-bit counter is enough for a batch of any size."""
+    if isinstance(key, MicroBatchKey):
+        return jax.random.bits(key.key, (2, rows, key.count), jnp.uint32)[:, :, key.index]
+    return jax.random.bits(key, (2, rows), jnp.uint32)
+
+
+def dropout(values: jax.Array, rate: float, key: DropoutKey | None, positions: Array | None = None) -> jax.Array:
+    """Values, [B, T, H], that were gathered from `positions` get the dropout mask of those positions."""
     if key is None or rate == 0:
         return values
     rows, *row_shape = values.shape
-    # Each row has its own 64-bit seed, so that a 32-bit counter is enough for a batch of any size.
-    seeds = jax.random.bits(key, (2, rows, *[1] * len(row_shape)), jnp.uint32)
+    seeds = row_seeds(key, rows).reshape(2, rows, *[1] * len(row_shape))
     counter = jnp.arange(math.prod(row_shape), dtype=jnp.uint32).reshape(row_shape)
     if positions is not None:
         counter = counter[0] + jnp.asarray(positions, jnp.uint32)[..., None] * row_shape[-1]
-    bits = _scramble(_scramble(counter + seeds[0]) ^ seeds[1])
-    return jnp.where(bits >= jnp.uint32(rate * 2**32), values * (1 / (1 - rate)), 0)
+    # In float32, since bfloat16 would round the factor itself: 1 / 0.9 becomes 1.109.
+    scaled = values.astype(jnp.float32) * (1 / (1 - rate))
+    return jnp.where(is_kept(counter + seeds[0], seeds[1], rate), scaled, 0).astype(values.dtype)
+
+
+def is_kept(seeded_counter: jax.Array, second_seed: jax.Array, rate: float) -> jax.Array:
+    """The dropout mask, from each element's counter plus its row's first seed. The fused kernels call this too."""
+    return _scramble(_scramble(seeded_counter) ^ second_seed) >= jnp.uint32(rate * 2**32)
 
 
 def _scramble(bits: jax.Array) -> jax.Array:

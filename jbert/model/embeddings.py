@@ -8,7 +8,7 @@ from jbert.config import ModelConfig
 from jbert.model.dropout import dropout
 from jbert.model.layers import norm, table
 from jbert.sharding import by_rows, whole
-from jbert.types import Array
+from jbert.types import Array, DropoutKey
 
 
 class Embeddings(nn.Module):
@@ -21,7 +21,7 @@ class Embeddings(nn.Module):
         self.positions = table(self.config, self.config.max_positions)
 
     @nn.compact
-    def __call__(self, ids: Array, type_ids: Array, positions: Array, key: jax.Array | None) -> jax.Array:
+    def __call__(self, ids: Array, type_ids: Array, positions: Array, key: DropoutKey | None) -> jax.Array:
         summed = _look_up(self.tokens, ids)
         if self.config.sentence_types:
             summed += _look_up(self.types, jnp.minimum(type_ids, self.config.sentence_types - 1))

@@ -18,12 +18,11 @@ from jbert.model.heads import Pooler
 from jbert.model.layers import activate, dense, gather, norm
 from jbert.model.masks import AttentionMask
 from jbert.sharding import by_rows
-from jbert.types import Array, Batch, Encoding, Params
+from jbert.types import Array, Batch, DropoutKey, Encoding, Params
 
 _REMAT_POLICIES = {
     "attention": jax.checkpoint_policies.save_from_both_policies(
-        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-        jax.checkpoint_policies.save_only_these_names(kernels.RESIDUALS),
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable, kernels.save_residuals
     ),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
@@ -34,7 +33,7 @@ class LayerOutput(NamedTuple):
     attention: jax.Array | None
 
 
-LayerInputs = tuple[Params, jax.Array | None]  # a layer's parameters, and its key for dropout
+LayerInputs = tuple[Params, DropoutKey | None]  # a layer's parameters, and its key for dropout
 
 
 class Layer(nn.Module):
@@ -45,7 +44,7 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, hidden: jax.Array, mask: AttentionMask, key: jax.Array | None, wanted: Array | None = None
+        self, hidden: jax.Array, mask: AttentionMask, key: DropoutKey | None, wanted: Array | None = None
     ) -> LayerOutput:
         """Past the attention, positions have no bearing on each other, so only the `wanted` ones are carried on."""
         config = self.config
@@ -82,7 +81,7 @@ class LayerStack(nn.Module):
         self,
         hidden: jax.Array,
         mask: AttentionMask,
-        key: jax.Array | None,
+        key: DropoutKey | None,
         depth: int,
         with_weights: bool,
         wanted: Array | None,
@@ -100,7 +99,9 @@ class LayerStack(nn.Module):
         def function_of(kind: tuple[int, bool], in_scan: bool) -> Callable[..., Any]:
             layer = Layer(config, *kind, with_weights, parent=None)
 
-            def run_layer(hidden: jax.Array, params: Params, key: jax.Array | None, wanted: Array | None = None) -> Any:
+            def run_layer(
+                hidden: jax.Array, params: Params, key: DropoutKey | None, wanted: Array | None = None
+            ) -> Any:
                 return layer.apply({"params": params}, hidden, mask, key, wanted)
 
             if config.remat in _REMAT_POLICIES:
@@ -163,7 +164,7 @@ class Encoder(nn.Module):
     def __call__(
         self,
         batch: Batch,
-        key: jax.Array | None = None,
+        key: DropoutKey | None = None,
         is_global: Array | None = None,
         *,
         depth: int | None = None,
@@ -178,13 +179,14 @@ class Encoder(nn.Module):
         config, (embeddings_key, layers_key) = self.config, split_key(key, 2)
         embedded = self.embeddings(batch.ids, batch.type_ids, batch.positions, embeddings_key)
         if config.embedding_size:
-            embedded = self.projection(embedded).astype(jnp.float32)
+            embedded = self.projection(embedded)
         mask, depth = AttentionMask(batch.segment_ids, batch.positions, is_global), depth or config.layers
         hidden, layers = self.layers(embedded, mask, layers_key, depth, with_weights, wanted)
         if config.norm_first and depth == config.layers:
             hidden = self.norm(hidden)
+        states = [embedded, *(layer.hidden for layer in layers[:-1]), hidden]
         return Encoding(
-            hidden=hidden,
-            layers=jnp.stack([embedded, *(layer.hidden for layer in layers[:-1]), hidden]) if all_layers else None,
+            hidden=hidden.astype(jnp.float32),
+            layers=jnp.stack(states).astype(jnp.float32) if all_layers else None,
             attention=_stack([layer.attention for layer in layers]) if with_weights else None,
         )

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from jbert.config import ModelConfig
-from jbert.model.layers import activate, dense, norm, product, table
+from jbert.model.layers import activate, affine, dense, norm, table
 
 
 class Pooler(nn.Module):
@@ -19,7 +19,7 @@ class Pooler(nn.Module):
         hidden = activate(
             config.pooler_activation, dense(config, config.hidden, "dense", "head")(hidden).astype(jnp.float32)
         )
-        return norm(config, "norm")(hidden) if config.head_block else hidden
+        return norm(config, "norm")(hidden).astype(jnp.float32) if config.head_block else hidden
 
 
 class MaskedTokenHead(nn.Module):
@@ -35,10 +35,9 @@ class MaskedTokenHead(nn.Module):
             hidden = norm(config, "norm")(activate(config.mlm_activation or config.activation, hidden))
         if not config.tie_embeddings:
             token_embeddings = table(config, len(token_embeddings), "decoder").embedding
-        logits = product(config, "...h,vh->...v", hidden, token_embeddings)
-        if "vocabulary" in config.biases:
-            logits += self.param("bias", nn.initializers.zeros, token_embeddings.shape[:1])
-        return logits
+        has_bias = "vocabulary" in config.biases
+        bias = self.param("bias", nn.initializers.zeros, token_embeddings.shape[:1]) if has_bias else None
+        return affine(config, hidden, token_embeddings.T, bias, jnp.dtype(jnp.float32))
 
 
 class ClassHead(nn.Module):

@@ -1,4 +1,4 @@
-"""Building blocks that share one policy: matrix products in the compute type, all else in float32."""
+"""Building blocks that share one policy: activations in the compute type; statistics and sums in float32."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jbert.config import ModelConfig
 from jbert.config.sections import Biased
+from jbert.model import bfloat16
 from jbert.types import Array
 
 
@@ -20,26 +21,42 @@ def _precision(config: ModelConfig) -> jax.lax.Precision | None:
     return jax.lax.Precision.HIGHEST if compute_type(config) == jnp.float32 else None
 
 
+class Dense(nn.Module):
+    """A linear layer with float32 parameters, and inputs and outputs in the compute type."""
+
+    config: ModelConfig
+    features: int
+    use_bias: bool
+    init_std: float
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        shape = (inputs.shape[-1], self.features)
+        kernel = self.param("kernel", nn.initializers.truncated_normal(self.init_std), shape, jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32) if self.use_bias else None
+        return affine(self.config, inputs, kernel, bias, compute_type(self.config))
+
+
 def dense(
     config: ModelConfig, features: int, name: str, part: Biased | None = None, ends_branch: bool = False
-) -> nn.Dense:
+) -> Dense:
     # Nothing normalises a pre-norm model's running sum, so each branch starts by adding only its share to it.
     spread = config.init_std * (2 * config.layers) ** (-0.5 if ends_branch and config.norm_first else 0)
-    return nn.Dense(
-        features,
-        use_bias=part is None or part in config.biases,
-        dtype=compute_type(config),
-        precision=_precision(config),
-        kernel_init=nn.initializers.truncated_normal(spread),
-        dot_general=_flat_dot,
-        name=name,
-    )
+    return Dense(config, features, part is None or part in config.biases, spread, name=name)
 
 
-def _flat_dot(inputs: jax.Array, kernel: jax.Array, _: object, precision: jax.lax.Precision | None) -> jax.Array:
-    """With more than two axes, XLA computes the kernel's gradient transposed, and turning it back is slow."""
-    flat = jnp.dot(inputs.reshape(-1, inputs.shape[-1]), kernel, precision=precision)
-    return flat.reshape(*inputs.shape[:-1], -1)
+def affine(
+    config: ModelConfig, inputs: jax.Array, kernel: jax.Array, bias: jax.Array | None, dtype: jnp.dtype
+) -> jax.Array:
+    """`inputs @ kernel + bias` in the compute type, with the result in `dtype`."""
+    # With more than two axes, XLA computes the kernel's gradient transposed, and turning it back is slow.
+    flat = inputs.reshape(-1, inputs.shape[-1]).astype(compute_type(config))
+    if flat.dtype == jnp.bfloat16:
+        outputs = bfloat16.affine(flat, kernel, bias, dtype)
+    else:
+        outputs = jnp.dot(flat, kernel, precision=_precision(config))
+        outputs = outputs if bias is None else outputs + bias
+    return outputs.reshape(*inputs.shape[:-1], kernel.shape[1])
 
 
 def table(config: ModelConfig, size: int, name: str | None = None) -> nn.Embed:
@@ -47,8 +64,21 @@ def table(config: ModelConfig, size: int, name: str | None = None) -> nn.Embed:
     return nn.Embed(size, config.embedding_size or config.hidden, embedding_init=start, name=name)
 
 
-def norm(config: ModelConfig, name: str) -> nn.LayerNorm:
+class _Bfloat16LayerNorm(nn.Module):
+    epsilon: float
+    use_bias: bool
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.ones, inputs.shape[-1:], jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, inputs.shape[-1:], jnp.float32) if self.use_bias else None
+        return bfloat16.layer_norm(inputs, scale, bias, self.epsilon)
+
+
+def norm(config: ModelConfig, name: str) -> nn.Module:
     has_bias = "norm" in config.biases
+    if compute_type(config) == jnp.bfloat16:
+        return _Bfloat16LayerNorm(config.norm_epsilon, has_bias, name=name)
     return nn.LayerNorm(config.norm_epsilon, dtype=jnp.float32, use_bias=has_bias, use_fast_variance=False, name=name)
 
 
@@ -67,7 +97,8 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def activate(name: str, values: jax.Array) -> jax.Array:
-    return _ACTIVATIONS[name](values.astype(jnp.float32)).astype(values.dtype)
+    function = _ACTIVATIONS[name]
+    return bfloat16.elementwise(function, values) if values.dtype == jnp.bfloat16 else function(values)
 
 
 def gather(hidden: jax.Array, positions: Array | None) -> jax.Array:

@@ -1,5 +1,6 @@
 """Who may attend to whom, described rather than drawn, so that each kernel can build just what it needs."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -18,19 +19,24 @@ class Projections(NamedTuple):
     value: jax.Array
 
 
-class AttentionMask(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AttentionMask:
     segment_ids: Array  # [B, L]
     positions: Array | None = None  # [B, L], for rotary positions
     is_global: Array | None = None  # [B, L]: the tokens that see their whole example, and that all of it sees
+    causal: bool = dataclasses.field(default=False, metadata={"static": True})  # no token sees a later one
 
     def dense(self, window: int) -> Array:
         """[B, 1, L, L]. Padding attends to padding."""
-        same_example = self.segment_ids[:, None, :, None] == self.segment_ids[:, None, None, :]
-        if not window:
-            return same_example
+        allowed = self.segment_ids[:, None, :, None] == self.segment_ids[:, None, None, :]
         places = jnp.arange(self.segment_ids.shape[1])
+        if self.causal:
+            allowed &= places[:, None] >= places
+        if not window:
+            return allowed
         in_sight = jnp.abs(places[:, None] - places) <= window // 2
-        return same_example & (in_sight if self.is_global is None else in_sight | self.is_global[:, None, None, :])
+        return allowed & (in_sight if self.is_global is None else in_sight | self.is_global[:, None, None, :])
 
 
 def scores_of(config: ModelConfig, equation: str, query: jax.Array, key: jax.Array, allowed: Array) -> jax.Array:

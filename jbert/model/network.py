@@ -14,7 +14,7 @@ from jbert.model.heads import ClassHead, LayerMix, MaskedTokenHead, ReplacedToke
 from jbert.model.layers import gather
 from jbert.model.masks import global_tokens
 from jbert.sharding import by_rows
-from jbert.types import Array, Batch, Params
+from jbert.types import Array, Batch, DropoutKey, Params
 
 POOLED_HEADS = ("nsp", "sop", "classify", "choice")  # one answer for each sequence; the others, for each token
 _WITH_DROPOUT = ("classify", "choice", "tag")
@@ -66,7 +66,7 @@ class Network(nn.Module):
             outputs[output_name(name)] = self._head(name, pooled if name in POOLED_HEADS else hidden, dropout_key)
         return outputs
 
-    def at_targets(self, batch: Batch, key: jax.Array | None = None) -> tuple[jax.Array, dict[str, jax.Array]]:
+    def at_targets(self, batch: Batch, key: DropoutKey | None = None) -> tuple[jax.Array, dict[str, jax.Array]]:
         """For packed rows, the last hidden states, and the logits at the batch's target positions for each head."""
         hidden, logits = self._features(batch, key, self.global_tokens(batch)), {}
         for name, positions in batch.target_positions.items():
@@ -74,7 +74,7 @@ class Network(nn.Module):
             logits[name] = by_rows(self._head(name, chosen, key))
         return hidden, logits
 
-    def only_at_targets(self, batch: Batch, key: jax.Array | None = None) -> dict[str, jax.Array]:
+    def only_at_targets(self, batch: Batch, key: DropoutKey | None = None) -> dict[str, jax.Array]:
         """The same logits. Where it can, this spares most of the last layer's work at the other positions."""
         names, parts = zip(*batch.target_positions.items(), strict=True)
         wanted = jnp.concatenate(parts, axis=1)
@@ -105,16 +105,18 @@ class Network(nn.Module):
         return dict(jax.eval_shape(self.new_params, jax.random.key(0)))
 
     @nn.nowrap
-    def run(self, params: Params, batch: Batch, key: jax.Array | None = None) -> tuple[jax.Array, dict[str, jax.Array]]:
+    def run(
+        self, params: Params, batch: Batch, key: DropoutKey | None = None
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
         outputs: Any = self.apply({"params": params}, batch, key, method="at_targets")
         return outputs
 
     @nn.nowrap
-    def logits(self, params: Params, batch: Batch, key: jax.Array | None = None) -> dict[str, jax.Array]:
+    def logits(self, params: Params, batch: Batch, key: DropoutKey | None = None) -> dict[str, jax.Array]:
         logits: Any = self.apply({"params": params}, batch, key, method="only_at_targets")
         return logits
 
-    def _features(self, batch: Batch, key: jax.Array | None, is_global: jax.Array | None) -> jax.Array:
+    def _features(self, batch: Batch, key: DropoutKey | None, is_global: jax.Array | None) -> jax.Array:
         if not self.feature_layers:
             return self.encoder(batch, key, is_global).hidden
         layers = self.encoder(batch, None, is_global, all_layers=True).layers
@@ -128,7 +130,7 @@ class Network(nn.Module):
         own = jnp.take_along_axis(batch.segment_ids, openings, axis=1)[..., None] == batch.segment_ids[:, None]
         return jnp.matmul(own / own.sum(axis=-1, keepdims=True), hidden, precision="highest")
 
-    def _head(self, name: str, hidden: jax.Array, key: jax.Array | None) -> jax.Array:
+    def _head(self, name: str, hidden: jax.Array, key: DropoutKey | None) -> jax.Array:
         head = getattr(self, name)
         if name in POOLED_HEADS or self.config.head_block:
             hidden = self.encoder.pooler(hidden)

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jbert.config import ModelConfig
-from jbert.model.dropout import dropout
+from jbert.model.dropout import dropout, fold_in
 from jbert.model.layers import product
 from jbert.model.masks import FORBIDDEN, AttentionMask, Projections, scores_of
-from jbert.types import Array
+from jbert.types import Array, DropoutKey
 
 _CHUNK = 32  # global tokens of a row that are handled at once
 
@@ -22,8 +23,16 @@ def saves_work(window: int, mask: AttentionMask) -> bool:
     return isinstance(length, int) and 0 < 3 * (window // 2) < length  # an export's length is a symbol
 
 
+def dropout_counters(window: int, heads: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """How `attend` numbers its weights: a weight's counter is its head's, plus its query's, plus its key's position."""
+    reach = window // 2
+    block, offset = np.divmod(np.arange(length), reach)
+    first_key = (block - 1) * reach
+    return np.arange(heads) * 3 * reach**2, (block * heads * reach + offset) * 3 * reach - first_key
+
+
 def attend(
-    config: ModelConfig, inputs: Projections, mask: AttentionMask, window: int, rng: jax.Array | None
+    config: ModelConfig, inputs: Projections, mask: AttentionMask, window: int, rng: DropoutKey | None
 ) -> jax.Array:
     """The context of each token, from its window and from its example's global tokens."""
     reach, (rows, length) = window // 2, mask.segment_ids.shape
@@ -40,7 +49,8 @@ def attend(
 
     # A global token must not count again as a neighbour.
     local_segments = mask.segment_ids if mask.is_global is None else jnp.where(mask.is_global, -1, mask.segment_ids)
-    in_sight = jnp.abs(jnp.arange(3 * reach) - reach - jnp.arange(reach)[:, None]) <= reach
+    ahead = jnp.arange(3 * reach) - reach - jnp.arange(reach)[:, None]
+    in_sight = (ahead >= -reach) & (ahead <= (0 if mask.causal else reach))
     allowed = in_sight & (blocks(mask.segment_ids)[..., None] == with_neighbours(local_segments, -1)[:, :, None])
     scores = scores_of(
         config, "bnqhd,bnkhd->bnhqk", blocks(inputs.query), with_neighbours(inputs.key), allowed[:, :, None]
@@ -73,7 +83,7 @@ def attend(
 
 
 def attend_from_global(
-    config: ModelConfig, inputs: Projections, mask: AttentionMask, rng: jax.Array | None
+    config: ModelConfig, inputs: Projections, mask: AttentionMask, rng: DropoutKey | None
 ) -> jax.Array:
     """The context of each global token, from its whole example. The other tokens' is of no use."""
 
@@ -96,8 +106,8 @@ class _Chunk(NamedTuple):
     def of(self, values: jax.Array) -> jax.Array:
         return jnp.take_along_axis(values, self.places[..., None, None], axis=1, mode="clip")
 
-    def key(self, rng: jax.Array | None) -> jax.Array | None:
-        return None if rng is None else jax.random.fold_in(rng, 1 + self.number)
+    def key(self, rng: DropoutKey | None) -> DropoutKey | None:
+        return fold_in(rng, 1 + self.number)
 
 
 def _fold(
@@ -112,6 +122,7 @@ def _fold(
     Any token may be global, so the loop is as long as the row, and skips the chunks past the last one.
     """
     assert mask.is_global is not None
+    assert not mask.causal
     rows, length = mask.is_global.shape
     places = jnp.sort(jnp.where(mask.is_global, jnp.arange(length), length), axis=1)
     places = jnp.pad(places, [(0, 0), (0, -length % _CHUNK)], constant_values=length)

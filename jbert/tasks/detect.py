@@ -13,7 +13,7 @@ from jbert.model.network import Network
 from jbert.sharding import by_rows
 from jbert.tasks.pretrain import Part, PretrainTask, class_stats, everywhere, masked_model_flops, weighted
 from jbert.tokenizer import Tokenizer
-from jbert.types import Array, Batch, Params, Stats
+from jbert.types import Array, Batch, DropoutKey, Params, Stats
 
 
 class DetectTask(PretrainTask):
@@ -48,7 +48,7 @@ class DetectTask(PretrainTask):
             weights=masked.weights | {"rtd": (batch.segment_ids > 0).astype(jnp.float32)},
         )
 
-    def loss(self, params: Params, batch: Batch, key: jax.Array | None) -> Stats:
+    def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
         generator_key, own_key = split_key(key, 2)
         guesses = self.generator.logits(_generator_params(params), batch, generator_key)
         samples = _sample(jax.lax.stop_gradient(guesses["mlm"]), batch.targets["quantiles"])

@@ -8,7 +8,7 @@ from jbert.config import ModelConfig, PretrainConfig
 from jbert.model.layers import gather
 from jbert.tasks.pretrain import Part, PretrainTask, class_stats, everywhere, masked_model_flops, weighted
 from jbert.tokenizer import Tokenizer
-from jbert.types import Batch, Params, Stats
+from jbert.types import Batch, DropoutKey, Params, Stats
 
 _FORWARD_SHARE = 1 / 3  # of a training step's work
 
@@ -33,7 +33,7 @@ class DistillTask(PretrainTask):
         weights = masked.weights | {"soft": real if self._is_everywhere else masked.weights["mlm"]}
         return masked._replace(weights=weights | ({"cosine": real} if self.config.cosine_weight else {}))
 
-    def loss(self, params: Params, batch: Batch, key: jax.Array | None) -> Stats:
+    def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
         masked, temperature = batch.target_positions["mlm"], self.config.temperature
         scored = {"mlm": everywhere(batch) if self._is_everywhere else masked}
         hidden, logits = self.network.run(params, batch._replace(target_positions=batch.target_positions | scored), key)

@@ -19,7 +19,7 @@ from jbert.model import sizes
 from jbert.model.network import Network
 from jbert.tasks.labels import Labels
 from jbert.tokenizer import Tokenizer
-from jbert.types import Batch, Params, Stat, Stats
+from jbert.types import Batch, DropoutKey, Params, Stat, Stats
 
 log = logging.getLogger(__name__)
 
@@ -100,10 +100,10 @@ class FinetuneTask(abc.ABC, Generic[Example]):
     def prepare(self, batch: Batch, key: jax.Array) -> Batch:
         return batch
 
-    def forward(self, params: Params, batch: Batch, key: jax.Array | None = None) -> jax.Array:
+    def forward(self, params: Params, batch: Batch, key: DropoutKey | None = None) -> jax.Array:
         return self.network.logits(params, batch, key)[self.name]
 
-    def loss(self, params: Params, batch: Batch, key: jax.Array | None) -> Stats:
+    def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
         weights, targets = batch.weights[self.name], jax.numpy.asarray(batch.targets[self.name])
         losses = self.losses(self.forward(params, batch, key), targets, batch)
         return {f"{self.name}_loss": Stat((losses * weights).sum(), weights.sum())}

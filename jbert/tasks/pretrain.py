@@ -13,7 +13,7 @@ from jbert.model import sizes
 from jbert.model.derive import adapted
 from jbert.model.network import Network
 from jbert.tokenizer import Tokenizer
-from jbert.types import Array, Batch, Params, Stat, Stats
+from jbert.types import Array, Batch, DropoutKey, Params, Stat, Stats
 
 Part = tuple[Network, Params]
 
@@ -61,10 +61,10 @@ class PretrainTask:
     def prepare(self, batch: Batch, key: jax.Array) -> Batch:
         return self._masker(batch, key)
 
-    def logits(self, params: Params, batch: Batch, key: jax.Array | None = None) -> dict[str, jax.Array]:
+    def logits(self, params: Params, batch: Batch, key: DropoutKey | None = None) -> dict[str, jax.Array]:
         return self.network.logits(params, batch, key)
 
-    def loss(self, params: Params, batch: Batch, key: jax.Array | None) -> Stats:
+    def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
         return class_stats(self.logits(params, batch, key), batch)
 
 

@@ -17,7 +17,7 @@ from jbert.errors import UserError
 from jbert.metrics.answers import answer_scores
 from jbert.tasks.finetune import FinetuneTask, Prediction, Query, Scores, wrong_input
 from jbert.tasks.labels import softmax
-from jbert.types import Batch
+from jbert.types import Batch, DropoutKey
 
 _LONGEST_QUESTION, _LONGEST_ANSWER = 64, 30  # pieces
 _OVERLAP = 128  # of windows, where no step is set
@@ -75,7 +75,7 @@ class Span(FinetuneTask[SpanExample]):
                 units.append([tokens._replace(targets=targets.astype(np.float32))])
         return units
 
-    def forward(self, params: Any, batch: Batch, key: jax.Array | None = None) -> jax.Array:
+    def forward(self, params: Any, batch: Batch, key: DropoutKey | None = None) -> jax.Array:
         """In training, a target stands for a whole window, so the logits are wanted at every position."""
         if not batch.targets[self.name].shape[-1]:
             return super().forward(params, batch, key)

@@ -1,7 +1,6 @@
 """The one training loop."""
 
 import contextlib
-import logging
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
@@ -14,7 +13,6 @@ from jbert.config import TrainConfig
 from jbert.errors import DivergedError
 from jbert.training.checkpoints import Checkpoints
 from jbert.training.feed import place, prefetched
-from jbert.training.memory import check_fits
 from jbert.training.meter import Window
 from jbert.training.phases import Phase
 from jbert.training.records import Line
@@ -22,15 +20,13 @@ from jbert.training.signals import stop_requests
 from jbert.training.step import Trainer
 from jbert.types import Batch, Params, Stats, TrainState
 
-log = logging.getLogger(__name__)
-
 
 class Stage(NamedTuple):
     """A phase with its data."""
 
     phase: Phase
     rows: Callable[[np.ndarray], Batch]
-    evaluate: Callable[[Params], dict[str, float]]
+    evaluate: Callable[[Trainer, Params], dict[str, float]]
 
 
 class Report(NamedTuple):
@@ -43,15 +39,11 @@ class Report(NamedTuple):
     saves: bool  # the step's checkpoint comes next
 
 
-def compile_steps(trainer: Trainer, stages: Sequence[Stage]) -> dict[Phase, jax.stages.Compiled]:
-    """Compile every phase now, so that one that cannot run is found today and not next month."""
-    by_shape: dict[tuple[int, int], jax.stages.Compiled] = {}
-    for phase, rows, _ in stages:
-        if (shape := (phase.batch_size, phase.seq_len)) not in by_shape:
-            log.info(f"Compiling the step for batches of {phase.batch_size:,} x {phase.seq_len}.")
-            by_shape[shape] = trainer.compile(rows(np.arange(1)), phase.batch_size)
-            check_fits(by_shape[shape], f"A step of {phase.batch_size:,} x {phase.seq_len}")
-    return {phase: by_shape[phase.batch_size, phase.seq_len] for phase, _, _ in stages}
+class Step(NamedTuple):
+    """A phase's compiled train step, and the trainer that it came from."""
+
+    trainer: Trainer
+    compiled: jax.stages.Compiled
 
 
 class Loop:
@@ -63,7 +55,7 @@ class Loop:
         self._skipped_in_a_row = self._votes_to_stop = 0
 
     def run(
-        self, state: TrainState, stages: Sequence[Stage], compiled: dict[Phase, jax.stages.Compiled]
+        self, state: TrainState, stages: Sequence[Stage], steps: dict[Phase, Step]
     ) -> Generator[Report, None, None]:
         """Train to the end, or to a signal. A report's state is valid until the next report is asked for."""
         config, step = self._config, int(state.step)
@@ -71,9 +63,10 @@ class Loop:
         ballots = [self._trainer.ballots(vote) for vote in (0, 1)]
         with stop_requests() as stop_requested:
             if step == 0 and not self._metric:
-                yield Report(0, state, 0.0, {"step": 0, **stages[0].evaluate(state.params)}, saves=False)
+                figures = stages[0].evaluate(steps[stages[0].phase].trainer, state.params)
+                yield Report(0, state, 0.0, {"step": 0, **figures}, saves=False)
             for stage in stages:
-                window = self._new_window(stage.phase)
+                window, (trainer, compiled) = self._new_window(stage.phase), steps[stage.phase]
                 with contextlib.closing(self._batches(stage, step)) as batches:
                     while step < stage.phase.stop:
                         step += 1
@@ -84,16 +77,14 @@ class Loop:
                         saves = (
                             ends_phase or stops or (evaluates and bool(self._metric)) or step % config.save_every == 0
                         )
-                        state = self._take_step(
-                            compiled[stage.phase], state, batches, ballots[vote], window, logs or saves
-                        )
+                        state = self._take_step(compiled, state, batches, ballots[vote], window, logs or saves)
                         self._check_divergence(step)
                         self._checkpoints.check()
 
                         speed, line = window.tokens_per_second, None
                         if logs:
                             line = {"step": step, **window.line(), "skipped_updates": int(state.skipped)}
-                            line |= stage.evaluate(state.params) if evaluates else {}
+                            line |= stage.evaluate(trainer, state.params) if evaluates else {}
                             window = self._new_window(stage.phase)
                         # A checkpoint from inside a streak of bad steps must not push out the good ones.
                         saves &= not self._skipped_in_a_row or stops or step == stages[-1].phase.stop

@@ -14,8 +14,8 @@ from jbert.errors import UserError, first_line
 
 _MALLOC_SETTINGS = [(-1, -1), (-4, 0)]  # never trim the heap, and map no block by itself
 _ADVICE = (
-    "Raise train.micro_batches (the gradient stays the same), set model.remat=full, "
-    "spread the weights over the devices with mesh.fsdp, or lower train.batch_size."
+    "Raise train.micro_batches (the gradient stays the same) and set model.remat=full, or leave both unset; "
+    "spread the weights over more devices with mesh.fsdp; or lower train.batch_size."
 )
 
 
@@ -47,14 +47,18 @@ def bytes_needed(step: jax.stages.Compiled) -> int:
     return 0 if usage is None else int(usage.argument_size_in_bytes + usage.temp_size_in_bytes)
 
 
-def check_fits(step: jax.stages.Compiled, what: str) -> None:
+def require_fit(step: jax.stages.Compiled | None, capacity: int, what: str) -> jax.stages.Compiled:
     """Refuse now what would otherwise fail days later, or on a CPU be killed without a word."""
-    needed, capacity = bytes_needed(step), device_capacity()
-    if needed > capacity:
-        raise UserError(f"{what} needs {needed / 2**30:,.1f} GiB on a device with {capacity / 2**30:,.1f}. {_ADVICE}")
+    if step and bytes_needed(step) <= capacity:
+        return step
+    needed = f"{bytes_needed(step) / 2**30:,.1f} GiB" if step else "more than there is"
+    raise UserError(f"{what} needs {needed} on a device with {capacity / 2**30:,.1f} GiB. {_ADVICE}")
 
 
 def is_exhaustion(error: Exception) -> bool:
+    """Of the device's main memory. A TPU reports a kernel that overflows its vector memory in the same words."""
+    if "vmem" in first_line(error).lower():
+        return False
     return any(sign in str(error).lower() for sign in ("resource_exhausted", "out of memory", "hbmoom"))
 
 

@@ -36,10 +36,11 @@ def plan_phases(config: TrainConfig) -> list[Phase]:
 
 
 def check_batch_sizes(config: TrainConfig, row_shards: int) -> None:
-    unit = row_shards * config.micro_batches
+    unit = row_shards * (config.micro_batches or 1)
+    passes = f" in {config.micro_batches} micro-batch(es)" if config.micro_batches else ""
     for key, size in {"batch_size": config.batch_size, "long_batch_size": config.long_batch_size}.items():
         if size and size % unit:
             raise UserError(
-                f"train.{key}={size} does not divide over {row_shards} device(s) in {config.micro_batches} "
-                f"micro-batch(es). Set train.{key}={max(round(size / unit), 1) * unit} or another multiple of {unit}."
+                f"train.{key}={size} does not divide over {row_shards} device(s){passes}. "
+                f"Set train.{key}={max(round(size / unit), 1) * unit} or another multiple of {unit}."
             )

@@ -1,5 +1,6 @@
 """The train step and the evaluation step, and where their arrays live."""
 
+import copy
 import functools
 from typing import Any
 
@@ -7,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax.traverse_util import flatten_dict, unflatten_dict
+from flax.traverse_util import flatten_dict, path_aware_map, unflatten_dict
 from jax.sharding import Mesh
 
 from jbert import hardware, sharding
-from jbert.types import Array, Batch, Params, Stat, Stats, Task, TrainState
+from jbert.types import Array, Batch, DropoutKey, MicroBatchKey, Params, Stat, Stats, Task, TrainState
 
 _INIT, _STEPS = 0, 1  # the two streams of keys under a run's seed
 
@@ -23,24 +24,42 @@ class Trainer:
         optimizer: optax.GradientTransformation,
         schedule: optax.Schedule,
         mesh: Mesh,
-        micro_batches: int,
+        micro_batches: int | None,
         seed: int,
+        precision: str = "float32",
     ) -> None:
-        self.task, self.mesh, self.micro_batches = task, mesh, micro_batches
-        self._schedule, self._seed = schedule, seed
+        self.task, self.mesh, self.micro_batches = task, mesh, micro_batches or 1
+        # Micro-batches that the config sets have a dropout key each. Those that jbert chooses by the memory share the
+        # whole batch's, so that the hardware has no bearing on the masks.
+        self._has_key_for_each_micro_batch = micro_batches is not None
+        self._schedule, self._seed, self._precision = schedule, seed, precision
         shapes = jax.eval_shape(task.init, jax.random.key(0))
         self._scales = task.rate_scales(shapes)
         is_trained = jax.tree.map(bool, self._scales)
         self._optimizer = optimizer if all(jax.tree.leaves(is_trained)) else optax.masked(optimizer, is_trained)
-        self.state_shapes: TrainState = sharding.with_state_shardings(jax.eval_shape(self._new_state, shapes), mesh)
+        state = jax.eval_shape(self._new_state, shapes)
+        self.state_shapes: TrainState = sharding.with_shardings(state, mesh, over_data=True)
+        self._read_shardings = jax.tree.map(lambda shape: shape.sharding, sharding.with_shardings(shapes, mesh))
         self._shardings = jax.tree.map(lambda shape: shape.sharding, self.state_shapes)
-        self._frozen_shapes = sharding.with_state_shardings(task.frozen, mesh)
+        self._frozen_shapes = sharding.with_shardings(task.frozen, mesh)
+        self._placed_frozen = functools.cache(self._place_frozen)  # variants share it
+        self._jit_steps()
+
+    def variant(self, task: Task, micro_batches: int) -> "Trainer":
+        """A trainer of the same state, for a task that computes the same loss in another way."""
+        other = copy.copy(self)
+        other.task, other.micro_batches = task, micro_batches
+        other._jit_steps()
+        return other
+
+    def _jit_steps(self) -> None:
+        mesh = self.mesh
         rows, everywhere = sharding.rows_sharding(mesh), sharding.replicated(mesh)
         self.step = jax.jit(
             sharding.on_mesh(mesh, self._train_step),
             out_shardings=(self._shardings, everywhere),
             donate_argnums=0,
-            compiler_options=hardware.compiler_options(mesh.devices.flat[0].device_kind),
+            compiler_options=hardware.compiler_options(mesh.devices.flat[0].device_kind, mesh.size),
         )
         self._evaluate = jax.jit(
             sharding.on_mesh(mesh, self._eval_step),
@@ -48,10 +67,12 @@ class Trainer:
             out_shardings=everywhere,
         )
 
-    @functools.cached_property
+    @property
     def frozen(self) -> Params:
-        """The task's frozen parameters, split over the devices as the trained ones are."""
+        """The task's frozen parameters, split over the devices as the layers read them."""
+        return self._placed_frozen()
 
+    def _place_frozen(self) -> Params:
         def place(value: Array, shape: jax.ShapeDtypeStruct) -> jax.Array:
             return jax.make_array_from_callback(shape.shape, shape.sharding, value.__getitem__)
 
@@ -95,7 +116,7 @@ class Trainer:
         counts = {term: jnp.maximum(weights.sum(), 1) for term, weights in batch.weights.items()}
         shares = {term: self.task.loss_weights.get(term, 1) for term in counts}
 
-        def share_of_loss(params: Params, part: Batch, key: jax.Array | None) -> tuple[jax.Array, Stats]:
+        def share_of_loss(params: Params, part: Batch, key: DropoutKey | None) -> tuple[jax.Array, Stats]:
             params = jax.tree.map(
                 lambda value, scale: value if scale else jax.lax.stop_gradient(value), params, self._scales
             )
@@ -103,17 +124,37 @@ class Trainer:
             loss = jnp.asarray(sum(shares[term] * stats[f"{term}_loss"].total / counts[term] for term in counts))
             return loss, {"loss": Stat(loss, jnp.float32(1 / self.micro_batches)), **stats}
 
-        gradient = jax.grad(share_of_loss, has_aux=True)
+        gathered = self._gather(params)
+
+        def gradient(part: Batch, key: DropoutKey | None) -> tuple[Params, Stats]:
+            gradients, stats = jax.grad(share_of_loss, has_aux=True)(optax.tree.cast_like(gathered, params), part, key)
+            return jax.lax.with_sharding_constraint(gradients, self._shardings.params), stats
+
         if self.micro_batches == 1:
-            return gradient(params, batch, key)
+            return gradient(batch, key)
 
-        def accumulate(total: Params, inputs: tuple[Batch, jax.Array | None]) -> tuple[Params, Stats]:
-            part, stats = gradient(params, *inputs)
-            return jax.lax.with_sharding_constraint(optax.tree.add(total, part), self._shardings.params), stats
+        def accumulate(total: Params, inputs: tuple[Batch, jax.Array]) -> tuple[Params, Stats]:
+            part, index = inputs
+            gradients, stats = gradient(part, None if key is None else self._micro_batch_key(key, index))
+            return optax.tree.add(total, gradients), stats
 
-        keys = None if key is None else jax.random.split(key, self.micro_batches)
-        total, stats = jax.lax.scan(accumulate, optax.tree.zeros_like(params), (self._split(batch), keys))
+        parts = self._split(batch), jnp.arange(self.micro_batches)
+        total, stats = jax.lax.scan(accumulate, optax.tree.zeros_like(params), parts)
         return total, jax.tree.map(jnp.sum, stats)
+
+    def _micro_batch_key(self, key: jax.Array, index: jax.Array) -> DropoutKey:
+        if self._has_key_for_each_micro_batch:
+            return jax.random.split(key, self.micro_batches)[index]
+        return MicroBatchKey(key, index, self.micro_batches)
+
+    def _gather(self, params: Params) -> Params:
+        """The parameters as the layers read them. Kernels are rounded first, which halves the traffic in bfloat16."""
+
+        def rounded(path: tuple[Any, ...], value: jax.Array) -> jax.Array:
+            return value.astype(self._precision) if path[-1] == "kernel" else value
+
+        own_shares = jax.lax.with_sharding_constraint(path_aware_map(rounded, params), self._shardings.params)
+        return jax.lax.with_sharding_constraint(own_shares, self._read_shardings)
 
     def _split(self, batch: Batch) -> Batch:
         """Deal the rows out like cards, so that each stays on its device."""
@@ -161,4 +202,4 @@ class Trainer:
         return state, stats | {name: Stat(value, jnp.float32(1)) for name, value in facts.items()}
 
     def _eval_step(self, params: Params, batch: Batch, frozen: Params) -> Stats:
-        return self.task.loss(params | frozen, batch, None)
+        return self.task.loss(self._gather(params) | frozen, batch, None)

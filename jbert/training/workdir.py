@@ -14,6 +14,7 @@ import filelock
 from jbert.buckets import is_remote
 from jbert.config import Config
 from jbert.config.convert import flatten, to_config
+from jbert.config.sections import Kernel
 from jbert.errors import UserError
 from jbert.files import is_vacant, read_versioned, write_bytes, write_json
 from jbert.tokenizer import Tokenizer, load_tokenizer
@@ -86,6 +87,17 @@ class Workdir:
 
     def summary(self) -> list[tuple[str, str]]:
         return list(self._read().get("summary", []))
+
+    def kernels(self, hardware: str) -> dict[int, Kernel]:
+        """The attention kernel that the run has used at each length, if it last ran on this hardware."""
+        recorded = self._read().get("attention", {}) if self.has_checkpoint else {}
+        if recorded.get("hardware") != hardware:
+            return {}
+        return {int(length): kernel for length, kernel in recorded["kernels"].items()}
+
+    def record_kernels(self, hardware: str, kernels: dict[int, Kernel]) -> None:
+        recorded = {"hardware": hardware, "kernels": self.kernels(hardware) | kernels}
+        write_json(self._record, self._read() | {"attention": recorded})
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.path / TOKENIZER_FOLDER)
@@ -160,6 +172,7 @@ class Workdir:
             "tokenizer": tokenizer.name,
             "corpora": corpora,
             "summary": summary,
+            "attention": self._read().get("attention", {}) if resumes else {},
         }
         write_json(self._record, {"format": FORMAT, **record})
         if not resumes:

@@ -83,7 +83,7 @@ def test_a_mix_follows_its_weights_and_each_corpus_has_its_own_figures(tmp_path)
     for batch_size, seed in [(4, 0), (12, 1)]:
         config, corpora = load(**shape, train__batch_size=batch_size, seed=seed)
         run = assemble(config, corpora, checked_mesh(config))
-        figures.append(run.stages[0].evaluate(random_params(run.task)))
+        figures.append(run.stages[0].evaluate(run.trainer, random_params(run.task)))
     assert (run.stages[0].rows(np.arange(400)).ids == PIECES.index("the")).any(axis=1).sum() == 300
 
     # Held-out figures count every row once, with the same masks, whatever the batch size and the seed.
@@ -100,7 +100,7 @@ def test_the_unigram_loss_of_equally_common_words_is_the_log_of_their_number(tmp
         data__train="even.txt", model__layers=1, model__hidden=8, train__seq_len=32, train__batch_size=4
     )
     run = assemble(config, corpora, checked_mesh(config))
-    line = run.stages[0].evaluate(random_params(run.task))
+    line = run.stages[0].evaluate(run.trainer, random_params(run.task))
     assert line["eval/unigram_loss"] == pytest.approx(np.log(len(NOUNS)), abs=0.01)
 
 
@@ -111,6 +111,6 @@ def test_with_a_unigram_bias_a_new_model_guesses_by_frequency(generator_size):
         small |= dict(model__family="electra", pretrain__nsp=False, pretrain__generator_size=generator_size)
     config, corpora = load(pretrain__unigram_bias=True, **small)
     run = assemble(config, corpora, checked_mesh(config))
-    figures = run.stages[0].evaluate(run.trainer.init().params)
+    figures = run.stages[0].evaluate(run.trainer, run.trainer.init().params)
     assert figures["eval/mlm_loss"] == pytest.approx(figures["eval/unigram_loss"], abs=0.03)
     assert figures["eval/mlm_loss"] < np.log(len(PIECES)) - 0.2

@@ -167,6 +167,25 @@ def test_files_are_embedded_and_filled_as_streams(model, folder, tmp_path, monke
 
 
 @pytest.mark.slow
+def test_bfloat16_is_to_be_had_and_is_close(model, folder, tmp_path):
+    (texts := tmp_path / "texts.txt").write_text("The cat sees the [MASK].\n")
+    flags = [f"--model={folder}", "--precision=bfloat16"]
+    assert command("embed", *flags, f"--input={texts}", f"--output={tmp_path / 'out.npy'}").status == 0
+    found, expected = np.load(tmp_path / "out.npy")[0], model.embed("The cat sees the [MASK].")
+    assert found.dtype == np.float32
+    assert 1e-5 < np.abs(found - expected).max() < 0.03 * np.abs(expected).max()
+
+    assert command("predict", *flags, f"--input={texts}", f"--output={tmp_path / 'out.jsonl'}").status == 0
+    found = list(json.loads((tmp_path / "out.jsonl").read_text())["masks"][0][0].values())[1]
+    assert 1e-5 < abs(found / model.fill_mask("The cat sees the [MASK].")[0][1] - 1) < 0.1
+
+    scoring = ["score", "--json", "--metric=pseudo-perplexity", f"--candidates={texts}"]
+    found, expected = (json.loads(command(*scoring, *own).out)["pseudo_perplexity"] for own in (flags, flags[:1]))
+    assert 1e-5 < abs(found / expected - 1) < 0.1
+    with pytest.raises(jbert.UserError, match="float32, bfloat16"):
+        jbert.load(folder, precision="fp16")
+
+
 def test_fit_goes_on_from_a_model_with_added_words_twice_inside_an_event_loop(corpus_file, tmp_path, caplog):
     publish(tmp_path / "in", "BertForMaskedLM", vocab_size=len(PIECES) + 9)
     TOKENIZER.with_words(["zebra"], "grown").save(tmp_path / "grown")

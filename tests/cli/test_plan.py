@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from jbert.api.plan import largest_that_fits
-from jbert.training.traffic import collectives
+from jbert.training.hlo import collectives
 from tests.helpers import python, refusal
 from tests.models import make_task, make_trainer, masked_rows, random_params
 
@@ -83,7 +84,13 @@ def test_large_compiles_with_splash_for_256_tpu_chips(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     settings = ["model.attention_dropout=0", "train.seq_len=512", "train.long_fraction=0"]
-    outcome = python(PLAN, "--config=large", "--topology=v5e-256", *(f"--config.{setting}" for setting in settings))
+    outcome = python(
+        PLAN,
+        "--config=large",
+        "--topology=v5e-256",
+        "--utilization=0.35",
+        *(f"--config.{setting}" for setting in settings),
+    )
     assert outcome.returncode == 0, outcome.stderr
     report = json.loads(outcome.stdout)
     assert (report["attention"], report["fits"], report["chips"]) == ("splash", True, 256)
@@ -92,3 +99,50 @@ def test_large_compiles_with_splash_for_256_tpu_chips(monkeypatch):
     assert phase["collectives"]["all-gather"] >= 24
     tokens, flops_each = 1e6 * 256 * 512, 6 * 335e6
     assert report["chip_hours"] == pytest.approx(tokens * flops_each / (0.35 * 197e12) / 3600, rel=0.05)
+
+
+needs_cuda = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the cuda extra")
+
+
+def gpu_plan(monkeypatch, *flags):
+    monkeypatch.delenv("XLA_FLAGS")
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    outcome = python(PLAN, "--config=large", *flags)
+    assert outcome.returncode == 0, outcome.stderr
+    assert "Going without" not in outcome.stderr
+    return json.loads(outcome.stdout)
+
+
+@pytest.mark.slow
+@needs_cuda
+def test_two_layers_of_large_compile_for_h100s_with_no_square_and_no_sum_in_bfloat16(monkeypatch, tmp_path):
+    flags = ["--config.model.layers=2", "--config.train.seq_len=512", "--config.train.long_fraction=0"]
+    report = gpu_plan(monkeypatch, "--topology=h100-8", f"--hlo={tmp_path / 'hlo'}", *flags)
+    (phase,), hlo = report["phases"], (tmp_path / "hlo" / "256x512.txt").read_text()
+    assert (report["attention"], report["fits"], report["warning"]) == ("pallas_gpu", True, None)
+    assert (phase["scan"], phase["remat"], phase["micro_batches"]) == (False, "off", 1)
+    assert not re.search(r"[\[,]512,512[\],]", hlo)
+    assert hlo.count('custom_call_target="__gpu$xla.gpu.triton"') == 2 * 2
+    sums = re.findall(r"= (.*) (?:all-reduce|reduce-scatter)(?:-start)?\(", hlo)
+    assert phase["collectives"]["reduce-scatter"]
+    assert sums
+    assert not any("bf16" in types for types in sums)
+
+    parts = phase["modelled_seconds"]
+    assert min(parts.values()) > 0
+    assert parts["attention"] == pytest.approx(2 * 14 * 32 * 512 * 512 * 1024 / (989e12 / 4), rel=0.02)
+    assert report["hours"] == pytest.approx(1e6 * sum(parts.values()) / 3600)
+    assert 0.25 < report["utilization"] < 0.69
+
+
+@pytest.mark.slow
+@needs_cuda
+def test_a_given_utilization_overrides_the_model_and_idle_chips_get_a_warning(monkeypatch):
+    flags = ["--config.model.layers=1", "--config.train.long_fraction=0", "--config.model.attention_dropout=0"]
+    report = gpu_plan(monkeypatch, "--topology=a100-32", "--utilization=0.5", *flags)
+    (phase,) = report["phases"]
+    assert (report["utilization"], phase["modelled_seconds"]) == (0.5, None)
+    weights = 12 * 1024**2 + 2 * 128 * 1024 + 0.15 * 1024 * (1024 + 30_522)
+    assert report["chip_hours"] == pytest.approx(1e6 * 256 * 128 * 6 * weights / (0.5 * 312e12) / 3600)
+    assert "each chip 1,024 tokens" in report["warning"]
+    assert report["attention"].startswith("pallas_gpu in place of cudnn")

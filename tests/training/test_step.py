@@ -1,18 +1,17 @@
-import dataclasses
 import re
 
 import jax
 import numpy as np
 import pytest
 
-from jbert.config import MeshConfig, ModelConfig
+from jbert.config import MeshConfig
 from jbert.errors import UserError
-from jbert.sharding import make_mesh, with_platform_defaults
+from jbert.sharding import default_precision, make_mesh
 from jbert.training import memory
 from jbert.types import means
 from tests.models import (
-    MODEL,
     assert_trees_close,
+    compiler_for,
     gradients_of,
     make_task,
     make_trainer,
@@ -91,20 +90,23 @@ def test_the_mesh_takes_every_device():
     assert tuple(make_mesh(MeshConfig(data=1, tensor=2)).shape.values()) == (1, 2, 2)
 
 
-def test_accelerators_default_to_bfloat16_and_settings_win():
-    assert with_platform_defaults(ModelConfig(), "cpu").precision == "float32"
-    assert with_platform_defaults(ModelConfig(), "tpu").precision == "bfloat16"
-    chosen = ModelConfig(precision="float32", scan=False, remat="off")
-    assert with_platform_defaults(chosen, "gpu") == chosen
+def test_accelerators_default_to_bfloat16():
+    assert [default_precision(platform) for platform in ("cpu", "tpu", "gpu")] == ["float32", "bfloat16", "bfloat16"]
 
 
 def test_remat_alone_saves_memory_on_a_cpu():
-    def bytes_needed(**settings):
-        model = with_platform_defaults(dataclasses.replace(MODEL, layers=6, **settings), "cpu")
-        trainer = make_trainer(make_task(layers=6, scan=model.scan, remat=model.remat))
-        return memory.bytes_needed(trainer.compile(packed_rows(rows=1), 32))
+    def bytes_needed(settings):
+        shape = {"model.layers": 6, "model.hidden": 24, "train.seq_len": 48}
+        compiler, (phase,) = compiler_for("tiny", shape | settings, 2**30)
+        return memory.bytes_needed(compiler.compile_phase(phase, packed_rows(rows=1)).compiled)
 
-    assert bytes_needed(remat="full") < 0.6 * bytes_needed()
+    assert bytes_needed({"model.remat": "full"}) < 0.6 * bytes_needed({})
+
+
+def test_no_two_devices_hold_the_same_part_of_a_matrix_or_of_its_moments():
+    for mesh in [(4, 1, 1), (2, 2, 1)]:
+        matrices = [leaf for leaf in jax.tree.leaves(make_trainer(mesh=mesh).state_shapes) if leaf.ndim == 2]
+        assert all(np.prod(leaf.sharding.shard_shape(leaf.shape)) == leaf.size // 4 for leaf in matrices)
 
 
 def test_a_failed_allocation_becomes_advice():
