@@ -8,7 +8,7 @@ import pytest
 
 from jbert.api.corpora import find_inputs, open_corpora
 from jbert.data.packing import PackedRows
-from jbert.training import loop
+from jbert.training import loop, memory
 from jbert.training.records import read_metrics
 from jbert.training.workdir import Workdir
 from tests.helpers import jbert, python, refusal
@@ -84,7 +84,7 @@ def test_a_signal_that_python_drops_during_compilation_still_stops_the_run(
         with contextlib.suppress(KeyboardInterrupt):
             signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(loop, "check_fits", inside_a_finalizer)
+    monkeypatch.setattr(memory, "require_fit", inside_a_finalizer)
     assert "saved at step 17" in jbert("train", *small_flags, f"--workdir={workdir}").err
 
 
