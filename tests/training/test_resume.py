@@ -80,9 +80,10 @@ def test_a_signal_that_python_drops_during_compilation_still_stops_the_run(
 ):
     workdir = unfinished_copy(finished_run[0], tmp_path / "run")
 
-    def inside_a_finalizer(*_):
+    def inside_a_finalizer(step, *_):
         with contextlib.suppress(KeyboardInterrupt):
             signal.raise_signal(signal.SIGTERM)
+        return step
 
     monkeypatch.setattr(memory, "require_fit", inside_a_finalizer)
     assert "saved at step 17" in jbert("train", *small_flags, f"--workdir={workdir}").err
