@@ -16,14 +16,14 @@ import numpy as np
 from benchmarks.common import make_run, report
 from benchmarks.contestants import AS_IT_COMES, AT_MASKS, COMPILED, Contestant
 from benchmarks.speed import batches_at
-from jbert import hardware, sharding
-from jbert.api import attention
-from jbert.api.pretraining import PretrainingRun
-from jbert.config import MeshConfig, ModelConfig
-from jbert.model import kernels
-from jbert.training import hosts, memory
-from jbert.training.cost_model import step_seconds
-from jbert.training.feed import place
+from jbert.config import Compute, MeshConfig, ModelConfig
+from jbert.distributed import hardware, hosts, memory
+from jbert.distributed.feed import place
+from jbert.distributed.mesh import make_mesh
+from jbert.nn import kernels
+from jbert.runs import kernel_choice
+from jbert.runs.cost_model import step_seconds
+from jbert.runs.run import Run
 
 _VOCAB_SIZE = 30_522
 _SECONDS_TO_TIME = 4
@@ -31,16 +31,20 @@ _OVER_TRANSFORMERS, _SHARE_AT_512 = 1.3, 0.4  # the targets for `large` on an H1
 
 
 def check_kernels(lengths: list[int]) -> list[bool]:
-    platform, mesh, held = jax.default_backend(), sharding.make_mesh(MeshConfig()), []
-    published = ModelConfig(precision=sharding.default_precision(platform))
+    platform, mesh, held = jax.default_backend(), make_mesh(MeshConfig()), []
+    published = ModelConfig()
+    precision = published.precision_on(platform)
     if platform == "cpu":  # where the kernels are interpreted
         published = dataclasses.replace(published, hidden=128, heads=2)
-    limit = attention.TOLERANCE[str(published.precision)]
-    names = attention.FUSED.get(platform, ["splash", "pallas_tpu", "pallas_gpu"])
+    limit = kernel_choice.TOLERANCE[precision]
+    names = kernel_choice.FUSED.get(platform, ["splash", "pallas_tpu", "pallas_gpu"])
     for name, length, dropout in itertools.product(names, lengths, [0.1, 0]):
-        model = dataclasses.replace(published, attention=name, attention_dropout=dropout)
-        if not kernels.unsupported_reason(model, platform, length):
-            error, label = attention.kernel_error(model, mesh, length), f"{name} at {length}, dropout {dropout}"
+        model, compute = dataclasses.replace(published, attention_dropout=dropout), Compute(precision, name)
+        if not kernels.unsupported_reason(model, compute, platform, length):
+            error, label = (
+                kernel_choice.kernel_error(model, compute, mesh, length),
+                f"{name} at {length}, dropout {dropout}",
+            )
             held.append(report(f"{label}: off plain attention by", f"{error:.1e}", f"{limit:g}", error <= limit))
     return held
 
@@ -53,14 +57,17 @@ def median_seconds(take_step: Callable[[], float]) -> float:
     return statistics.median(seconds[1:])
 
 
-def time_jbert(run: PretrainingRun) -> float:
-    ((phase, read, _),), trainer, started = run.stages, run.trainer, time.perf_counter()
-    compute, step = run.compiler.compile_phase(phase, read(np.arange(1)))
+def time_jbert(run: Run) -> float:
+    ((phase, read, _),), trainer, started = run.dataset.stages, run.trainer, time.perf_counter()
+    plan, step = run.compiler.compile_phase(phase, read(np.arange(1)))
     step = memory.require_fit(step, run.compiler.capacity, "The step")
     costs = f"{memory.bytes_needed(step) / hardware.GIB:.1f} GiB, compiled in {time.perf_counter() - started:.0f} s"
     report("attention", run.compiler.kernels[phase].account)
-    report("compute", f"{compute.attention}, {compute}; {costs}")
-    state, inputs = trainer.init(), (place(trainer.mesh, read, phase.rows(0)), trainer.ballots(0), trainer.frozen)
+    report("compute", f"{plan.compute.attention}, {plan}; {costs}")
+    state, inputs = (
+        trainer.init(),
+        (place(trainer.mesh, read, phase.rows(0)), trainer.stop_votes(False), trainer.frozen),
+    )
 
     def take_step() -> float:
         nonlocal state
@@ -74,7 +81,7 @@ def time_jbert(run: PretrainingRun) -> float:
     return seconds
 
 
-def time_transformers(run: PretrainingRun, setups: list[str]) -> float:
+def time_transformers(run: Run, setups: list[str]) -> float:
     """The fastest set-up, with one device's share of the batch. Each has the first GPU to itself while it runs."""
     batch, seconds = batches_at(run, 0)[1].take(slice(run.config.train.batch_size // jax.device_count())), []
     for setup in setups:

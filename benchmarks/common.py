@@ -2,21 +2,31 @@
 
 from typing import Any
 
-from jbert.api.corpora import choose_tokenizer, find_inputs, open_corpora
-from jbert.api.devices import checked_mesh
-from jbert.api.pretraining import PretrainingRun, assemble
+from jbert.config import Config
 from jbert.config.loading import read_config
+from jbert.runs.run import Run, build_run
+from jbert.runs.starting_point import StartingPoint
+from jbert.tasks import task_of
+from jbert.tasks.base.corpus_data import CorpusData
+from jbert.tokenizer import Tokenizer
 
 
-def make_run(config_name: str, overrides: dict[str, Any], vocab_size: int = 0) -> PretrainingRun:
-    """`vocab_size` pads the vocabulary with unused words, for a step that costs as much as with a real one."""
+class _PaddedCorpusData(CorpusData):
+    """With unused words added to the vocabulary, for a step that costs as much as with a real one."""
+
+    def __init__(self, config: Config, vocab_size: int) -> None:
+        super().__init__(config)
+        self._vocab_size = vocab_size
+
+    def tokenizer(self, config: Config) -> Tokenizer:
+        tokenizer = super().tokenizer(config)
+        unused = [f"unused{number}" for number in range(tokenizer.size, self._vocab_size)]
+        return tokenizer.with_words(unused, tokenizer.name) if unused else tokenizer
+
+
+def make_run(config_name: str, overrides: dict[str, Any], vocab_size: int = 0) -> Run:
     config = read_config(config_name, overrides)
-    inputs = find_inputs(config)
-    tokenizer = choose_tokenizer(config, inputs)
-    corpora = open_corpora(config, inputs, tokenizer)
-    if unused := [f"unused{number}" for number in range(tokenizer.size, vocab_size)]:
-        corpora = corpora._replace(tokenizer=tokenizer.with_words(unused, tokenizer.name))
-    return assemble(config, corpora, checked_mesh(config))
+    return build_run(task_of(config), _PaddedCorpusData(config, vocab_size), StartingPoint(config))
 
 
 def report(label: str, figure: str, target: str = "", holds: bool = True) -> bool:

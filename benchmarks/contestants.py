@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbert.api.devices import checked_mesh
-from jbert.api.run import checked_compiler
 from jbert.config import Config
-from jbert.tasks.pretrain import PretrainTask
+from jbert.distributed import memory
+from jbert.distributed.feed import place
+from jbert.runs.devices import checked_mesh
+from jbert.runs.run import checked_compiler
+from jbert.tasks.base.task import Setup
+from jbert.tasks.mlm import Mlm
 from jbert.tokenizer import load_tokenizer
-from jbert.training import memory
-from jbert.training.feed import place
 from jbert.training.phases import plan_phases
 from jbert.types import Batch
 
@@ -37,21 +38,14 @@ class Program(NamedTuple):
 def _jbert(config: Config, on_gpu: bool) -> Program:
     memory.reuse_freed_memory()  # as the commands do
     mesh = checked_mesh(config)
-    tokenizer = load_tokenizer(config.data.tokenizer)
-    compiler = checked_compiler(
-        config,
-        lambda model: PretrainTask(model, config.pretrain, tokenizer),
-        tokenizer.size,
-        mesh,
-        plan_phases(config.train),
-        {},
-    )
+    setup = Setup(config.model.architecture, load_tokenizer(config.data.tokenizer), config.train.seq_len)
+    compiler = checked_compiler(config, Mlm(config.pretrain, setup), mesh, plan_phases(config.train), {})
     trainer = compiler.trainer
-    state, square = trainer.init(), jnp.ones((_SQUARE[on_gpu],) * 2, compiler.precision)
+    state, square = trainer.init(), jnp.ones((_SQUARE[on_gpu],) * 2, trainer.task.network.compute.precision)
 
     def step(batch: Batch) -> None:
         nonlocal state
-        state, _ = jax.block_until_ready(trainer.step(state, place(mesh, batch.take, np.arange(len(batch.ids)))))
+        state, _ = jax.block_until_ready(trainer.step(state, place(mesh, batch.take, np.arange(batch.size))))
 
     return Program(step, lambda: (square @ square).block_until_ready(), memory.peak_bytes)
 

@@ -18,12 +18,12 @@ import tokenizers
 from benchmarks.common import report
 from jbert.config import ReadConfig
 from jbert.config.sections import PUBLISHED_VOCABULARY
+from jbert.data.corpus.store import MANIFEST
 from jbert.data.readers import Reader
-from jbert.data.sources import find_files
-from jbert.data.store import MANIFEST
-from jbert.files import read_json, write_json
+from jbert.data.sources.find import find_files
+from jbert.storage.files import read_json, write_json
 from jbert.tokenizer import load_tokenizer
-from jbert.tokenizer.tokenizer import SPECIAL_TOKENS
+from jbert.tokenizer.markers import SPECIAL_TOKENS
 
 VOCAB_SIZE = 16_000
 
@@ -34,8 +34,8 @@ atexit.register(lambda: print(*re.findall(r"(?:VmHWM|RssFile):\\s+(\\d+)", open(
 COMMAND = "from jbert.cli import main; sys.exit(main())"
 FIRST_BATCH = """
 from benchmarks.common import make_run
-phase, rows, _ = make_run("base", {"data.train": sys.argv[1], "data.tokenizer": None}).stages[0]
-assert rows(phase.rows(int(sys.argv[2]))).segment_ids.any(axis=1).all()
+phase, rows, _ = make_run("base", {"data.train": sys.argv[1], "data.tokenizer": None}).dataset.stages[0]
+assert rows(phase.rows(int(sys.argv[2]))).tokens.segment_ids.any(axis=1).all()
 """
 
 

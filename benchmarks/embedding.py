@@ -13,7 +13,7 @@ import jbert
 from benchmarks.common import report
 from jbert.config import FieldConfig
 from jbert.data.labelled import read_texts
-from jbert.data.sources import find_files
+from jbert.data.sources.find import find_files
 
 
 def main() -> int:
@@ -29,7 +29,7 @@ def main() -> int:
         lambda event, seconds, **_: compiling.append(seconds * event.startswith("/jax/core/compile/"))
     )
     ours, theirs = jbert.load(flags.model), sentence_transformers.SentenceTransformer(flags.model, device="cpu")
-    theirs.max_seq_length = ours.module.config.max_positions
+    theirs.max_seq_length = ours.module.architecture.max_positions
     compiling.clear()
 
     seconds, vectors = [], []

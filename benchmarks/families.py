@@ -11,11 +11,11 @@ import jax
 import numpy as np
 
 from benchmarks.common import make_run, report
-from jbert.api.fit import fit
 from jbert.config.loading import read_config, shipped_names
-from jbert.hardware import GIB
-from jbert.training import memory
-from jbert.training.feed import place
+from jbert.distributed import memory
+from jbert.distributed.feed import place
+from jbert.distributed.hardware import GIB
+from jbert.runs.fit import fit
 from jbert.training.records import read_metrics
 
 _MOST_GROWTH = 5
@@ -54,8 +54,8 @@ def longformer(corpus: str, layers: int, rounds: int) -> list[bool]:
     cases = []
     for length in (1024, 4096):
         run = make_run("mini/longformer", settings | {"train.seq_len": length})
-        ((phase, read, _),), trainer = run.stages, run.trainer
-        inputs = place(trainer.mesh, read, phase.rows(0)), trainer.ballots(0), trainer.frozen
+        ((phase, read, _),), trainer = run.dataset.stages, run.trainer
+        inputs = place(trainer.mesh, read, phase.rows(0)), trainer.stop_votes(False), trainer.frozen
         cases.append((length, trainer.compile(read(np.arange(1)), 1), inputs, []))
     state = trainer.init()
     for _ in range(rounds + 1):

@@ -20,7 +20,7 @@ from benchmarks.common import report
 from jbert.errors import EXIT_FAILED, EXIT_USER_ERROR
 from jbert.training.records import read_metrics
 from tests.processes import Host, host_flags
-from tests.runs import figures, saved
+from tests.workdirs import figures, saved
 
 _STEPS_FOR_EACH_KILL = 8
 _SETTINGS = {

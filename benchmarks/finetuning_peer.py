@@ -13,8 +13,9 @@ import transformers
 
 from jbert.config import FieldConfig
 from jbert.data.labelled import read_spans, read_tags, read_texts
-from jbert.data.sources import find_files
-from jbert.metrics import answers, classes, tags
+from jbert.data.sources.find import find_files
+from jbert.scoring import classes, tags
+from jbert.scoring.squad import answer_scores
 
 IGNORED = -100
 Features = list[dict[str, Any]]
@@ -97,7 +98,7 @@ def answering(name: str, tokenizer: Any, train: list[Any], dev: list[Any]) -> Se
             first, last = np.unravel_index(sums.argmax(), sums.shape)
             best[number] = max(best[number], (sums.max(), dev[number].context[offsets[first, 0] : offsets[last, 1]]))
         truth = [[answer.text for answer in example.answers] for example in dev]
-        return answers.answer_scores(truth, [text for _, text in best])["f1"]
+        return answer_scores(truth, [text for _, text in best])["f1"]
 
     return transformers.AutoModelForQuestionAnswering.from_pretrained(name), features(train)[0], held_out, score
 

@@ -14,19 +14,19 @@ from matplotlib.figure import Figure
 
 from benchmarks.common import make_run, report
 from benchmarks.peer import Peer
-from jbert.api.fit import fit
-from jbert.api.run import Run
 from jbert.config.sections import PUBLISHED_VOCABULARY
-from jbert.files import read_json, write_json
+from jbert.runs.fit import fit
+from jbert.runs.run import Run
+from jbert.storage.files import read_json, write_json
 from jbert.training.records import Line
 from jbert.types import add_stats, means
 
 
 def train_peer(run: Run) -> list[Line]:
     torch.manual_seed(run.config.seed)
-    peer = Peer(run.config, run.tokenizer.size)
+    peer = Peer(run.config, run.task.tokenizer.size)
     peer.load(run.trainer.init().params)
-    ((phase, rows, held_out),) = run.stages
+    ((phase, rows, held_out),) = run.dataset.stages
     (held_out_batches,) = held_out.batches(run.trainer).values()
     masked = jax.jit(lambda batch, step: run.task.prepare(batch, run.trainer.keys(step)[0]))
     lines = []

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from jbert.config import Config
 from jbert.families import bert
-from jbert.interop.huggingface import Naming
+from jbert.families.naming import Naming
 from jbert.types import Batch, Params, Stat, Stats
 
 IGNORED = -100
@@ -42,16 +42,20 @@ class Peer:
     def step_as_it_comes(self, batch: Batch) -> None:
         """The stock forward pass, with logits everywhere. It takes each row as one sequence."""
         batch = self._as_torch(batch)
-        labels = torch.full_like(batch.ids, IGNORED)
+        labels = torch.full_like(batch.tokens.ids, IGNORED)
         labels.scatter_(1, batch.target_positions["mlm"], batch.targets["mlm"].where(batch.weights["mlm"] > 0, IGNORED))
-        inputs = dict(input_ids=batch.ids, token_type_ids=batch.type_ids, attention_mask=batch.segment_ids > 0)
+        inputs = dict(
+            input_ids=batch.tokens.ids,
+            token_type_ids=batch.tokens.type_ids,
+            attention_mask=batch.tokens.segment_ids > 0,
+        )
         self._update(lambda: self.model(**inputs, labels=labels, next_sentence_label=batch.targets["nsp"][:, 0]).loss)
 
     def step_at_masks(self, batch: Batch, compiled: bool = False) -> None:
         """The least work that Transformers can do: each row as one sequence with no mask, and no unused logits."""
         batch = self._as_torch(batch)
         loss = self._compiled_loss if compiled else self._loss
-        self._update(lambda: loss((batch.ids, None, batch.type_ids), self._targets(batch)))
+        self._update(lambda: loss((batch.tokens.ids, None, batch.tokens.type_ids), self._targets(batch)))
 
     def step_packed(self, batch: Batch) -> None:
         """jbert's objective exactly: attention within each example."""
@@ -72,8 +76,8 @@ class Peer:
 
     @staticmethod
     def _packed_inputs(batch: Batch) -> tuple[Any, ...]:
-        same_example = batch.segment_ids[:, None, :, None] == batch.segment_ids[:, None, None, :]
-        return batch.ids, same_example, batch.type_ids, batch.positions
+        same_example = batch.tokens.segment_ids[:, None, :, None] == batch.tokens.segment_ids[:, None, None, :]
+        return batch.tokens.ids, same_example, batch.tokens.type_ids, batch.tokens.positions
 
     @staticmethod
     def _targets(batch: Batch) -> dict[str, tuple[torch.Tensor, ...]]:

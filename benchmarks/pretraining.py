@@ -10,18 +10,18 @@ import jax
 import numpy as np
 
 from benchmarks.common import make_run, report
-from jbert.api.fit import fit
 from jbert.config.sections import PUBLISHED_VOCABULARY
-from jbert.training.feed import place
+from jbert.distributed.feed import place
+from jbert.runs.fit import fit
 
 
 def fullness(data: dict[str, str]) -> list[bool]:
     held = []
     run = make_run("base", data)
-    for (phase, rows, _), least in zip(run.stages, (0.97, 0.99), strict=True):
+    for (phase, rows, _), least in zip(run.dataset.stages, (0.97, 0.99), strict=True):
         started = time.perf_counter()
         batches = (place(run.trainer.mesh, rows, phase.rows(phase.start + step)) for step in range(400))
-        filled = [np.asarray(batch.segment_ids) > 0 for batch in batches]
+        filled = [np.asarray(batch.tokens.segment_ids) > 0 for batch in batches]
         speed = np.sum(filled) / (time.perf_counter() - started)
         share = np.mean(filled)
         held.append(report(f"rows filled at length {phase.seq_len}", f"{share:.2%}", f"{least:.0%}", share >= least))

@@ -1,7 +1,6 @@
 """Check published models against Transformers, and against the scores that it gives them."""
 
 import argparse
-import dataclasses
 import functools
 import sys
 import tempfile
@@ -16,13 +15,13 @@ import transformers
 
 import jbert
 from benchmarks.common import report
-from jbert import hub
-from jbert.api.ensemble import Ensemble
 from jbert.config import FieldConfig
-from jbert.data.sources import find_files
+from jbert.data.sources.find import find_files
 from jbert.families import family_of
-from jbert.interop.huggingface import Naming
+from jbert.families.naming import Naming
+from jbert.inference.ensemble import Ensemble
 from jbert.interop.tensor_files import read_tensors
+from jbert.storage import hub
 
 BASE = "google-bert/bert-base-uncased"
 ENCODERS = [
@@ -78,7 +77,6 @@ def same_outputs(model: jbert.Model, name: str, inputs: transformers.BatchEncodi
     """Some models magnify float32's rounding to more than 1e-4. Float64 tells that from a difference in the sums."""
     rows, real = {key: rows.numpy() for key, rows in inputs.items()}, inputs["attention_mask"].numpy() > 0
     reference, ours, theirs = transformers.AutoModelForMaskedLM.from_pretrained(name), [], []
-    module = model.module.clone(config=dataclasses.replace(model.module.config, precision=None))
     for bits in (32, 64):
         with torch.no_grad():
             found = reference.to(getattr(torch, f"float{bits}"))(**inputs, output_hidden_states=True)
@@ -86,7 +84,7 @@ def same_outputs(model: jbert.Model, name: str, inputs: transformers.BatchEncodi
         # jbert has no setting for float64, so the name of its widest type is given that meaning.
         with jax.enable_x64(bits == 64), mock.patch.object(jnp, "float32", getattr(jnp, f"float{bits}")):
             params = jax.tree.map(lambda value: value.astype(jnp.float32), model.params)
-            ours.append(jax.device_get(jax.jit(module.apply)({"params": params}, **rows)))
+            ours.append(jax.device_get(jax.jit(model.module.apply)({"params": params}, **rows)))
     held = []
     for key in theirs[0]:
         pairs = [*zip(ours, theirs, strict=True), theirs]
@@ -101,7 +99,7 @@ def same_outputs(model: jbert.Model, name: str, inputs: transformers.BatchEncodi
 def same_tensors(model: jbert.Model, name: str) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         model.export(folder)
-        bare = Naming(family_of(model.module.config), model.module.config).bare
+        bare = Naming(family_of(model.module.architecture), model.module.architecture).bare
         before, after = (
             {bare(key): value for key, value in read_tensors(find, name).items()}
             for find in (hub.on_hub(name), hub.in_folder(Path(folder)))
@@ -145,7 +143,7 @@ def word_senses(data: Path) -> list[bool]:
 def fine_tuned(data: Path) -> list[bool]:
     held = []
     for name, (file, expected) in FINE_TUNED.items():
-        figures = Ensemble([name]).evaluate(find_files([str(data / file)]), FieldConfig())[1].figures
+        figures = Ensemble([name]).evaluate(find_files([str(data / file)]), FieldConfig())[1].metrics
         for key, (value, margin) in expected.items():
             is_close = abs(figures[key] - value) <= margin
             held.append(

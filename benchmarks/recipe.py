@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from benchmarks.common import report
 from benchmarks.trials import Point, Trial, Trials
 from jbert import load_config
-from jbert.api.fit import fit
 from jbert.config.loading import read_config
+from jbert.runs.fit import fit
 from jbert.training.records import read_metrics
 
 SEEDS = (0, 1, 2)

@@ -32,7 +32,7 @@ def compare_speed(model: str, candidates: list[str], references: list[str]) -> b
     our_seconds = time.perf_counter() - started
 
     theirs = bert_score.BERTScorer(model, num_layers=found.settings["layer"], device="cpu", use_fast_tokenizer=True)
-    theirs._tokenizer.model_max_length = ours.module.config.max_positions  # it fails if the model states none
+    theirs._tokenizer.model_max_length = ours.module.architecture.max_positions  # it fails if the model states none
     started = time.perf_counter()
     expected = np.array(theirs.score(candidates, references))
     their_seconds = time.perf_counter() - started

@@ -11,10 +11,10 @@ import numpy as np
 
 from benchmarks.common import make_run, report
 from benchmarks.contestants import AS_IT_COMES, AT_MASKS, COMPILED, Contestant
-from jbert.api.run import Run
 from jbert.config.sections import PUBLISHED_VOCABULARY
-from jbert.hardware import GIB
-from jbert.types import Batch
+from jbert.distributed.hardware import GIB
+from jbert.runs.run import Run
+from jbert.types import TEXT, Batch, Tokens
 
 
 class Case(NamedTuple):
@@ -36,21 +36,26 @@ CASES = {
 
 def batches_at(run: Run, step: int) -> tuple[Batch, Batch]:
     """jbert's batch, which its step masks, and the same with those masks, for the peer."""
-    ((phase, read, _),) = run.stages
+    ((phase, read, _),) = run.dataset.stages
     plain = read(phase.rows(step))
     return plain, jax.device_get(run.task.prepare(plain, run.trainer.keys(step)[0]))
 
 
 def one_pair_to_a_row(batch: Batch) -> Batch:
     """Padded to the longest, as Transformers' collator leaves them."""
-    rows, slots = np.nonzero(np.arange(batch.targets["nsp"].shape[1]) < batch.segment_ids.max(axis=1, keepdims=True))
-    starts, lengths = batch.target_positions["nsp"][rows, slots, None], (slots + 1 == batch.segment_ids[rows].T).sum(0)
+    rows, slots = np.nonzero(
+        np.arange(batch.targets["nsp"].shape[1]) < batch.tokens.segment_ids.max(axis=1, keepdims=True)
+    )
+    starts, lengths = (
+        batch.target_positions["nsp"][rows, slots, None],
+        (slots + 1 == batch.tokens.segment_ids[rows].T).sum(0),
+    )
     real = np.arange(lengths.max()) < lengths[:, None]
-    ids, type_ids = (own[rows[:, None], (starts + np.arange(lengths.max())) * real] * real for own in batch[:2])
+    ids, type_ids = (own[rows[:, None], (starts + np.arange(lengths.max())) * real] * real for own in batch.tokens[:2])
     places = batch.target_positions["mlm"][rows] - starts
     is_own = (places >= 0) & (places < lengths[:, None])
     return Batch(
-        *(ids, type_ids, np.arange(lengths.max()) * real, real),
+        {TEXT: Tokens(ids, type_ids, np.arange(lengths.max()) * real, real)},
         target_positions={"mlm": places * is_own},
         targets={"mlm": batch.targets["mlm"][rows], "nsp": batch.targets["nsp"][rows, slots, None]},
         weights={"mlm": batch.weights["mlm"][rows] * is_own},
@@ -66,7 +71,7 @@ def on_full_rows(case: Case, run: Run, field: dict[str, Contestant], rounds: int
     plain, masked = batches_at(run, 0)
     inputs = {name: plain if name == "jbert" else masked for name in field}
     first = {name: contestant.seconds_for(inputs[name]) for name, contestant in field.items()}
-    tokens, speeds = np.count_nonzero(plain.segment_ids), {name: [] for name in field}
+    tokens, speeds = np.count_nonzero(plain.tokens.segment_ids), {name: [] for name in field}
     for _ in range(rounds):
         for name, contestant in field.items():
             seconds = [contestant.seconds_for(inputs[name]) for _ in range(case.steps_in_a_round)]
@@ -87,8 +92,8 @@ def on_pairs(run: Run, field: dict[str, Contestant], rounds: int, target: float)
     for step in range(1, rounds + 1):
         plain, masked = batches_at(run, step)
         padded = one_pair_to_a_row(masked)
-        tokens.append(np.count_nonzero(plain.segment_ids))
-        positions.append(padded.ids.size)
+        tokens.append(np.count_nonzero(plain.tokens.segment_ids))
+        positions.append(padded.tokens.ids.size)
         ours.append(field["jbert"].seconds_for(plain))
         theirs.append(field[AS_IT_COMES].seconds_for(padded))
     report("sentence pairs, packed: jbert", spread(list(np.divide(tokens, ours))))
@@ -105,7 +110,9 @@ def measure(case: Case, corpus: str, rounds: int, on_gpu: bool) -> list[bool]:
     print(f"\n{case.config}, {case.rows} x {case.seq_len}")
     with contextlib.ExitStack() as stack:
         names = ["jbert", AS_IT_COMES, AT_MASKS, COMPILED]
-        field = {name: stack.enter_context(Contestant(name, run.config, run.tokenizer.size, on_gpu)) for name in names}
+        field = {
+            name: stack.enter_context(Contestant(name, run.config, run.task.tokenizer.size, on_gpu)) for name in names
+        }
         held = [on_full_rows(case, run, field, rounds)]
         return [*held, on_pairs(run, field, 2 * rounds, case.over_stock)] if case.over_stock else held
 

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from benchmarks.common import make_run
-from jbert.api.export import export
-from jbert.api.pretraining import PretrainingRun
-from jbert.api.weights import Weights
-from jbert.files import read_json, write_json
-from jbert.training import memory
-from jbert.training.feed import place, prefetched
+from jbert.distributed import memory
+from jbert.distributed.feed import place, prefetched
+from jbert.export.folder import export
+from jbert.loading.weights import Weights
+from jbert.runs.run import Run
+from jbert.storage.files import read_json, write_json
 from jbert.training.phases import Phase
 from jbert.types import Batch, Params, add_stats, means
 
@@ -56,16 +56,20 @@ class Trials:
     def _held_out(self) -> list[Batch]:
         """`tiny`'s own: sentence pairs, with 15% of their tokens masked."""
         run = make_run("tiny", self._data)
-        (batches,) = run.stages[0].evaluate.batches(run.trainer).values()
+        (batches,) = run.dataset.stages[0].evaluate.batches(run.trainer).values()
         return [batch._replace(target_positions={"mlm": batch.target_positions["mlm"]}) for batch in batches]
 
-    def _loss(self, run: PretrainingRun, params: Params) -> float:
+    def _loss(self, run: Run, params: Params) -> float:
         stats = (run.trainer.evaluate(params, batch) for batch in self._held_out)
         return means(functools.reduce(add_stats, stats, {}))["mlm_loss"]
 
-    def _train(self, run: PretrainingRun, later: PretrainingRun, output: Path) -> list[Point]:
+    def _train(self, run: Run, later: Run, output: Path) -> list[Point]:
         trainer, config, started = run.trainer, run.config, time.perf_counter()
-        steps, state, ballots = run.compiler.compile_stages(run.stages)[0], trainer.init(), trainer.ballots(0)
+        steps, state, stop_votes = (
+            run.compiler.compile_stages(run.dataset.stages)[0],
+            trainer.init(),
+            trainer.stop_votes(False),
+        )
         points, scored = [], set(np.linspace(0, config.train.last_step, _POINTS + 1).round())
 
         def score(step: int) -> None:
@@ -76,16 +80,16 @@ class Trials:
             started = time.perf_counter() - seconds
 
         def batch_at(step: int) -> tuple[Phase, Batch]:
-            phase, read, _ = next(stage for stage in run.stages if step < stage.phase.stop)
+            phase, read, _ = next(stage for stage in run.dataset.stages if step < stage.phase.stop)
             return phase, place(trainer.mesh, read, phase.rows(step))
 
         score(0)
         for step, (phase, batch) in enumerate(prefetched(batch_at, range(config.train.last_step)), 1):
             if later is not run and step == config.train.last_step // 2 + 1:
-                steps, _ = later.compiler.compile_stages(later.stages)
-            state, _ = steps[phase].compiled(state, batch, ballots, trainer.frozen)
+                steps, _ = later.compiler.compile_stages(later.dataset.stages)
+            state, _ = steps[phase].compiled(state, batch, stop_votes, trainer.frozen)
             if step in scored:
                 score(step)
         params = jax.device_get(state.params)
-        export(Weights(output.name, run.network, params, run.tokenizer, config.finetune, 0), output, "hf")
+        export(Weights(output.name, run.task.network, params, run.task.tokenizer, config.finetune, 0), output, "hf")
         return points

@@ -8,7 +8,8 @@ from jbert.errors import UserError
 
 if TYPE_CHECKING:
     from jbert import metrics
-    from jbert.api.public import Model, fit, load
+    from jbert.api.model import Model
+    from jbert.api.public import fit, load
 
 __all__ = ["Model", "UserError", "fit", "load", "load_config", "metrics"]
 

@@ -16,7 +16,7 @@ class StoppedError(Exception):
     """A signal or a missing host stopped the work, and the same command carries on from there."""
 
 
-def verdict(error: BaseException) -> tuple[str, int] | None:
+def message_and_status(error: BaseException) -> tuple[str, int] | None:
     """The message and exit status for an error that needs no traceback."""
     if isinstance(error, UserError | DivergedError):
         return f"error: {error}", EXIT_USER_ERROR if isinstance(error, UserError) else EXIT_FAILED

@@ -18,6 +18,8 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class StderrHandler(logging.Handler):
+    """Writes log records to standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because a progress bar swaps the stream to keep lines above itself.
         print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr, flush=True)
@@ -46,13 +48,15 @@ def table(rows: Sequence[tuple[str, str]]) -> str:
 
 
 def grid(rows: Sequence[Sequence[str]]) -> str:
-    """Names at the left, and figures aligned to the right."""
+    """Names at the left, and numbers aligned to the right."""
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ([name.ljust(first), *map(str.rjust, cells, others)] for name, *cells in rows)
     return "\n".join("  ".join(line).rstrip() for line in lines)
 
 
 class Progress:
+    """A bar on a terminal or in a notebook, and plain lines elsewhere."""
+
     def __init__(self, label: str, total: int, done: int = 0) -> None:
         self._label, self._total = label, max(total, 1)
         self._done = self._done_at_start = done

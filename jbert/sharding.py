@@ -1,103 +1,30 @@
 """Which device holds what. The model says only which axes are rows and heads."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jbert.config import MeshConfig
-from jbert.config.sections import Precision
-from jbert.errors import UserError
 from jbert.types import Array
 
-_ROW_AXES = ("data", "fsdp")
+ROW_AXES = ("data", "fsdp")
 
 # The kernel axis that the tensor mesh axis splits, paired so that each block needs one all-reduce.
 _TENSOR_AXIS = {"query": 1, "key": 1, "value": 1, "output": 0, "expand": 1, "gate": 1, "contract": 0}
 _TENSOR_AXIS |= {"global_query": 1, "global_key": 1, "global_value": 1}
 
-_BYTES_PER_PARAMETER = 16  # in float32: the weight, its gradient and two moments
-_STATE_SHARE = 1 / 8  # of a device's memory, which leaves the rest to activations
-
-
-def choose_mesh(devices: Sequence[Any], parameters: int, heads: int, rows: int, capacity: int) -> MeshConfig:
-    """As little splitting as will do, since copies of the weights need the least traffic, and all of it in one slice.
-
-    Heads are split only if there are more devices than rows, and weights only as far as memory asks.
-    """
-    count, island = len(devices), len(devices) // _slice_count(devices)
-    tensor = 1
-    if rows < count and devices[0].platform != "cpu":
-        tensor = next((n for n in divisors(math.gcd(island, heads)) if rows % (count // n) == 0), 1)
-    ways = divisors(island // tensor)
-    fsdp = next(
-        (n for n in ways if _BYTES_PER_PARAMETER * parameters <= _STATE_SHARE * capacity * n * tensor), ways[-1]
-    )
-    return MeshConfig(count // fsdp // tensor, fsdp, tensor)
-
-
-def divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
-
-
-def _slice_count(devices: Sequence[Any]) -> int:
-    """TPU slices, or GPU nodes: groups with fast links inside and a network between."""
-    return len({getattr(device, "slice_index", 0) for device in devices})
-
-
-def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
-    """A mesh over all devices. Those that the config leaves over go to `data`, or to `fsdp` if `data` is set."""
-    devices = jax.devices() if devices is None else devices
-    count, sizes = len(devices), dataclasses.asdict(config)
-    given = math.prod(size or 1 for size in sizes.values())
-    free_axis = next((axis for axis in _ROW_AXES if sizes[axis] is None), None)
-    if count % given or (free_axis is None and given != count):
-        settings = " x ".join(f"mesh.{axis}={size}" for axis, size in sizes.items() if size)
-        raise UserError(
-            f"{settings} does not fit the {count} device(s) that JAX found. "
-            f"Make the mesh sizes multiply to {count}, or leave them unset."
-        )
-    if free_axis:
-        sizes[free_axis] = count // given
-    return Mesh(_arrange([size or 1 for size in sizes.values()], devices), tuple(sizes))
-
-
-def _arrange(shape: list[int], devices: Sequence[Any]) -> np.ndarray:
-    """The slow links between slices go to the first axes, which talk least."""
-    if (slices := _slice_count(devices)) == 1:
-        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    across: list[int] = []
-    for size in shape:
-        across.append(math.gcd(size, slices // math.prod(across)))
-    within = [size // part for size, part in zip(shape, across, strict=True)]
-    return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
-
-
-def describe(mesh: Mesh) -> str:
-    devices = list(mesh.devices.flat)
-    groups = {"hosts": len({device.process_index for device in devices}), "slices": _slice_count(devices)}
-    spread = "".join(f", {count} {name}" for name, count in groups.items() if count > 1)
-    axes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
-    return f"{mesh.size} x {devices[0].device_kind} ({axes}){spread}"
-
-
-def default_precision(platform: str) -> Precision:
-    return "float32" if platform == "cpu" else "bfloat16"
-
 
 def row_shards(mesh: Mesh) -> int:
-    return math.prod(mesh.shape[axis] for axis in _ROW_AXES)
+    return math.prod(mesh.shape[axis] for axis in ROW_AXES)
 
 
 def rows_sharding(mesh: Mesh, leading_axes: int = 0) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec(*[None] * leading_axes, _ROW_AXES))
+    return NamedSharding(mesh, PartitionSpec(*[None] * leading_axes, ROW_AXES))
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -135,7 +62,7 @@ def on_mesh(mesh: Mesh, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def by_rows(values: jax.Array) -> jax.Array:
     """Keep activations split by rows. Left alone, XLA may split them as FSDP splits the weights, and move them."""
-    return _constrained(values, PartitionSpec(_ROW_AXES))
+    return _constrained(values, PartitionSpec(ROW_AXES))
 
 
 def whole(table: jax.Array) -> jax.Array:
@@ -151,7 +78,7 @@ def on_own_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     """Let each device run a function of rows by itself, so that a loop in it needs no agreement on when to end."""
     if jax.sharding.get_abstract_mesh().size <= 1:
         return function
-    spec = PartitionSpec(_ROW_AXES)
+    spec = PartitionSpec(ROW_AXES)
     return jax.shard_map(function, in_specs=spec, out_specs=spec, check_vma=False)
 
 
@@ -161,8 +88,8 @@ def on_each_device(attend: Callable[..., jax.Array], by_head: Any, segment_ids: 
     if mesh.size <= 1:
         return attend(by_head, segment_ids)
     heads = jax.tree.leaves(by_head)[0].shape[2]
-    spec = PartitionSpec(_ROW_AXES, None, None if heads % mesh.shape["tensor"] else "tensor")
-    split = jax.shard_map(attend, in_specs=(spec, PartitionSpec(_ROW_AXES)), out_specs=spec, check_vma=False)
+    spec = PartitionSpec(ROW_AXES, None, None if heads % mesh.shape["tensor"] else "tensor")
+    split = jax.shard_map(attend, in_specs=(spec, PartitionSpec(ROW_AXES)), out_specs=spec, check_vma=False)
     return split(by_head, segment_ids)
 
 

@@ -24,25 +24,40 @@ class MicroBatchKey:
 DropoutKey: TypeAlias = jax.Array | MicroBatchKey
 
 
-class Batch(NamedTuple):
-    """Packed rows. The three dictionaries hold one entry for each term of the loss."""
+class Tokens(NamedTuple):
+    """Packed rows of text, each array [B, L]."""
 
-    ids: Array  # [B, L]
-    type_ids: Array  # [B, L]: 0 in sentence A, 1 in sentence B
-    positions: Array  # [B, L]: counted from each example's [CLS]
-    segment_ids: Array  # [B, L]: the example within its row, from 1; 0 is padding
+    ids: Array
+    type_ids: Array  # 0 in sentence A, 1 in sentence B
+    positions: Array  # counted from each example's first token
+    segment_ids: Array  # the example within its row, from 1; 0 is padding
+
+
+TEXT = "text"  # the name of the stream in a batch that has only one
+
+
+class Batch(NamedTuple):
+    """Named streams of tokens, and named targets: one entry for each term of the loss."""
+
+    streams: dict[str, Tokens]
     target_positions: dict[str, Array]  # [B, T]: where in the row each target is predicted
     targets: dict[str, Array]  # [B, T]
     weights: dict[str, Array]  # [B, T]: 0 in unused slots
+    noise: dict[str, Array] = {}  # [B, …]: random numbers for the loss, drawn with the targets
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.streams[TEXT]
+
+    @property
+    def size(self) -> int:
+        return len(next(iter(self.streams.values())).ids)
+
+    def with_ids(self, ids: Array) -> "Batch":
+        return self._replace(streams={**self.streams, TEXT: self.tokens._replace(ids=ids)})
 
     def take(self, rows: Any) -> "Batch":
         return jax.tree.map(lambda array: array[rows], self)
-
-
-class Encoding(NamedTuple):
-    hidden: jax.Array  # [B, L, H]
-    layers: jax.Array | None  # [layers + 1, B, L, H], the embeddings first
-    attention: jax.Array | None  # [layers, B, heads, L, L]
 
 
 class Stat(NamedTuple):
@@ -69,6 +84,8 @@ def means(stats: Mapping[str, Stat]) -> dict[str, float]:
 
 
 class TrainState(NamedTuple):
+    """All that a checkpoint holds."""
+
     step: jax.Array  # also the position in the data, which is a function of it
     params: Params
     optimizer: Any
@@ -76,8 +93,8 @@ class TrainState(NamedTuple):
     skipped_in_a_row: jax.Array
 
 
-class Task(Protocol):
-    """What the training loop needs to know of an objective. What takes arrays runs under `jax.jit`."""
+class Objective(Protocol):
+    """What the training loop needs to know of a task. What takes arrays runs under `jax.jit`."""
 
     frozen: Params  # such as a teacher's: passed to `loss` among the parameters, but neither trained nor saved
     loss_weights: Mapping[str, float]  # of the loss's terms; 1 for those that are not named
@@ -94,4 +111,4 @@ class Task(Protocol):
         """Add the targets that are drawn on the device."""
 
     def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
-        """`NAME_loss` for each NAME in `batch.weights`, and any other figures. No key means no dropout."""
+        """`NAME_loss` for each NAME in `batch.weights`, and any other metrics. No key means no dropout."""

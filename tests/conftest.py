@@ -1,4 +1,7 @@
 import contextlib
+import gc
+import importlib.metadata
+import json
 import logging
 import os
 import shutil
@@ -6,9 +9,23 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from pathlib import Path
 
+import filelock
 import hypothesis
 import pytest
+
+# The models are so small that compiling is all the cost.
+QUICK_TO_COMPILE = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+]
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # later ones have no such flag
+    QUICK_TO_COMPILE.append("--xla_cpu_use_fusion_emitters=false")
+
+# Tracing makes many objects, and each full collection would walk all of PyTorch's and JAX's.
+gc.set_threshold(50_000, 20, 20)
 
 # Set before JAX is imported, and inherited by the commands that tests start.
 # The workers of a parallel run inherit the folder too, and so share what they compile.
@@ -18,9 +35,9 @@ os.environ.update(
     JBERT_TEST_SCRATCH=SCRATCH,
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="4",
-    XLA_FLAGS="--xla_backend_optimization_level=0",  # the models are so small that compiling is all the cost
+    XLA_FLAGS=" ".join(QUICK_TO_COMPILE),
     JAX_COMPILATION_CACHE_DIR=f"{SCRATCH}/jax",
-    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.05",
     JBERT_CACHE=f"{SCRATCH}/jbert",
     NO_GCE_CHECK="true",
     GCSFS_NO_TELEMETRY="1",
@@ -49,11 +66,12 @@ def plain_logging():
 
 
 @pytest.fixture(scope="session")
-def corpus_file(tmp_path_factory):
+def corpus_file():
     from tests.helpers import prose
 
-    path = tmp_path_factory.mktemp("corpus") / "stories.txt"
-    path.write_text("\n\n".join("\n".join(document) for document in prose(documents=60)))
+    with filelock.FileLock(f"{SCRATCH}/stories.lock"):
+        if not (path := Path(SCRATCH, "stories.txt")).exists():
+            path.write_text("\n\n".join("\n".join(document) for document in prose(documents=60)))
     return path
 
 
@@ -81,14 +99,25 @@ def small_flags(corpus_file):
 
 
 @pytest.fixture(scope="session")
-def finished_run(small_flags, tmp_path_factory):
+def finished_run(small_flags):
     """The work directory of an undisturbed run, and what the command printed. Tests must not change it."""
-    from tests.helpers import jbert
+    from tests.helpers import Outcome, jbert
 
-    workdir = tmp_path_factory.mktemp("finished") / "run"
-    outcome = jbert("train", *small_flags, f"--workdir={workdir}")
+    workdir, printed = Path(SCRATCH, "finished"), Path(SCRATCH, "finished.json")
+    with filelock.FileLock(f"{SCRATCH}/finished.lock"):  # one worker trains it for all
+        if not printed.exists():
+            printed.write_text(json.dumps(jbert("train", *small_flags, f"--workdir={workdir}")))
+    outcome = Outcome(*json.loads(printed.read_text()))
     assert outcome.status == 0, outcome.err
     return workdir, outcome
+
+
+@pytest.fixture
+def shipped_folder(tmp_path, monkeypatch):
+    """A copy of the shipped configs that jbert takes for the real ones, and that a test may change."""
+    folder = shutil.copytree(Path(__file__).parents[1] / "configs", tmp_path / "configs")
+    monkeypatch.setattr("jbert.config.loading._shipped_folder", lambda: folder)
+    return folder
 
 
 @pytest.fixture
@@ -111,6 +140,6 @@ def emulator():
 @pytest.fixture
 def bucket(emulator):
     """An empty folder on gs://."""
-    from jbert.files import to_path
+    from jbert.storage.files import to_path
 
     return to_path(f"gs://bucket/{uuid.uuid4().hex}")

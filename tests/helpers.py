@@ -10,10 +10,11 @@ import tokenizers
 
 from jbert.cli import main
 from jbert.config import ReadConfig
+from jbert.data.corpus.store import Corpus
 from jbert.data.readers import Reader
-from jbert.data.sources import find_files
-from jbert.data.store import Corpus
-from jbert.tokenizer.tokenizer import SPECIAL_TOKENS, Tokenizer, wordpiece_backend
+from jbert.data.sources.find import find_files
+from jbert.tokenizer.markers import SPECIAL_TOKENS
+from jbert.tokenizer.tokenizer import Tokenizer, wordpiece_backend
 
 SPECIALS = list(SPECIAL_TOKENS.values())
 NOUNS = "cat dog river garden teacher window market letter doctor mountain island engine".split()
@@ -91,7 +92,13 @@ def article_lengths(documents, seed=0, sentence=27, sentences=40):
 
 def examples_in(batch):
     """Each packed example's row and the slice of it that the example takes."""
-    for row, segments in enumerate(np.asarray(batch.segment_ids)):
+    for row, segments in enumerate(np.asarray(batch.tokens.segment_ids)):
         for segment in range(1, segments.max() + 1):
             places = np.flatnonzero(segments == segment)
             yield row, segment - 1, slice(places[0], places[-1] + 1)
+
+
+def change_shipped(folder, name, statement):
+    """Add a statement to the end of a shipped config, as a later release might."""
+    path = folder / f"{name}.py"
+    path.write_text(path.read_text().replace("    return config", f"    {statement}\n    return config"))

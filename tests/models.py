@@ -1,31 +1,37 @@
 """A small task with batches and weights, for the tests that compile."""
 
 import dataclasses
-import functools
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jbert.api.attention import KernelChoice
-from jbert.api.compute import StepCompiler
-from jbert.config import ModelConfig, OptimizerConfig, PretrainConfig
+from jbert.config import Architecture, Compute, OptimizerConfig, PretrainConfig
 from jbert.config.loading import read_config
-from jbert.data.packing import PackedRows
-from jbert.tasks.pretrain import PretrainTask
-from jbert.training.feed import place
+from jbert.data.rows.packing import PackedRows
+from jbert.distributed.feed import place
+from jbert.runs.compiler import StepCompiler
+from jbert.runs.kernel_choice import KernelChoice
+from jbert.tasks.base.task import Setup
+from jbert.tasks.mlm import Mlm
 from jbert.training.optimizer import make_optimizer
 from jbert.training.phases import plan_phases
 from jbert.training.step import Trainer
-from jbert.types import Batch
+from jbert.types import TEXT, Batch, Tokens
 from tests.helpers import article_lengths, corpus_of, examples_in, numbered_tokenizer
 
 TOKENIZER = numbered_tokenizer(100)
-MODEL = ModelConfig(layers=2, hidden=24, heads=2, feed_forward=40, max_positions=64, dropout=0, attention_dropout=0)
+MODEL = Architecture(layers=2, hidden=24, heads=2, feed_forward=40, max_positions=64, dropout=0, attention_dropout=0)
+
+
+def setup_of(architecture, tokenizer=TOKENIZER, seq_len=64, teacher=None, **changes):
+    """`changes` are keys of the architecture or of its `Compute`."""
+    compute = Compute(**{key: changes.pop(key) for key in vars(Compute()) if key in changes})
+    return Setup(dataclasses.replace(architecture, **changes), tokenizer, seq_len, compute, teacher=teacher)
 
 
 def make_task(**changes):
-    return PretrainTask(dataclasses.replace(MODEL, **changes), PretrainConfig(), TOKENIZER)
+    return Mlm(PretrainConfig(), setup_of(MODEL, **changes))
 
 
 def make_mesh(shape):
@@ -35,16 +41,16 @@ def make_mesh(shape):
 def make_trainer(task=None, mesh=(1, 1, 1), micro_batches=1, optimizer="adamw"):
     optimizer = make_optimizer(OptimizerConfig(name=optimizer))
     task = task or make_task()
-    precision = task.network.config.precision or "float32"
+    precision = task.network.compute.precision
     return Trainer(task, optimizer, lambda step: 0.01, make_mesh(mesh), micro_batches, 0, precision)
 
 
-def compiler_for(name, settings, capacity, kernels=("xla",), mesh=(1, 1, 1)):
+def compiler_for(name, settings, capacity, kernels=("xla",), mesh=(1, 1, 1), vocab_size=0):
     config = read_config(name, settings)
     phases = plan_phases(config.train)
     choices = dict.fromkeys(phases, KernelChoice(list(kernels), ""))
-    make = functools.partial(PretrainTask, config=config.pretrain, tokenizer=TOKENIZER)
-    return StepCompiler(config, make, 30_522, make_mesh(mesh), capacity, choices), phases
+    setup = Setup(config.model.architecture, TOKENIZER, config.train.seq_len, padded_vocab_size=vocab_size)
+    return StepCompiler(config, Mlm(config.pretrain, setup), make_mesh(mesh), capacity, choices), phases
 
 
 def random_params(task):
@@ -78,10 +84,7 @@ def unpack(batch):
         own = (places >= span.start) & (places < span.stop)
         rows.append(
             Batch(
-                ids=alone(batch.ids),
-                type_ids=alone(batch.type_ids),
-                positions=alone(batch.positions),
-                segment_ids=alone(np.ones_like(batch.ids)),
+                {TEXT: Tokens(*map(alone, batch.tokens._replace(segment_ids=np.ones_like(batch.tokens.ids))))},
                 target_positions={"mlm": (places - span.start) * own, "nsp": np.zeros(1, np.int32)},
                 targets={"mlm": batch.targets["mlm"][row], "nsp": batch.targets["nsp"][row, slot : slot + 1]},
                 weights={"mlm": batch.weights["mlm"][row] * own, "nsp": batch.weights["nsp"][row, slot : slot + 1]},
@@ -92,7 +95,7 @@ def unpack(batch):
 
 def gradients_of(trainer, params, batch, key=None):
     return jax.device_get(
-        jax.jit(trainer.gradients)(params, place(trainer.mesh, batch.take, np.arange(len(batch.ids))), key)
+        jax.jit(trainer.gradients)(params, place(trainer.mesh, batch.take, np.arange(len(batch.tokens.ids))), key)
     )
 
 

@@ -6,15 +6,25 @@ from pathlib import Path
 import pytest
 import transformers
 
+from jbert.cli.flags import take_overrides
+from jbert.config.loading import read_config
+from jbert.runs.stored_config import config_for
 from jbert.training.records import read_metrics
-from tests.helpers import jbert
+from jbert.training.workdir import Workdir
+from tests.helpers import change_shipped, jbert
+
+FORMATS = Path(__file__).parent / "formats"
 
 
-@pytest.mark.parametrize("stored", sorted((Path(__file__).parent / "formats").iterdir()), ids=lambda path: path.name)
+def flags_of(stored):
+    return (stored / "flags.txt").read_text().split() if (stored / "flags.txt").exists() else ["--config=config.py"]
+
+
+@pytest.mark.parametrize("stored", sorted(FORMATS.iterdir()), ids=lambda path: path.name)
 def test_a_stored_run_resumes_as_it_would_have_and_exports(stored, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "stored"))
     recorded = read_metrics(Path("run"))  # up to step 4, and the checkpoint is of step 2
-    outcome = jbert("train", "--config=config.py", "--workdir=run")
+    outcome = jbert("train", *flags_of(stored), "--workdir=run")
     assert "resuming from step 2" in outcome.err
     for name in ("loss", "eval/mlm_loss" if "mlm_loss" in recorded[-1] else "eval/accuracy"):
         assert read_metrics(Path("run"))[-1][name] == pytest.approx(recorded[-1][name], abs=1e-4)
@@ -22,3 +32,17 @@ def test_a_stored_run_resumes_as_it_would_have_and_exports(stored, tmp_path, mon
     assert jbert("export", f"--model={stored / 'run'}", "--output=untouched").status == 0
     assert Path("untouched/model.safetensors").read_bytes() == Path("hf/model.safetensors").read_bytes()
     assert transformers.AutoModel.from_pretrained("hf").config.hidden_size == 8
+
+
+@pytest.mark.parametrize("name", ["2-pretraining", "2-finetuning", "2-electra"])
+@pytest.mark.parametrize("how", ["without a config", "after its config has changed"])
+def test_a_stored_run_outlives_its_config(name, how, tmp_path, monkeypatch, shipped_folder):
+    monkeypatch.chdir(shutil.copytree(FORMATS / name, tmp_path / "stored"))
+    stored, flags = Workdir(Path("run")).config(), flags_of(FORMATS / name)
+    change_shipped(shipped_folder, flags[0].removeprefix("--config="), "config.seed = 7")
+    if how == "without a config":
+        assert config_for(Path("run"), None, {})[0] == stored
+    else:
+        (config_flag,), overrides = take_overrides(flags)
+        assert read_config(config_flag.removeprefix("--config="), overrides).seed == 7
+        assert config_for(Path("run"), config_flag.removeprefix("--config="), overrides)[0].seed == stored.seed == 0

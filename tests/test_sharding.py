@@ -3,8 +3,9 @@ import json
 
 import pytest
 
-from jbert import hardware, sharding
 from jbert.config import MeshConfig
+from jbert.distributed import hardware
+from jbert.distributed.mesh import _arrange, choose_mesh
 from tests.helpers import python
 
 Device = dataclasses.make_dataclass("Device", ["id", "platform", "device_kind", "slice_index", "process_index"])
@@ -27,14 +28,14 @@ def devices(count, slices=1, platform="gpu"):
     ids=["fits", "small chips", "more chips than rows", "never across nodes", "alone"],
 )
 def test_the_mesh_follows_the_devices_and_the_model(found, parameters, rows, capacity, expected):
-    assert sharding.choose_mesh(found, parameters, 16, rows, capacity) == MeshConfig(*expected)
+    assert choose_mesh(found, parameters, 16, rows, capacity) == MeshConfig(*expected)
 
 
 def test_only_the_data_axis_crosses_slices_if_it_can():
     found = devices(16, slices=4)
-    grid = sharding._arrange([4, 2, 2], found)
+    grid = _arrange([4, 2, 2], found)
     assert [{device.slice_index for device in block.flat} for block in grid] == [{0}, {1}, {2}, {3}]
-    grid = sharding._arrange([2, 4, 2], found)
+    grid = _arrange([2, 4, 2], found)
     assert all(pair[0].slice_index == pair[1].slice_index for pair in grid.reshape(-1, 2))
 
 
@@ -51,15 +52,15 @@ def test_chips_are_known_by_jax_s_names_and_users_flags_win(monkeypatch):
 
 TWENTY_STEPS = """
 import json, jax, numpy as np
-from jbert.training.feed import place
+from jbert.distributed.feed import place
 from tests.models import make_task, make_trainer, packed_rows
 
 def train(mesh):
     trainer, rows, losses = make_trainer(make_task(scan=True), mesh), packed_rows(160), []
     state = trainer.init()
     for step in range(20):
-        state, stats = trainer.step(state, place(trainer.mesh, rows.take, 8 * step + np.arange(8)))
-        losses.append(float(stats["loss"].total))
+        state, output = trainer.step(state, place(trainer.mesh, rows.take, 8 * step + np.arange(8)))
+        losses.append(float(output.stats["loss"].total))
     leaves = jax.tree.leaves(state)
     return losses, sum(leaf.addressable_shards[-1].data.size for leaf in leaves) / sum(leaf.size for leaf in leaves)
 
@@ -84,7 +85,7 @@ def test_twenty_steps_agree_on_one_device_and_on_every_mesh_of_eight(monkeypatch
 CACHE = """
 import sys, jax
 from pathlib import Path
-from jbert.api.devices import keep_compiled_steps
+from jbert.runs.devices import keep_compiled_steps
 jax.default_backend, jax.process_count = lambda: "tpu", lambda: 2
 keep_compiled_steps(Path(sys.argv[1]))
 jax.jit(jax.numpy.sin)(1.0)

@@ -1,1 +1,1 @@
-"""Turns a config into objects. This is what the commands call."""
+"""The public names. docs/python.md is their manual."""

@@ -7,13 +7,12 @@ from typing import Any, get_args
 from ml_collections import ConfigDict
 
 from jbert.api.model import Model
-from jbert.api.weights import load_weights
 from jbert.config.convert import to_config
-from jbert.config.loading import read_config
-from jbert.config.sections import Precision
+from jbert.config.values import Precision
 from jbert.errors import UserError
-from jbert.files import to_path
+from jbert.loading.sources import load_weights
 from jbert.progress import logging_shown
+from jbert.storage.files import to_path
 
 
 def load(
@@ -26,15 +25,18 @@ def load(
         return Model(load_weights(model, step, part), precision)
 
 
-def fit(config: ConfigDict | Mapping[str, Any] | str | os.PathLike[str], workdir: str | os.PathLike[str]) -> Model:
-    """Train, or resume, as `jbert train` does. `config` comes from `load_config`, or is what that takes."""
-    from jbert.api import fit as training
+def fit(
+    config: ConfigDict | Mapping[str, Any] | str | os.PathLike[str] | None, workdir: str | os.PathLike[str]
+) -> Model:
+    """Train, or resume, as `jbert train` does. `config` is what `load_config` gives or takes, or None."""
+    from jbert.runs import fit as training
+    from jbert.runs.stored_config import config_for
 
-    if isinstance(config, str | os.PathLike):
-        checked = read_config(os.fspath(config), {})
-    else:
-        checked = to_config(config.to_dict() if isinstance(config, ConfigDict) else config)
-    checked.require_inputs()
     with logging_shown():
-        training.fit(checked, to_path(workdir))
+        if config is None or isinstance(config, str | os.PathLike):
+            checked, shipped = config_for(to_path(workdir), None if config is None else os.fspath(config), {})
+        else:
+            checked, shipped = to_config(config.to_dict() if isinstance(config, ConfigDict) else config), None
+        checked.require_inputs()
+        training.fit(checked, to_path(workdir), shipped)
     return load(workdir)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from jbert.cli import embed, evaluate, export, plan, predict, prepare, score, sweep, train, vocab
 from jbert.cli.flags import Parser, take_overrides
-from jbert.errors import verdict
+from jbert.errors import message_and_status
 from jbert.progress import StderrHandler
 
 _COMMANDS = {
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _run(sys.argv[1:] if arguments is None else list(arguments))
     except (Exception, KeyboardInterrupt) as error:
-        if not (outcome := verdict(error)):
+        if not (outcome := message_and_status(error)):
             raise
         message, status = outcome
         print(message, file=sys.stderr)

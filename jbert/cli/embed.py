@@ -10,9 +10,9 @@ from jbert.cli.flags import (
     field_config,
     input_paths,
 )
-from jbert.data.sources import find_files
+from jbert.data.sources.find import find_files
 from jbert.errors import UserError
-from jbert.outputs import output_file
+from jbert.storage.outputs import output_file
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(flags: argparse.Namespace) -> None:
         raise UserError(
             "--pooling=none gives each text its own number of vectors. Pass an --output that ends in .jsonl."
         )
-    from jbert.api.streams import embed_files
+    from jbert.inference.streams import embed_files
 
     count = embed_files(flags.model, files, field_config(flags), output, flags.layer, flags.pooling, flags.precision)
     print(f"Wrote the vectors of {count:,} texts to {output}.")

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from jbert.cli.flags import add_field_flags, add_model_flags, field_config
 from jbert.config.convert import as_list
 from jbert.config.loading import read_config, shipped_names
-from jbert.data.sources import find_files
+from jbert.data.sources.find import find_files
 from jbert.errors import UserError
 from jbert.progress import grid, table
 
 if TYPE_CHECKING:
-    from jbert.tasks.finetune import Scores
+    from jbert.tasks.base.finetune import TaskScores
 
 _WIDEST_CONFUSION = 20
 
@@ -23,7 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser, several=True)
     parser.add_argument("--data", required=True, metavar="FILE", help="examples with their labels")
     parser.add_argument("--task", metavar="NAME", help="a fine-tuning config, such as squad2; default: the model's own")
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    parser.add_argument("--json", action="store_true", help="print the metrics as JSON")
     reading = add_field_flags(parser, "pair-field", "label-field", "question-field", "choice-fields")
     reading.add_argument("--skip-bad-records", action="store_true", help="count bad records instead of stopping")
 
@@ -33,15 +33,15 @@ def run(flags: argparse.Namespace) -> None:
     if flags.task and (task := flags.task.removeprefix("finetune/")) not in names:
         raise UserError(f"There is no task {flags.task}. Choose from: {', '.join(names)}.")
     config, files = read_config(f"finetune/{task}", {}) if flags.task else None, find_files(as_list(flags.data))
-    from jbert.api.ensemble import Ensemble
+    from jbert.inference.ensemble import Ensemble
 
     ensemble = Ensemble(flags.model, config.finetune if config else None)
     count, scores = ensemble.evaluate(files, field_config(flags, config.data if config else None))
-    print(json.dumps({**scores.figures, "examples": count}) if flags.json else _as_text(count, scores))
+    print(json.dumps({**scores.metrics, "examples": count}) if flags.json else _as_text(count, scores))
 
 
-def _as_text(count: int, scores: Scores) -> str:
-    parts = [table([("examples", f"{count:,}"), *((name, f"{value:.4f}") for name, value in scores.figures.items())])]
+def _as_text(count: int, scores: TaskScores) -> str:
+    parts = [table([("examples", f"{count:,}"), *((name, f"{value:.4f}") for name, value in scores.metrics.items())])]
     if scores.classes:
         rows = [
             [name, *(f"{share:.4f}" for share in shares), f"{support:,}"] for name, *shares, support in scores.classes

@@ -3,7 +3,7 @@
 import argparse
 
 from jbert.cli.flags import add_model_flags, positive
-from jbert.files import require_vacant, to_path
+from jbert.storage.files import require_vacant, to_path
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +19,8 @@ def run(flags: argparse.Namespace) -> None:
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # the accelerator may be busy with the very run being exported
-    from jbert.api.export import export
-    from jbert.api.weights import load_weights
+    from jbert.export.folder import export
+    from jbert.loading.sources import load_weights
 
     weights = load_weights(flags.model, flags.step, flags.part)
     export(weights, output, flags.format)

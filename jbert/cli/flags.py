@@ -5,13 +5,15 @@ from typing import Any, NoReturn, get_args
 
 from jbert.config import FieldConfig, ReadConfig
 from jbert.config.convert import as_list, to_section
-from jbert.config.sections import Layout, Precision
+from jbert.config.values import Layout, Precision
 from jbert.errors import UserError
 
 _OVERRIDE = "--config."
 
 
 class Parser(argparse.ArgumentParser):
+    """A parser whose errors are `UserError`s."""
+
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a later release adds a flag.
         super().__init__(allow_abbrev=False, **options)
@@ -26,8 +28,8 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_config_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", required=True, metavar="FILE_OR_NAME", help="a file, or a name such as tiny")
+def add_config_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    parser.add_argument("--config", required=required, metavar="FILE_OR_NAME", help="a file, or a name such as tiny")
     parser.epilog = "Override any config key with --config.KEY=VALUE, as in --config.data.train=corpus/."
 
 

@@ -5,9 +5,10 @@ import json
 from typing import Any
 
 from jbert.cli.flags import add_config_flags, positive
+from jbert.config import Compute
 from jbert.config.loading import read_config
-from jbert.files import to_path
 from jbert.progress import table
+from jbert.storage.files import to_path
 
 _SOURCES = {
     "cost model": "by a cost model of the compiled step, not a timing",
@@ -39,7 +40,7 @@ def run(flags: argparse.Namespace) -> None:
     import jax
 
     jax.config.update("jax_platforms", "cpu")
-    from jbert.api.plan import plan
+    from jbert.runs.plan import plan
 
     hlo_folder = to_path(flags.hlo) if flags.hlo else None
     report = plan(config, flags.topology, flags.slices, flags.utilization, not flags.quick, hlo_folder)
@@ -58,14 +59,15 @@ def _as_text(report: dict[str, Any]) -> str:
 
 
 def _phase_rows(phase: dict[str, Any], capacity_gib: float) -> list[tuple[str, str]]:
-    from jbert.api.compute import Compute
+    from jbert.runs.compiler import StepPlan
 
+    compute = Compute(phase["precision"], scan=phase["scan"], remat=phase["remat"])
     used = f"{phase['memory_gib']:.1f}" if phase["memory_gib"] else "more than all"
     verdict = "fits" if phase["fits"] else "DOES NOT FIT; unset train.micro_batches and model.remat, or add chips"
     rows = [
         ("phase", f"{phase['steps']:,} steps of {phase['batch_size']:,} x {phase['seq_len']}"),
         ("  attention", phase["attention"]),
-        ("  compute", str(Compute(*(phase[key] for key in Compute._fields)))),
+        ("  compute", str(StepPlan(compute, phase["micro_batches"]))),
         ("  memory", f"{used} of {capacity_gib:.0f} GiB on each chip: {verdict}"),
     ]
     if phase["largest_batch_size"] is not None:

@@ -10,8 +10,8 @@ from jbert.cli.flags import (
     field_config,
     input_paths,
 )
-from jbert.data.sources import find_files
-from jbert.outputs import output_file, write_records
+from jbert.data.sources.find import find_files
+from jbert.storage.outputs import output_file, write_records
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     output, files = output_file(flags.output, (".jsonl", ".json", ".csv", ".tsv")), find_files(input_paths(flags))
-    from jbert.api.streams import predict_files
+    from jbert.inference.streams import predict_files
 
     count = write_records(output, predict_files(flags.model, files, field_config(flags), flags.precision))
     print(f"Wrote {count:,} predictions to {output}.")

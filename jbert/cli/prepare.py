@@ -5,12 +5,12 @@ import json
 import re
 from typing import Any
 
-from jbert.buckets import is_remote
 from jbert.cli.flags import add_corpus_flags, input_paths, positive, read_config
 from jbert.config.sections import PUBLISHED_VOCABULARY
-from jbert.data.sources import find_files
-from jbert.files import to_path
+from jbert.data.sources.find import find_files
 from jbert.progress import table
+from jbert.storage.buckets import is_remote
+from jbert.storage.files import to_path
 
 _REPORT_KEYS = (
     "files",
@@ -43,8 +43,8 @@ def _share(text: str) -> tuple[int, int]:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from jbert.data.bucket_store import prepare_in_bucket
-    from jbert.data.prepare import prepare_store
+    from jbert.data.corpus.bucket_store import prepare_in_bucket
+    from jbert.data.corpus.prepare import prepare_store
     from jbert.tokenizer import load_tokenizer
 
     output, files = to_path(flags.output), find_files(input_paths(flags))
@@ -55,15 +55,16 @@ def run(flags: argparse.Namespace) -> None:
         waiting = f"This share is done. The last share to finish completes {output}."
         print(json.dumps({"complete": False}) if flags.json else waiting)
         return
-    figures = store.manifest | {"held_out_documents": store.split()[1].document_count}
-    report = {key: figures[key] for key in _REPORT_KEYS}
-    text = _as_text(report, str(output), str(tokenizer), tokenizer.special_tokens["unk"])
+    counts = store.manifest | {"held_out_documents": store.split()[1].document_count}
+    report = {key: counts[key] for key in _REPORT_KEYS}
+    text = _as_text(report, str(output), str(tokenizer), tokenizer.special_tokens.get("unk", "[UNK]"))
     print(json.dumps({"complete": True, **report}) if flags.json else text)
 
 
 def _as_text(report: dict[str, Any], store: str, tokenizer: str, unknown_token: str) -> str:
     def shown(character: str) -> str:
-        return f"{character} " * character.isprintable() + f"U+{ord(character):04X}"
+        code = f"U+{ord(character):04X}"
+        return f"{character} {code}" if character.isprintable() else code
 
     unknown = [f"{shown(character)} ({count:,})" for character, count in report["unknown_characters"].items()]
     rows = [

@@ -13,14 +13,14 @@ from jbert.cli.flags import add_field_flags, add_precision_flag, positive
 from jbert.cli.score_table import as_text
 from jbert.config import ReadConfig
 from jbert.config.convert import as_list
-from jbert.data.source_file import SourceFile
-from jbert.data.sources import find_files
+from jbert.data.sources.file import SourceFile
+from jbert.data.sources.find import find_files
 from jbert.errors import UserError
-from jbert.files import new_file, to_path
-from jbert.outputs import output_file, write_records
+from jbert.storage.files import new_file, to_path
+from jbert.storage.outputs import output_file, write_records
 
 if TYPE_CHECKING:
-    from jbert.api.segments import Segments
+    from jbert.data.labelled.segments import Segments
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--references", metavar="FILE", help="the same; several files give several each", **several)
     parser.add_argument("--model", help="a work directory, a Hugging Face folder or a hub name")
     add_precision_flag(parser)
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    parser.add_argument("--json", action="store_true", help="print the metrics as JSON")
     parser.add_argument("--output", metavar="FILE", help="each segment's scores: .csv, .tsv, .jsonl or .json")
 
     comparing = parser.add_argument_group("comparing")
@@ -78,8 +78,8 @@ def _names(text: str) -> list[str]:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from jbert.api import scoring
-    from jbert.api.segments import corpus_sentences
+    from jbert.data.labelled.segments import corpus_sentences
+    from jbert.scoring import systems as scoring
 
     names = list(dict.fromkeys(_names(" ".join(flags.metric))))
     options = _options(flags, names)
@@ -92,9 +92,11 @@ def run(flags: argparse.Namespace) -> None:
         config = ReadConfig(encoding=flags.encoding, text_field=flags.text_field)
         options["baseline"] = corpus_sentences(_files(flags.baseline), config)
     if "model" in options:
-        from jbert.api.public import load
+        from jbert.inference.placed import PlacedModel
+        from jbert.inference.scoring_model import EncoderScoringModel
+        from jbert.loading.sources import load_weights
 
-        options["model"] = load(flags.model, precision=flags.precision)
+        options["model"] = EncoderScoringModel(PlacedModel(load_weights(flags.model), flags.precision))
 
     results = scoring.score_systems(names, segments, options)
     reports = list(scoring.reports(results, systems, segments.ratings, flags.resamples))
@@ -112,7 +114,7 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def _options(flags: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
-    from jbert.api.scoring import METRICS
+    from jbert.scoring.systems import METRICS
 
     for name in names or [""]:
         if name not in METRICS:
@@ -147,7 +149,7 @@ def _files(patterns: Sequence[str] | None) -> list[SourceFile]:
 
 
 def _read(flags: argparse.Namespace) -> tuple[list[str], Segments]:
-    from jbert.api.segments import Column, read_segments
+    from jbert.data.labelled.segments import Column, read_segments
 
     def columns(kind: str, patterns: Sequence[str] | None, field: str | None) -> list[Column]:
         return [Column(kind, file, field, flags.encoding) for file in _files(patterns)]
@@ -164,10 +166,10 @@ def _read(flags: argparse.Namespace) -> tuple[list[str], Segments]:
 
 
 def _draw(path: Path, segments: Segments, place: int, model: Any, layer: int) -> None:
-    from jbert.metrics import similarity_picture
+    from jbert.scoring.picture import similarity_picture
 
     reference = next(filter(str.strip, segments.references[place]), "")
-    figure = similarity_picture(segments.systems[0][place], reference, model, layer=layer)
+    figure = similarity_picture(segments.systems[0][place], reference, model, layer)
     path.parent.mkdir(parents=True, exist_ok=True)
     with new_file(path) as file:
         figure.savefig(file, format=path.suffix[1:], dpi=120)

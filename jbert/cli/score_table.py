@@ -12,12 +12,12 @@ _CORRELATIONS = ("pearson", "spearman", "kendall")
 _ONLY_IN_JSON = ("_precision", "_recall")  # ROUGE's, which would make nine rows for each system
 
 
-def as_text(reports: Sequence[Report], figures: Mapping[str, Sequence[str]]) -> str:
-    """A row for each of a metric's `figures` and each system; then any layers; then the settings."""
+def as_text(reports: Sequence[Report], score_names: Mapping[str, Sequence[str]]) -> str:
+    """A row for each of a metric's `score_names` and each system; then any layers; then the settings."""
     short = _short_names([report["system"] for report in reports])
     rows = [
-        (_label(metric, name), short[report["system"]] * (len(short) > 1), _cells(report, name))
-        for metric, names in figures.items()
+        (_label(metric, name), short[report["system"]] if len(short) > 1 else "", _cells(report, name))
+        for metric, names in score_names.items()
         for name in names
         for report in reports
         if report["metric"] == metric and not name.endswith(_ONLY_IN_JSON)
@@ -64,7 +64,7 @@ def _layers(report: Report) -> str:
 def _settings(settings: Mapping[str, Any]) -> str:
     def text(value: Any) -> str:
         if isinstance(value, dict):
-            return ",".join(f"{figure:.4f}" for figure in value.values())
+            return ",".join(f"{score:.4f}" for score in value.values())
         if isinstance(value, bool | None):
             return "yes" if value else "no"
         return ",".join(map(str, value)) if isinstance(value, list) else str(value)

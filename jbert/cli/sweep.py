@@ -8,8 +8,8 @@ from typing import Any
 from jbert.cli.flags import add_model_flags, positive
 from jbert.config.convert import as_list
 from jbert.errors import UserError
-from jbert.files import to_path
 from jbert.progress import grid
+from jbert.storage.files import to_path
 
 _SWEPT = {"init": "--model", "data.train": "--data", "optimizer.learning_rate": "--learning-rates", "seed": "--seeds"}
 
@@ -34,10 +34,10 @@ def _rates(text: str) -> list[float]:
 def run(flags: argparse.Namespace) -> None:
     for key in _SWEPT.keys() & flags.overrides.keys():
         raise UserError(f"The sweep sets {key} itself. Pass {_SWEPT[key]} in its place.")
-    from jbert.training import memory
+    from jbert.distributed import memory
 
     memory.reuse_freed_memory()
-    from jbert.api.sweep import Sweep
+    from jbert.runs.sweep import Sweep
 
     sweep = Sweep(flags.model, to_path(flags.data), to_path(flags.workdir), flags.overrides)
     report = sweep.run(flags.tasks, flags.learning_rates, flags.seeds)

@@ -10,16 +10,21 @@ from typing import TYPE_CHECKING
 
 from jbert.cli.flags import add_config_flags, positive
 from jbert.config.loading import read_config
-from jbert.data.source_file import PYTHON_DOCS
-from jbert.files import to_path
+from jbert.data.sources.file import PYTHON_DOCS
+from jbert.errors import UserError
+from jbert.storage.files import to_path
 
 if TYPE_CHECKING:
-    from jbert.api.fit import Result
+    from jbert.runs.fit import Result
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_config_flags(parser)
-    parser.add_argument("--workdir", metavar="DIR", help="local or on gs://; default: runs/CONFIG_NAME")
+    add_config_flags(parser, required=False)
+    parser.add_argument(
+        "--workdir",
+        metavar="DIR",
+        help="local or on gs://; default: runs/CONFIG_NAME. Without --config, its run resumes",
+    )
     many = parser.add_argument_group("several hosts, which find each other unaided on TPUs and under Slurm")
     many.add_argument("--coordinator", metavar="HOST:PORT", help="where host 0 listens")
     many.add_argument("--hosts", type=positive, metavar="N", help="how many processes run this command")
@@ -30,36 +35,38 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    config = read_config(flags.config, flags.overrides)
-    config.require_inputs()
+    if flags.config:
+        read_config(flags.config, flags.overrides).require_inputs()
+    elif not flags.workdir:
+        raise UserError("There is nothing to train. Pass --config to start a run, or --workdir to resume one.")
     workdir = to_path(flags.workdir or f"runs/{Path(flags.config).stem}")
 
     # Only now, so that a mistake above does not wait for JAX to load.
-    from jbert.training import hosts, memory
+    from jbert.distributed import hosts, memory
     from jbert.training.signals import terminate_like_interrupt
 
     with terminate_like_interrupt():
         hosts.join(hosts.place_from_flags(flags.coordinator, flags.hosts, flags.host_index), flags.start_timeout)
         memory.reuse_freed_memory()
-        from jbert.api.fit import fit
+        from jbert.runs.fit import fit
+        from jbert.runs.stored_config import config_for
 
-        result = fit(config, workdir)
+        with hosts.ending_together():
+            config, shipped = config_for(workdir, flags.config, flags.overrides)
+        result = fit(config, workdir, shipped)
     if hosts.is_first():
         _print_result(result, workdir)
 
 
 def _print_result(result: Result, workdir: Path) -> None:
-    from jbert.api.narration import held_out_figures
-    from jbert.api.pretraining import PretrainingRun
-    from jbert.api.showcase import fill_some_masks
-
-    run, key = result.run, f"eval/{result.run.config.finetune.metric}"
+    run, key = result.run, f"eval/{result.run.dataset.metric}"
     if best := max((line for line in result.lines if key in line), key=lambda line: line[key], default=None):
-        print(f"\nThe best checkpoint is of step {best['step']:,}. Held out: {held_out_figures(best)}")
+        print(f"\nThe best checkpoint is of step {best['step']:,}. Held out: {run.task.format_metrics(best)}")
     elif result.lines:
-        print(f"\nAfter {result.lines[-1]['step']:,} steps, on held-out text: {held_out_figures(result.lines[-1])}\n")
-    for text, answer, guesses in fill_some_masks(run, result.params) if isinstance(run, PretrainingRun) else []:
-        print(f"  {text}\n    {', '.join(f'{word} {odds:.0%}' for word, odds in guesses)}  (it was: {answer})")
+        last = result.lines[-1]
+        print(f"\nAfter {last['step']:,} steps, on held-out text: {run.task.format_metrics(last)}\n")
+    for text, answer, predictions in run.task.showcase(result.params, run.dataset):
+        print(f"  {text}\n    {', '.join(f'{word} {share:.0%}' for word, share in predictions)}  (it was: {answer})")
 
     def quoted(path: object) -> str:
         return shlex.quote(str(path))
@@ -69,7 +76,7 @@ def _print_result(result: Result, workdir: Path) -> None:
         "See the loss curve": quoted(workdir / "loss.png"),
         "Export to Transformers": f"{jbert} export --model={quoted(workdir)} --output={quoted(workdir / 'export')}",
     }
-    if run.config.finetune.task:
+    if run.dataset.metric:
         hints["Score it"] = f"{jbert} evaluate --model={quoted(workdir)} --data=FILE"
         hints["Use it"] = f"{jbert} predict --model={quoted(workdir)} --input=FILE --output=predictions.jsonl"
     if run.config.data.train == (PYTHON_DOCS,):

@@ -6,10 +6,10 @@ from typing import get_args
 from jbert.cli.flags import add_corpus_flags, input_paths, positive, read_config
 from jbert.config import VocabConfig
 from jbert.config.convert import to_section
-from jbert.config.sections import VocabKind
-from jbert.data.sources import find_files
+from jbert.config.values import VocabKind
+from jbert.data.sources.find import find_files
 from jbert.errors import UserError
-from jbert.files import new_folder, require_vacant, to_path
+from jbert.storage.files import new_folder, require_vacant, to_path
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from jbert.api.vocabulary import sample_corpora
+    from jbert.data.corpus.vocabulary import sample_corpora
     from jbert.tokenizer import load_tokenizer
     from jbert.tokenizer.learning import extend_tokenizer, learn_tokenizer
 

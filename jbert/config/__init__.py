@@ -1,31 +1,40 @@
 """Settings: frozen sections, and how config files and flags become them."""
 
+from jbert.config.model import Architecture, Compute, GrowConfig, ModelConfig
 from jbert.config.sections import (
     Config,
     DataConfig,
+    DistillConfig,
+    ElectraConfig,
     FieldConfig,
     FinetuneConfig,
-    GrowConfig,
     MeshConfig,
-    ModelConfig,
+    MlmConfig,
     OptimizerConfig,
     PretrainConfig,
     ReadConfig,
     TrainConfig,
+    TuningConfig,
     VocabConfig,
 )
 
 __all__ = [
+    "Architecture",
+    "Compute",
     "Config",
     "DataConfig",
+    "DistillConfig",
+    "ElectraConfig",
     "FieldConfig",
     "FinetuneConfig",
     "GrowConfig",
     "MeshConfig",
+    "MlmConfig",
     "ModelConfig",
     "OptimizerConfig",
     "PretrainConfig",
     "ReadConfig",
     "TrainConfig",
+    "TuningConfig",
     "VocabConfig",
 ]

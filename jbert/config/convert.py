@@ -47,6 +47,11 @@ def to_section(section: type[Section], flat: Mapping[str, Any], prefix: str = ""
     return section(**fields)
 
 
+def part_of(section: Any, part: type[Section]) -> Section:
+    """Those of a section's keys that `part`, another dataclass, names."""
+    return part(**{name: getattr(section, name) for name in get_type_hints(part)})
+
+
 def _nearest_key(key: str, known: list[str]) -> str:
     def likeness(other: str) -> float:
         # The last part counts twice, so that a key in the wrong section finds its home.

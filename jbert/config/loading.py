@@ -1,5 +1,6 @@
 """Find and run config files."""
 
+import contextvars
 import dataclasses
 import os
 import runpy
@@ -14,6 +15,12 @@ from jbert.config.convert import flatten, to_config
 from jbert.config.sections import Config
 from jbert.errors import UserError, first_line
 
+Shipped = Mapping[str, Mapping[str, Any]]  # shipped configs by name, each as dotted keys
+
+# A user's file calls `load_config` itself, so `read_with_shipped` cannot hand its two tables down as arguments.
+_watching: contextvars.ContextVar[tuple[Shipped, dict[str, Mapping[str, Any]]] | None]
+_watching = contextvars.ContextVar("watching", default=None)
+
 
 def load_config(name_or_path: str | os.PathLike[str]) -> ConfigDict:
     """A shipped config such as "base", or the config in a file, with every key present and free to change."""
@@ -26,7 +33,28 @@ def load_config(name_or_path: str | os.PathLike[str]) -> ConfigDict:
 
 
 def read_config(name_or_path: str, overrides: Mapping[str, Any]) -> Config:
-    return to_config({**flatten(_run(_find(name_or_path))), **overrides})
+    return to_config({**_values(_find(name_or_path)), **overrides})
+
+
+def read_with_shipped(name_or_path: str, overrides: Mapping[str, Any], earlier: Shipped) -> tuple[Config, Shipped]:
+    """The config as it would be if the shipped ones had their `earlier` values, and those that it is made of."""
+    used: dict[str, Mapping[str, Any]] = {}
+    token = _watching.set((earlier, used))
+    try:
+        return read_config(name_or_path, overrides), used
+    finally:
+        _watching.reset(token)
+
+
+def _values(path: Path) -> Mapping[str, Any]:
+    watching, folder = _watching.get(), _shipped_folder().resolve()
+    if not watching or not path.resolve().is_relative_to(folder):
+        return flatten(_run(path))
+    (earlier, used), name = watching, path.resolve().relative_to(folder).with_suffix("").as_posix()
+    # In an empty context, so that the shipped configs that this one builds on are not recorded as well.
+    values = earlier[name] if name in earlier else flatten(contextvars.Context().run(_run, path))
+    used[name] = {key: os.fspath(value) if isinstance(value, Path) else value for key, value in values.items()}
+    return used[name]
 
 
 def _shipped_folder() -> Path:

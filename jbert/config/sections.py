@@ -1,110 +1,15 @@
 """Every setting, with its type, range and default. docs/configuration.md says what each one means."""
 
+import dataclasses
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, NamedTuple, get_args
+from typing import Annotated, Literal
 
+from jbert.config.model import Architecture, GrowConfig, ModelConfig
+from jbert.config.values import Amount, Count, Layout, Length, Output, Range, Share, VocabKind, Weight
 from jbert.errors import UserError
 
 PUBLISHED_VOCABULARY = "google-bert/bert-base-uncased"
 REQUIRED = "required"  # as `init`, in a config that makes no sense without one
-
-
-class Range(NamedTuple):
-    low: float
-    below: float = float("inf")
-
-
-Count = Annotated[int, Range(1)]
-Length = Annotated[int, Range(16)]
-Share = Annotated[float, Range(0, 1)]
-Amount = Annotated[float, Range(0)]
-Weight = Annotated[float, Range(1e-9)]
-Layout = Literal["paragraphs", "lines", "wrapped"]
-Kernel = Literal["xla", "splash", "cudnn", "pallas_gpu", "pallas_tpu"]
-Precision = Literal["float32", "bfloat16"]
-Remat = Literal["off", "attention", "full"]
-VocabKind = Literal["wordpiece", "sentencepiece", "bpe"]
-Activation = Literal["gelu", "gelu_tanh", "relu"]
-Biased = Literal["attention", "feed_forward", "norm", "head", "vocabulary"]
-Window = Annotated[int, Range(0)]
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    family: str | None = None
-    layers: Count = 12
-    hidden: Count = 768
-    heads: Count = 12
-    feed_forward: Count | None = None
-    max_positions: Length = 512
-    sentence_types: Annotated[int, Range(0)] = 2
-    embedding_size: Count | None = None
-    layer_groups: Count | None = None
-    group_depth: Count = 1
-    norm_first: bool = False
-    gated: bool = False
-    biases: tuple[Biased, ...] = get_args(Biased)
-    rotary_base: Weight | None = None
-    window_rotary_base: Weight | None = None
-    windows: tuple[Window, ...] = ()
-    global_tokens: bool = False
-    activation: Activation = "gelu"
-    mlm_activation: Activation | None = None
-    pooler_activation: Literal["tanh", Activation] = "tanh"
-    pooling: Literal["cls", "mean"] = "cls"
-    head_block: bool = False
-    tie_embeddings: bool = True
-    dropout: Share = 0.1
-    attention_dropout: Share = 0.1
-    norm_epsilon: Amount = 1e-12
-    init_std: Amount = 0.02
-    precision: Precision | None = None
-    scan: bool | None = None
-    remat: Remat | None = None
-    attention: Kernel | None = None
-
-    def __post_init__(self) -> None:
-        if self.hidden % self.heads:
-            nearest = nearest_divisor(self.hidden, self.heads)
-            raise UserError(
-                f"model.heads={self.heads} does not divide model.hidden={self.hidden}. Try model.heads={nearest}."
-            )
-        if self.rotary_base and self.hidden // self.heads % 2:
-            raise UserError("Rotary positions turn pairs of values. Make model.hidden / model.heads an even number.")
-        if any(window % 2 for window in self.windows):
-            raise UserError("A window reaches equally far both ways. Make each of model.windows an even number.")
-        if self.layers % self.group_depth or (self.layer_groups or 1) * self.group_depth > self.layers:
-            raise UserError(
-                f"{self.layers} layers cannot be shared out to {self.layer_groups or 1} group(s) of "
-                f"{self.group_depth}. Lower model.layer_groups, or make model.layers a multiple of model.group_depth."
-            )
-
-    @property
-    def inner_size(self) -> int:
-        return self.feed_forward or 4 * self.hidden
-
-    @property
-    def blocks(self) -> list[int]:
-        """For each layer, the number of the parameters that it runs with."""
-        if not self.layer_groups:
-            return list(range(self.layers))
-        depth, turns = self.group_depth, self.layers // self.group_depth
-        return [layer // depth * self.layer_groups // turns * depth + layer % depth for layer in range(self.layers)]
-
-    @property
-    def layer_windows(self) -> list[int]:
-        """For each layer, the width of its window, or 0 if it sees the whole example."""
-        return [self.windows[layer % len(self.windows)] if self.windows else 0 for layer in range(self.layers)]
-
-
-@dataclass(frozen=True)
-class GrowConfig:
-    """Keys of `model` that replace those of `init`."""
-
-    family: str | None = None
-    max_positions: Length | None = None
-    windows: tuple[Window, ...] = ()
-    rotary_base: Weight | None = None
 
 
 @dataclass(frozen=True)
@@ -130,6 +35,8 @@ class FieldConfig(ReadConfig):
 
 @dataclass(frozen=True)
 class DataConfig(FieldConfig):
+    """The `data` section: what to train on, what to hold out, and how to read it."""
+
     train: tuple[str, ...] = ()
     eval: tuple[str, ...] = ()
     weights: tuple[Weight, ...] = ()
@@ -145,13 +52,17 @@ class DataConfig(FieldConfig):
 
 @dataclass(frozen=True)
 class VocabConfig:
+    """The `vocab` section: the vocabulary to learn, if no tokenizer is given."""
+
     size: Annotated[int, Range(16)] = 30_000
     kind: VocabKind = "wordpiece"
     cased: bool = False
 
 
 @dataclass(frozen=True)
-class PretrainConfig:
+class MlmConfig:
+    """The keys of `pretrain` that every masked task has."""
+
     mask_rate: Annotated[float, Range(0.01, 1)] = 0.15
     whole_word: bool = False
     max_ngram: Count = 1
@@ -161,40 +72,70 @@ class PretrainConfig:
     sop: bool = False
     short_rate: Share = 0.1
     unigram_bias: bool = False
+    mlm_weight: Amount = 1.0
+
+    def __post_init__(self) -> None:
+        if self.nsp and self.sop:
+            raise UserError("A pair can serve only one objective. Set pretrain.nsp or pretrain.sop to false.")
+        if self.random_share + self.kept_share > 1:
+            raise UserError("pretrain.random_share and pretrain.kept_share add up to more than 1. Lower one.")
+
+    @property
+    def pair_head(self) -> str | None:
+        """The head that classifies a pair of spans, if examples are pairs."""
+        if self.nsp:
+            return "nsp"
+        return "sop" if self.sop else None
+
+
+@dataclass(frozen=True)
+class ElectraConfig(MlmConfig):
+    """The keys of `pretrain` that ELECTRA reads."""
+
     generator_size: Weight | None = None
     rtd_weight: Weight = 50.0
+
+
+@dataclass(frozen=True)
+class DistillConfig(MlmConfig):
+    """The keys of `pretrain` that distillation reads."""
+
     teacher: str | None = None
     student_layers: Count | None = None
     temperature: Weight = 2.0
     soft_targets: Literal["everywhere", "masked"] = "everywhere"
     soft_weight: Amount = 5.0
     cosine_weight: Amount = 1.0
-    mlm_weight: Amount = 1.0
-
-    def __post_init__(self) -> None:
-        if self.nsp and self.sop:
-            raise UserError("A pair can serve only one objective. Set pretrain.nsp or pretrain.sop to false.")
-        if self.teacher and self.generator_size:
-            raise UserError("A run cannot both distil and detect. Unset pretrain.teacher or pretrain.generator_size.")
-        if self.random_share + self.kept_share > 1:
-            raise UserError("pretrain.random_share and pretrain.kept_share add up to more than 1. Lower one.")
-
-    @property
-    def pair_head(self) -> str | None:
-        """The head that judges a pair of spans, if examples are pairs."""
-        return "nsp" if self.nsp else "sop" if self.sop else None
 
 
 @dataclass(frozen=True)
-class FinetuneConfig:
-    task: Literal["classify", "choice", "span", "tag"] | None = None
-    labels: tuple[str, ...] = ()
-    output: Literal["class", "labels", "number"] | None = None
-    metric: str | None = None
-    epochs: Weight | None = None
+class PretrainConfig(DistillConfig, ElectraConfig):
+    """The `pretrain` section. A task gets only its own part of it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.teacher and self.generator_size:
+            raise UserError("A run cannot both distil and detect. Unset pretrain.teacher or pretrain.generator_size.")
+
+
+@dataclass(frozen=True)
+class TuningConfig:
+    """The keys of `finetune` that every fine-tuning task has: which layers learn, and how fast."""
+
     frozen_layers: Annotated[int, Range(0)] | None = None
     feature_layers: tuple[Annotated[int, Range(-1000)], ...] = ()
     layer_decay: Weight = 1.0
+
+
+@dataclass(frozen=True)
+class FinetuneConfig(TuningConfig):
+    """The `finetune` section. A task gets only the keys that its own config names."""
+
+    task: str | None = None
+    labels: tuple[str, ...] = ()
+    output: Output | None = None
+    metric: str | None = None
+    epochs: Weight | None = None
     window_step: Count | None = None
     no_answer: bool | None = None
     context: bool = False
@@ -202,6 +143,8 @@ class FinetuneConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
+    """The `optimizer` section: the update rule and its learning-rate schedule."""
+
     name: Literal["adamw", "adamw_uncorrected", "stable_adamw", "lamb", "lamb_uncorrected", "muon"] = "adamw"
     learning_rate: Amount | None = 1e-4
     warmup_fraction: Share = 0.01
@@ -218,6 +161,8 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
+    """The `train` section: the steps, their batches, and how often to log, evaluate and save."""
+
     steps: Annotated[int, Range(1, 2**31)] | None = 1_000_000
     batch_size: Count = 256
     seq_len: Length = 128
@@ -244,6 +189,8 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class MeshConfig:
+    """The `mesh` section: how many devices lie along each axis."""
+
     data: Count | None = None
     fsdp: Count | None = None
     tensor: Count | None = None
@@ -251,6 +198,8 @@ class MeshConfig:
 
 @dataclass(frozen=True)
 class Config:
+    """All settings of a run."""
+
     seed: Annotated[int, Range(0, 2**31)] = 0
     init: str | None = None
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -272,9 +221,25 @@ class Config:
             self.check_shape()
 
     @property
+    def task(self) -> str:
+        """The name in `jbert.tasks.TASKS`. Pre-training has no key for it: a generator or a teacher says which."""
+        pretrain = self.pretrain
+        if self.finetune.task:
+            return self.finetune.task
+        if pretrain.generator_size:
+            return "electra"
+        return "distill" if pretrain.teacher and (pretrain.soft_weight or pretrain.cosine_weight) else "mlm"
+
+    @property
     def source(self) -> str | None:
         """The model that gives this one its shape, its tokenizer and its first weights."""
         return self.init or self.pretrain.teacher
+
+    def with_shape_of(self, other: Architecture) -> "Config":
+        """This run, on the model that `source` has turned out to be."""
+        config = dataclasses.replace(self, model=self.model.with_shape_of(other))
+        config.check_shape()
+        return config
 
     def require_inputs(self) -> None:
         if self.init == REQUIRED or (self.finetune.task and not self.init):
@@ -303,7 +268,3 @@ class Config:
                     f"{key}={length} is longer than the model's {self.model.max_positions} positions. "
                     f"Set {key}={self.model.max_positions}{other}."
                 )
-
-
-def nearest_divisor(number: int, near: int) -> int:
-    return min((n for n in range(1, number + 1) if number % n == 0), key=lambda n: abs(n - near))

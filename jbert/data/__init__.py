@@ -1,1 +1,1 @@
-"""Files to documents, documents to a token store, the store to packed and masked rows."""
+"""Files to documents, documents to a token store or to labelled examples, and those to packed rows."""

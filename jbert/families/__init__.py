@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from jbert.config import ModelConfig
+from jbert.config import Architecture
 from jbert.errors import UserError
 from jbert.families import albert, bert, distilbert, electra, longformer, modernbert, roberta
-from jbert.interop.family import Family
+from jbert.families.family import Family
 
 FAMILIES = {
     family.model_type: family
@@ -28,14 +28,14 @@ def family_named(name: str) -> Family:
     return FAMILIES[name]
 
 
-def family_of(config: ModelConfig) -> Family:
+def family_of(config: Architecture) -> Family:
     """The one that the config names, or else the first that has its shape."""
     candidates = [family_named(config.family)] if config.family else list(FAMILIES.values())
     for family in candidates:
-        if not family.misfit(config):
+        if not family.unsupported_setting(config):
             return family
     family = candidates[0]
-    key, value = family.misfit(config) or ("", None)
+    key, value = family.unsupported_setting(config) or ("", None)
     spelt = ",".join(map(str, value)) if isinstance(value, tuple) else value
     raise UserError(
         f"Transformers has no {family.model_type} with this model.{key}, so the model could not be exported. "
@@ -43,6 +43,6 @@ def family_of(config: ModelConfig) -> Family:
     )
 
 
-def moved_to(config: ModelConfig, name: str) -> ModelConfig:
-    """The shape with another family's traits. `jbert.model.derive` makes the weights follow."""
+def moved_to(config: Architecture, name: str) -> Architecture:
+    """The shape with another family's traits. `jbert.models.derive` makes the weights follow."""
     return dataclasses.replace(config, family=name, **family_named(name).traits)

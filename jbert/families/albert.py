@@ -1,8 +1,8 @@
 """ALBERT: narrow embeddings, and layers that share their parameters in groups."""
 
-from jbert.config import ModelConfig
+from jbert.config import Architecture
 from jbert.families import bert
-from jbert.interop.family import Family, Settings
+from jbert.families.family import Family, Settings
 
 _LAYER = "albert.encoder.albert_layer_groups.{}.albert_layers.{}"
 
@@ -12,7 +12,7 @@ def _read(settings: Settings) -> Settings:
     return {"layers": settings.get("num_hidden_layers", 12) * settings.get("inner_group_num", 1)}
 
 
-def _write(config: ModelConfig) -> Settings:
+def _write(config: Architecture) -> Settings:
     return {"num_hidden_layers": config.layers // config.group_depth}
 
 

@@ -1,6 +1,6 @@
 """BERT, and the names that its descendants share with it."""
 
-from jbert.interop.family import Family
+from jbert.families.family import Family
 
 KEYS = {
     "layers": "num_hidden_layers",

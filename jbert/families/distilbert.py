@@ -1,7 +1,7 @@
 """DistilBERT: BERT without sentence types, and with a ReLU in the layer that pools."""
 
 from jbert.families import bert
-from jbert.interop.family import Family
+from jbert.families.family import Family
 
 FAMILY = Family(
     model_type="distilbert",

@@ -1,7 +1,7 @@
 """ELECTRA: BERT's encoder, as a discriminator or as the generator that trains it."""
 
 from jbert.families import bert, roberta
-from jbert.interop.family import Family, Settings
+from jbert.families.family import Family, Settings
 
 
 def _read(settings: Settings) -> Settings:

@@ -1,12 +1,12 @@
 """Longformer: RoBERTa with a sliding window in each layer, and global tokens with projections of their own."""
 
-from jbert.config import ModelConfig
+from jbert.config import Architecture
 from jbert.families import bert, roberta
 
 _ATTENTION = "longformer.encoder.layer.{}.attention.self"
 
 
-def _write(config: ModelConfig) -> dict[str, list[int]]:
+def _write(config: Architecture) -> dict[str, list[int]]:
     """Every layer of theirs has a window."""
     return {"attention_window": [window or 2 * config.max_positions for window in config.layer_windows]}
 

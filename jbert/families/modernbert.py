@@ -1,9 +1,9 @@
 """ModernBERT: rotary positions, pre-norm, GeGLU, few biases, and local and global layers in turn."""
 
-from jbert.config import ModelConfig
+from jbert.config import Architecture
 from jbert.errors import UserError
 from jbert.families import bert
-from jbert.interop.family import Family, Settings
+from jbert.families.family import Family, Settings
 
 _LAYER = "model.layers.{}"
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
@@ -23,14 +23,14 @@ def _read(settings: Settings) -> Settings:
     if settings.get("rope_scaling") or any(own.get("rope_type", "default") != "default" for own in rotary.values()):
         raise UserError("Its rotary positions are scaled. Pass a model with plain ones.")
     return {
-        "windows": [settings.get("local_attention", 128) * (kind == _LOCAL) for kind in kinds],
+        "windows": [settings.get("local_attention", 128) if kind == _LOCAL else 0 for kind in kinds],
         "rotary_base": rotary[_GLOBAL].get("rope_theta", settings.get("global_rope_theta", 160_000)),
         "window_rotary_base": rotary[_LOCAL].get("rope_theta", settings.get("local_rope_theta", 10_000)),
         "biases": [ours for ours, theirs in _BIASES.items() if settings.get(theirs, ours == "vocabulary")],
     }
 
 
-def _write(config: ModelConfig) -> Settings:
+def _write(config: Architecture) -> Settings:
     windows = config.layer_windows
     bases = {_GLOBAL: config.rotary_base or 160_000, _LOCAL: config.window_rotary_base or config.rotary_base or 10_000}
     return {

@@ -1,7 +1,7 @@
 """RoBERTa, and XLM-R, which differs from it only in its tokenizer."""
 
 from jbert.families import bert
-from jbert.interop.family import Family
+from jbert.families.family import Family
 
 HEAD_NAMES = {
     "mlm/dense": "lm_head.dense",

@@ -1,1 +1,1 @@
-"""Models in the formats of other software."""
+"""Other software's file formats: tensor files, ONNX and StableHLO."""

@@ -1,4 +1,4 @@
-"""A model as an ONNX graph, for any batch and length. It follows `jbert.model` step by step."""
+"""A model as an ONNX graph, for any batch and length. It follows `jbert.nn` and `jbert.models`."""
 
 import itertools
 from pathlib import Path
@@ -9,9 +9,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from jbert.model.attention import GLOBAL_PREFIX, rotary_frequencies
-from jbert.model.masks import FORBIDDEN
-from jbert.model.network import POOLED_HEADS, Network, output_name
+from jbert.errors import UserError
+from jbert.models.heads import Head, LinearHead, TwoLayerHead, VocabularyHead
+from jbert.models.network import Network
+from jbert.nn.attention import GLOBAL_PREFIX
+from jbert.nn.masks import FORBIDDEN
+from jbert.nn.positions import rotary_frequencies
 from jbert.types import Params
 
 _OPSET, _IR_VERSION = 17, 8  # the first with LayerNormalization
@@ -47,22 +50,22 @@ class _Graph:
 class _Model(_Graph):
     def __init__(self, network: Network) -> None:
         super().__init__()
-        self.config = network.config
+        self.config = network.architecture
         self.positions = self.add("Range", 0, self.add("Gather", self.add("Shape", "input_ids"), 1), 1)
         self.is_real = self.add("Greater", "attention_mask", 0)
-        self.is_global = self._global_tokens(network) if network.config.global_tokens and network.heads else None
+        self.is_global = self._global_tokens(network) if network.which_global_tokens else None
 
-    def _global_tokens(self, network: Network) -> str | None:
+    def _global_tokens(self, network: Network) -> str:
         separators = self.add(
             "CumSum", self.add("Cast", self.add("Equal", "input_ids", network.separator_id), to=_INT), 1
         )
         first_length = self.add("ReduceSum", self.add("Cast", self.add("Equal", separators, 0), to=_INT), [1])
-        rule = {
-            "classify": ("Equal", 0),
-            "span": ("Less", first_length),
-            "choice": ("Greater", self.add("Add", first_length, 1)),
-        }.get(network.heads[0][0])
-        return rule and self.add("And", self.add(rule[0], self.positions, rule[1]), self.is_real)
+        operator, limit = {
+            "first_token": ("Equal", 0),
+            "first_text": ("Less", first_length),
+            "second_text": ("Greater", self.add("Add", first_length, 1)),
+        }[str(network.which_global_tokens)]
+        return self.add("And", self.add(operator, self.positions, limit), self.is_real)
 
     def biased(self, values: str, params: Params) -> str:
         return self.add("Add", values, params["bias"]) if "bias" in params else values
@@ -163,14 +166,14 @@ class _Model(_Graph):
         hidden = self.activate(self.config.pooler_activation, self.dense(hidden, params["dense"]))
         return self.norm(hidden, params["norm"]) if self.config.head_block else hidden
 
-    def token_head(self, name: str, hidden: str, params: Params) -> str:
-        config, own = self.config, params.get(name, {})
-        if config.head_block:
-            hidden = self.pooler(hidden, params["encoder"]["pooler"])
-        if name == "rtd":
-            hidden = self.activate(config.activation, self.dense(hidden, own["hidden"]))
-        if name != "mlm":
+    def head(self, head: Head, hidden: str, params: Params) -> str:
+        config, own = self.config, params.get(head.name, {})
+        if head.module is LinearHead:
             return self.dense(hidden, own["dense"])
+        if head.module is TwoLayerHead:
+            return self.dense(self.activate(config.activation, self.dense(hidden, own["hidden"])), own["dense"])
+        if head.module is not VocabularyHead:
+            raise UserError(f"jbert cannot write a {head.module.__name__} as ONNX. Pass --format=stablehlo.")
         if not config.head_block:
             hidden = self.activate(config.mlm_activation or config.activation, self.dense(hidden, own["dense"]))
             hidden = self.norm(hidden, own["norm"])
@@ -179,7 +182,7 @@ class _Model(_Graph):
 
 
 def write(folder: Path, network: Network, params: Params) -> None:
-    graph, config = _Model(network), network.config
+    graph, config = _Model(network), network.architecture
     *_, hidden = layers = graph.encoder(params["encoder"])
     if network.feature_layers:
         shares = zip(network.feature_layers, np.asarray(jax.nn.softmax(params["mix"]["logits"])), strict=True)
@@ -188,13 +191,16 @@ def write(folder: Path, network: Network, params: Params) -> None:
     outputs: dict[str, tuple[str, list[int | str]]] = {"last_hidden_state": (hidden, ["length", config.hidden])}
     if network.pools:
         outputs["pooler_output"] = graph.pooler(graph.pool(hidden), params["encoder"]["pooler"]), [config.hidden]
-    for name, size in network.heads:
-        if name in POOLED_HEADS:
-            outputs[output_name(name)] = graph.dense(outputs["pooler_output"][0], params[name]["dense"]), [size]
+    for head in network.heads:
+        if head.pooled:
+            outputs[head.output_name] = graph.head(head, outputs["pooler_output"][0], params), [head.outputs]
         else:
-            outputs[output_name(name)] = graph.token_head(name, hidden, params), ["length", size]
+            each_token = graph.pooler(hidden, params["encoder"]["pooler"]) if config.head_block else hidden
+            outputs[head.output_name] = graph.head(head, each_token, params), ["length", head.outputs]
 
-    inputs = ["input_ids", "attention_mask", *["token_type_ids"] * (config.sentence_types > 1)]
+    inputs = ["input_ids", "attention_mask"]
+    if config.sentence_types > 1:
+        inputs.append("token_type_ids")
     takes = [helper.make_tensor_value_info(name, _INT, ["batch", "length"]) for name in inputs]
     gives = [
         helper.make_tensor_value_info(graph.add("Identity", value, name=name), _FLOAT, ["batch", *shape])

@@ -7,9 +7,9 @@ import numpy as np
 import safetensors
 
 from jbert.errors import UserError, first_line
-from jbert.files import read_json
-from jbert.hub import Finder
 from jbert.interop.torch_files import read_torch_file
+from jbert.storage.files import read_json
+from jbert.storage.hub import Finder
 
 _FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
 

@@ -1,11 +1,39 @@
-"""Objectives, one file each: the model with its heads, the targets and the loss."""
+"""One file for each task: its head, its data, its loss, and in fine-tuning its predictions and scores."""
 
 from typing import Any
 
+from jbert.config import Config
+from jbert.errors import UserError
+from jbert.tasks.base.finetune import FinetuneTask
+from jbert.tasks.base.task import Task
 from jbert.tasks.choice import Choice
 from jbert.tasks.classify import Classify
-from jbert.tasks.finetune import FinetuneTask
+from jbert.tasks.distill import Distill
+from jbert.tasks.electra import Electra
+from jbert.tasks.mlm import Mlm
 from jbert.tasks.span import Span
 from jbert.tasks.tag import Tag
 
-TASKS: dict[str, type[FinetuneTask[Any]]] = {"classify": Classify, "choice": Choice, "span": Span, "tag": Tag}
+TASKS: dict[str, type[Task]] = {
+    "mlm": Mlm,
+    "electra": Electra,
+    "distill": Distill,
+    "classify": Classify,
+    "choice": Choice,
+    "span": Span,
+    "tag": Tag,
+}
+
+
+def task_of(config: Config) -> type[Task]:
+    return finetune_task(config.task) if config.finetune.task else TASKS[config.task]
+
+
+def finetune_tasks() -> dict[str, type[FinetuneTask[Any]]]:
+    return {name: task for name, task in TASKS.items() if issubclass(task, FinetuneTask)}
+
+
+def finetune_task(name: str) -> type[FinetuneTask[Any]]:
+    if name not in finetune_tasks():
+        raise UserError(f"finetune.task cannot be {name!r}. Choose from: {', '.join(finetune_tasks())}.")
+    return finetune_tasks()[name]

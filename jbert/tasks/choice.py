@@ -7,16 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbert.config import FinetuneConfig
+from jbert.config import TuningConfig
 from jbert.data.labelled import ChoiceExample, read_choices
-from jbert.data.sequences import Tokens, Unit
-from jbert.tasks.finetune import FinetuneTask, Prediction, Query, Scores, wrong_input
-from jbert.tasks.labels import softmax
+from jbert.data.rows.sequences import SequenceGroup, TokenSequence
+from jbert.models.heads import Head
+from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query, TaskScores, wrong_input
+from jbert.tasks.base.labels import softmax
 from jbert.types import Batch
 
 
 class Choice(FinetuneTask[ChoiceExample]):
+    """Each choice is scored with its context, and a softmax spans an example's choices."""
+
     name = "choice"
+    pipeline = "multiple-choice"
     read = staticmethod(read_choices)
 
     @staticmethod
@@ -26,18 +30,14 @@ class Choice(FinetuneTask[ChoiceExample]):
                 return ChoiceExample(place, None, context, tuple(choices), None)
         raise wrong_input(given, place, "a dict with a `context` and a list of `choices`")
 
-    @staticmethod
-    def settle(config: FinetuneConfig, examples: Sequence[ChoiceExample]) -> FinetuneConfig:
-        return config
-
-    @staticmethod
-    def outputs(config: FinetuneConfig) -> int:
-        return 1
+    @classmethod
+    def head(cls, config: TuningConfig) -> Head:
+        return Head(cls.name, 1, pooled=True, dropout=True, global_tokens="second_text")
 
     def metrics(self) -> tuple[str, ...]:
         return ("accuracy",)
 
-    def units(self, examples: Sequence[ChoiceExample]) -> list[Unit]:
+    def training_sequences(self, examples: Sequence[ChoiceExample]) -> list[SequenceGroup]:
         """An example's choices share a row. Each one's target: whether it is the first, and whether it is right."""
         return [
             [
@@ -55,27 +55,27 @@ class Choice(FinetuneTask[ChoiceExample]):
         positions = jnp.asarray(batch.target_positions[self.name])
         is_used = (positions > 0).at[:, 0].set(True)
         example = jnp.cumsum(targets[..., 0], axis=1) * is_used
-        rivals = example[:, :, None] == example[:, None, :]
-        return jax.nn.logsumexp(jnp.where(rivals, logits[:, None, :, 0], -jnp.inf), axis=-1) - logits[..., 0]
+        same_example = example[:, :, None] == example[:, None, :]
+        return jax.nn.logsumexp(jnp.where(same_example, logits[:, None, :, 0], -jnp.inf), axis=-1) - logits[..., 0]
 
     def queries(self, examples: Sequence[ChoiceExample]) -> list[Query]:
         return [(choices, lambda logits: softmax(np.ravel(logits))) for choices in self._tokens(examples)]
 
-    def decide(self, example: ChoiceExample, beliefs: Sequence[Any]) -> Prediction:
-        odds = np.mean(beliefs, axis=0)
-        best = int(odds.argmax())
+    def predict(self, example: ChoiceExample, outputs: Sequence[Any]) -> Prediction:
+        probabilities = np.mean(outputs, axis=0)
+        best = int(probabilities.argmax())
         return {
             "choice": best,
             "text": example.choices[best],
-            "probability": float(odds[best]),
-            "probabilities": odds.tolist(),
+            "probability": float(probabilities[best]),
+            "probabilities": probabilities.tolist(),
         }
 
-    def score(self, examples: Sequence[ChoiceExample], predictions: Sequence[Prediction]) -> Scores:
+    def score(self, examples: Sequence[ChoiceExample], predictions: Sequence[Prediction]) -> TaskScores:
         right = [example.label == found["choice"] for example, found in zip(examples, predictions, strict=True)]
-        return Scores({"accuracy": float(np.mean(right))})
+        return TaskScores({"accuracy": float(np.mean(right))})
 
-    def _tokens(self, examples: Sequence[ChoiceExample]) -> list[list[Tokens]]:
+    def _tokens(self, examples: Sequence[ChoiceExample]) -> list[list[TokenSequence]]:
         contexts = self.tokenizer.ids_of([example.context for example in examples])
         choices = iter(self.tokenizer.ids_of([choice for example in examples for choice in example.choices]))
         return [

@@ -1,32 +1,52 @@
 """A text or a pair of texts to a class, several labels or a number."""
 
 import dataclasses
+import functools
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
-from jbert.config import FinetuneConfig
+from jbert.config import TuningConfig
+from jbert.config.values import Output
 from jbert.data.labelled import TextExample, read_texts
-from jbert.data.sequences import Tokens, Unit
+from jbert.data.rows.sequences import SequenceGroup, TokenSequence
 from jbert.errors import UserError
-from jbert.metrics import classes
-from jbert.tasks.finetune import FinetuneTask, Prediction, Query, Scores, wrong_input
-from jbert.tasks.labels import is_number, softmax, with_labels
+from jbert.models.heads import Head
+from jbert.scoring import classes
+from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query, TaskScores, wrong_input
+from jbert.tasks.base.labels import Labels, is_number, labels_seen, read_label_names, softmax
 from jbert.types import Batch
 
 log = logging.getLogger(__name__)
 
 _METRICS = {"class": ("accuracy", "f1", "matthews"), "labels": ("f1", "accuracy"), "number": ("pearson", "spearman")}
+_PROBLEM_TYPES = {
+    "class": "single_label_classification",
+    "labels": "multi_label_classification",
+    "number": "regression",
+}
 _MOST_NUMBERED_CLASSES = 20  # more distinct whole numbers than this could as well be a quantity
 
 
+@dataclasses.dataclass(frozen=True)
+class ClassifyConfig(TuningConfig):
+    """The keys of `finetune` that classification reads."""
+
+    labels: tuple[str, ...] = ()
+    output: Output | None = None
+
+
 class Classify(FinetuneTask[TextExample]):
+    """Classification, multi-label classification or regression, as `output` says."""
+
     name = "classify"
+    config_type = ClassifyConfig
+    pipeline = "text-classification"
     read = staticmethod(read_texts)
 
     @staticmethod
@@ -39,15 +59,33 @@ class Classify(FinetuneTask[TextExample]):
         raise wrong_input(given, place, "a text, or a tuple of two")
 
     @staticmethod
-    def settle(config: FinetuneConfig, examples: Sequence[TextExample]) -> FinetuneConfig:
+    def complete_config(config: ClassifyConfig, examples: Sequence[TextExample]) -> ClassifyConfig:
         config = dataclasses.replace(config, output=config.output or _kind_of_output(config, examples))
         if config.output == "number":
             return dataclasses.replace(config, labels=config.labels[:1] or ("number",))
-        return with_labels(config, [label for example in examples for label in _labels_of(example, config)])
+        seen = [label for example in examples for label in _labels_of(example, config)]
+        return dataclasses.replace(config, labels=config.labels or labels_seen(seen))
+
+    @classmethod
+    def head(cls, config: ClassifyConfig) -> Head:
+        return Head(cls.name, len(config.labels), pooled=True, dropout=True, global_tokens="first_token")
 
     @staticmethod
-    def outputs(config: FinetuneConfig) -> int:
-        return len(config.labels)
+    def read_settings(settings: Mapping[str, Any], outputs: int | None) -> dict[str, Any]:
+        labels = read_label_names(settings, outputs)
+        named = [ours for ours, theirs in _PROBLEM_TYPES.items() if theirs == settings.get("problem_type")]
+        by_size = "number" if len(labels) == 1 else "class"
+        return {"labels": labels, "output": named[0] if named else by_size}
+
+    def write_settings(self) -> dict[str, Any]:
+        return self.labels.settings() | {"problem_type": _PROBLEM_TYPES[self.config.output or "class"]}
+
+    @functools.cached_property
+    def labels(self) -> Labels:
+        return Labels(self.config.labels)
+
+    def describe(self) -> str:
+        return f"{super().describe()}; {self.labels.describe()}"
 
     def metrics(self) -> tuple[str, ...]:
         return _METRICS[self.config.output or "class"]
@@ -55,7 +93,7 @@ class Classify(FinetuneTask[TextExample]):
     def check(self, examples: Sequence[TextExample]) -> None:
         self._truth(examples)
 
-    def units(self, examples: Sequence[TextExample]) -> list[Unit]:
+    def training_sequences(self, examples: Sequence[TextExample]) -> list[SequenceGroup]:
         targets = self._truth(examples).astype(np.float32).reshape(len(examples), 1, -1)
         return [[tokens._replace(targets=own)] for tokens, own in zip(self._tokens(examples), targets, strict=True)]
 
@@ -67,28 +105,31 @@ class Classify(FinetuneTask[TextExample]):
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets[..., 0].astype(int))
 
     def queries(self, examples: Sequence[TextExample]) -> list[Query]:
-        def believe(logits: list[np.ndarray]) -> Any:
+        def to_probabilities(logits: list[np.ndarray]) -> Any:
             values = logits[0][0]
             if self.config.output == "number":
                 return {"": values[0]}
             return self.labels.by_name(softmax(values) if self.config.output == "class" else _sigmoid(values))
 
-        return [([tokens], believe) for tokens in self._tokens(examples)]
+        return [([tokens], to_probabilities) for tokens in self._tokens(examples)]
 
-    def decide(self, example: TextExample, beliefs: Sequence[Any]) -> Prediction:
-        if self.config.output == "number" and all("" in belief for belief in beliefs):
-            return {"number": float(np.mean([belief[""] for belief in beliefs]))}
-        odds = dict(zip(self.config.labels, self.labels.mean(beliefs).tolist(), strict=True))
+    def predict(self, example: TextExample, outputs: Sequence[Any]) -> Prediction:
+        if self.config.output == "number" and all("" in output for output in outputs):
+            return {"number": float(np.mean([output[""] for output in outputs]))}
+        probabilities = dict(zip(self.config.labels, self.labels.mean(outputs).tolist(), strict=True))
         if self.config.output == "labels":
-            return {"labels": [name for name in odds if odds[name] > 0.5], "probabilities": odds}
-        label = max(odds, key=odds.__getitem__)
-        return {"label": label, "probability": odds[label], "probabilities": odds}
+            return {
+                "labels": [name for name in probabilities if probabilities[name] > 0.5],
+                "probabilities": probabilities,
+            }
+        label = max(probabilities, key=probabilities.__getitem__)
+        return {"label": label, "probability": probabilities[label], "probabilities": probabilities}
 
-    def score(self, examples: Sequence[TextExample], predictions: Sequence[Prediction]) -> Scores:
+    def score(self, examples: Sequence[TextExample], predictions: Sequence[Prediction]) -> TaskScores:
         truth, names = self._truth(examples), self.config.labels
         if self.config.output == "labels":
             found = np.array([[name in prediction["labels"] for name in names] for prediction in predictions])
-            return Scores(classes.multi_label_scores(truth, found), classes.class_rows(truth, found, names))
+            return TaskScores(classes.multi_label_scores(truth, found), classes.class_rows(truth, found, names))
         answers: list[Any] = [prediction.get("number", prediction.get("label")) for prediction in predictions]
         if len(set(answers)) == 1 < len(set(truth.tolist())):
             log.warning(
@@ -96,14 +137,14 @@ class Classify(FinetuneTask[TextExample]):
                 "optimizer.learning_rate, more finetune.epochs or another seed."
             )
         if self.config.output == "number":
-            return Scores(classes.number_scores(truth, np.array(answers)))
+            return TaskScores(classes.number_scores(truth, np.array(answers)))
         found = np.array([self.labels.index(answer, "") for answer in answers])
-        figures = classes.class_scores(truth, found, names, positive=1 if len(names) == 2 else None)
-        return Scores(
-            figures, classes.class_rows(truth, found, names), (names, classes.confusion(truth, found, len(names)))
+        metrics = classes.class_scores(truth, found, names, positive=1 if len(names) == 2 else None)
+        return TaskScores(
+            metrics, classes.class_rows(truth, found, names), (names, classes.confusion(truth, found, len(names)))
         )
 
-    def _tokens(self, examples: Sequence[TextExample]) -> list[Tokens]:
+    def _tokens(self, examples: Sequence[TextExample]) -> list[TokenSequence]:
         firsts = self.tokenizer.ids_of([example.text for example in examples])
         seconds = iter(self.tokenizer.ids_of([example.pair for example in examples if example.pair is not None]))
         return [
@@ -124,7 +165,7 @@ def _sigmoid(logits: np.ndarray) -> np.ndarray:
     return 0.5 + 0.5 * np.tanh(logits.astype(np.float64) / 2)
 
 
-def _kind_of_output(config: FinetuneConfig, examples: Sequence[TextExample]) -> Any:
+def _kind_of_output(config: ClassifyConfig, examples: Sequence[TextExample]) -> Any:
     labels = {example.label for example in examples}
     if any(isinstance(label, tuple) for label in labels):
         return "labels"
@@ -140,7 +181,7 @@ def _kind_of_output(config: FinetuneConfig, examples: Sequence[TextExample]) -> 
     return "class"
 
 
-def _labels_of(example: TextExample, config: FinetuneConfig) -> Sequence[str]:
+def _labels_of(example: TextExample, config: ClassifyConfig) -> Sequence[str]:
     if isinstance(example.label, str):
         return re.findall(r"[^,;|\s][^,;|]*(?<!\s)", example.label) if config.output == "labels" else [example.label]
     if config.output != "labels" and len(example.label or ()) != 1:

@@ -1,50 +1,66 @@
-"""Distillation: MLM, the teacher's softened guesses, and the direction of its last hidden states."""
+"""Distillation: MLM, the teacher's softened predictions, and the direction of its last hidden states."""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jbert.config import ModelConfig, PretrainConfig
-from jbert.model.layers import gather
-from jbert.tasks.pretrain import Part, PretrainTask, class_stats, everywhere, masked_model_flops, weighted
-from jbert.tokenizer import Tokenizer
+from jbert.config import DistillConfig
+from jbert.nn.layers import gather
+from jbert.tasks.base.losses import class_stats, weighted
+from jbert.tasks.base.task import Setup
+from jbert.tasks.mlm import Mlm, masked_model_flops
 from jbert.types import Batch, DropoutKey, Params, Stats
 
 _FORWARD_SHARE = 1 / 3  # of a training step's work
 
 
-class DistillTask(PretrainTask):
-    def __init__(self, model: ModelConfig, config: PretrainConfig, tokenizer: Tokenizer, teacher: Part) -> None:
-        super().__init__(model, config, tokenizer)
-        self._teacher, self.frozen = teacher[0], {"teacher": teacher[1]}
+class Distill(Mlm):
+    """DistilBERT's objective. Only training needs `setup.teacher`, which is run as the student is."""
+
+    name = "distill"
+    config_type = DistillConfig
+
+    def __init__(self, config: DistillConfig, setup: Setup) -> None:
+        super().__init__(config, setup)
         self._is_everywhere = config.soft_targets == "everywhere"
         self.loss_weights = {**self.loss_weights, "soft": config.soft_weight, "cosine": config.cosine_weight}
+        self.logits_per_token = 2 * (setup.vocab_size if self._is_everywhere else self.logits_per_token)
+        if setup.teacher:
+            network, params = setup.teacher
+            architecture = dataclasses.replace(network.architecture, global_tokens=False)
+            self._teacher = network.clone(architecture=architecture, compute=setup.compute)
+            self.frozen = {"teacher": params}
 
-    def describe(self) -> str:
-        return f"{super().describe()}, and a teacher's guesses at temperature {self.config.temperature:g}"
+    def prepare(self, batch: Batch, key: jax.Array) -> Batch:
+        masked, is_real = super().prepare(batch, key), (batch.tokens.segment_ids > 0).astype(jnp.float32)
+        weights = masked.weights | {"soft": is_real if self._is_everywhere else masked.weights["mlm"]}
+        if self.config.cosine_weight:
+            weights["cosine"] = is_real
+        return masked._replace(weights=weights)
+
+    def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
+        masked, temperature = batch.target_positions["mlm"], self.config.temperature
+        scored = {"mlm": None if self._is_everywhere else masked}
+        student = self.network.run(params, batch.tokens, {**batch.target_positions, **scored}, key, with_hidden=True)
+        teacher = self._teacher.run(params["teacher"], batch.tokens, scored, with_hidden=True)
+
+        ours = student.logits["mlm"]
+        theirs = teacher.logits["mlm"][..., : ours.shape[-1]]  # a teacher's vocabulary may be padded
+        softened = [jax.nn.log_softmax(logits / temperature) for logits in (ours, theirs)]
+        divergence = temperature**2 * optax.losses.kl_divergence_with_log_targets(*softened)
+        stats = class_stats(student.logits | {"mlm": gather(ours, masked) if self._is_everywhere else ours}, batch)
+        stats["soft_loss"] = weighted(divergence, batch.weights["soft"])
+        if self.config.cosine_weight:
+            distances = optax.losses.cosine_distance(student.hidden, teacher.hidden, epsilon=1e-12)
+            stats["cosine_loss"] = weighted(distances, batch.weights["cosine"])
+        return stats
 
     def flops_per_token(self, seq_len: int) -> float:
         share = 1 if self._is_everywhere else self.config.mask_rate
         own, teacher = (masked_model_flops(network, seq_len, share) for network in (self.network, self._teacher))
         return own + _FORWARD_SHARE * teacher
 
-    def prepare(self, batch: Batch, key: jax.Array) -> Batch:
-        masked, real = super().prepare(batch, key), (batch.segment_ids > 0).astype(jnp.float32)
-        weights = masked.weights | {"soft": real if self._is_everywhere else masked.weights["mlm"]}
-        return masked._replace(weights=weights | ({"cosine": real} if self.config.cosine_weight else {}))
-
-    def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
-        masked, temperature = batch.target_positions["mlm"], self.config.temperature
-        scored = {"mlm": everywhere(batch) if self._is_everywhere else masked}
-        hidden, logits = self.network.run(params, batch._replace(target_positions=batch.target_positions | scored), key)
-        their_hidden, theirs = self._teacher.run(params["teacher"], batch._replace(target_positions=scored))
-
-        ours = logits["mlm"]  # a teacher's vocabulary may be padded
-        softened = [jax.nn.log_softmax(own[..., : ours.shape[-1]] / temperature) for own in (ours, theirs["mlm"])]
-        divergence = temperature**2 * optax.losses.kl_divergence_with_log_targets(*softened)
-        stats = class_stats(logits | {"mlm": gather(ours, masked) if self._is_everywhere else ours}, batch)
-        stats["soft_loss"] = weighted(divergence, batch.weights["soft"])
-        if self.config.cosine_weight:
-            distances = optax.losses.cosine_distance(hidden, their_hidden, epsilon=1e-12)
-            stats["cosine_loss"] = weighted(distances, batch.weights["cosine"])
-        return stats
+    def describe(self) -> str:
+        return f"{super().describe()}, and a teacher's predictions at temperature {self.config.temperature:g}"

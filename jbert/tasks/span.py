@@ -10,29 +10,43 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbert.config import FinetuneConfig
+from jbert.config import TuningConfig
 from jbert.data.labelled import SpanExample, read_spans
-from jbert.data.sequences import Tokens, Unit, Window, join, windows
+from jbert.data.rows.sequences import SequenceGroup, TokenSequence, Window, join, windows
 from jbert.errors import UserError
-from jbert.metrics.answers import answer_scores
-from jbert.tasks.finetune import FinetuneTask, Prediction, Query, Scores, wrong_input
-from jbert.tasks.labels import softmax
+from jbert.models.heads import Head
+from jbert.scoring.squad import answer_scores
+from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query, TaskScores, wrong_input
+from jbert.tasks.base.labels import softmax
 from jbert.types import Batch, DropoutKey
 
-_LONGEST_QUESTION, _LONGEST_ANSWER = 64, 30  # pieces
+_LONGEST_QUESTION, _LONGEST_ANSWER = 64, 30  # tokens
 _OVERLAP = 128  # of windows, where no step is set
 _CANDIDATES = 20
 _NO_ANSWER = (0, 0)
 
 
 class _Passage(NamedTuple):
-    offsets: np.ndarray  # [pieces, 2]: each piece's characters in the context
+    offsets: np.ndarray  # [tokens, 2]: each token's characters in the context
     windows: list[Window]
-    sequences: list[Tokens]
+    sequences: list[TokenSequence]
+
+
+@dataclasses.dataclass(frozen=True)
+class SpanConfig(TuningConfig):
+    """The keys of `finetune` that question answering reads."""
+
+    window_step: int | None = None
+    no_answer: bool | None = None
 
 
 class Span(FinetuneTask[SpanExample]):
+    """Extractive question answering, as in SQuAD. A long context is read in windows."""
+
     name = "span"
+    config_type = SpanConfig
+    pipeline = "question-answering"
+    published_seq_len = 384
     read = staticmethod(read_spans)
 
     @staticmethod
@@ -43,15 +57,15 @@ class Span(FinetuneTask[SpanExample]):
         raise wrong_input(given, place, "a dict with a `question` and a `context`")
 
     @staticmethod
-    def settle(config: FinetuneConfig, examples: Sequence[SpanExample]) -> FinetuneConfig:
+    def complete_config(config: SpanConfig, examples: Sequence[SpanExample]) -> SpanConfig:
         unanswerable = next((example for example in examples if not example.answers), None)
         if unanswerable and config.no_answer is False:
             raise UserError(f"{unanswerable.place}: the question has no answer. Pass --config.finetune.no_answer=true.")
         return dataclasses.replace(config, no_answer=bool(config.no_answer or unanswerable))
 
-    @staticmethod
-    def outputs(config: FinetuneConfig) -> int:
-        return 2
+    @classmethod
+    def head(cls, config: SpanConfig) -> Head:
+        return Head(cls.name, 2, global_tokens="first_text")
 
     def metrics(self) -> tuple[str, ...]:
         return ("f1", "exact_match")
@@ -60,9 +74,9 @@ class Span(FinetuneTask[SpanExample]):
         what = "question(s) have no answer, which the model cannot say without finetune.no_answer or --task=squad2"
         self.note(what, 0 if self.config.no_answer else sum(not example.answers for example in examples))
 
-    def units(self, examples: Sequence[SpanExample]) -> list[Unit]:
+    def training_sequences(self, examples: Sequence[SpanExample]) -> list[SequenceGroup]:
         """Every window. One that does not hold the whole answer points at its [CLS]."""
-        units: list[Unit] = []
+        groups: list[SequenceGroup] = []
         for example, passage in zip(examples, self._passages(examples), strict=True):
             first, last = 0, -1
             if example.answers:
@@ -71,20 +85,22 @@ class Span(FinetuneTask[SpanExample]):
                 last = int(np.searchsorted(passage.offsets[:, 0], start + len(text))) - 1
             for window, tokens in zip(passage.windows, passage.sequences, strict=True):
                 inside = window.start <= first <= last < window.stop
-                targets = (np.array([[first, last]]) + tokens.second - window.start) * inside
-                units.append([tokens._replace(targets=targets.astype(np.float32))])
-        return units
+                targets = np.array([[first, last]]) + tokens.second - window.start if inside else np.zeros((1, 2))
+                groups.append([tokens._replace(targets=targets.astype(np.float32))])
+        return groups
 
     def forward(self, params: Any, batch: Batch, key: DropoutKey | None = None) -> jax.Array:
         """In training, a target stands for a whole window, so the logits are wanted at every position."""
         if not batch.targets[self.name].shape[-1]:
             return super().forward(params, batch, key)
-        everywhere = jnp.broadcast_to(jnp.arange(batch.ids.shape[1]), batch.ids.shape)
-        return super().forward(params, batch._replace(target_positions={self.name: everywhere}), key)
+        return self.network.run(params, batch.tokens, {self.name: None}, key).logits[self.name]
 
     def losses(self, logits: jax.Array, targets: jax.Array, batch: Batch) -> jax.Array:
         opening = batch.target_positions[self.name]
-        own = jnp.take_along_axis(batch.segment_ids, opening, axis=1)[:, :, None] == batch.segment_ids[:, None, :]
+        own = (
+            jnp.take_along_axis(batch.tokens.segment_ids, opening, axis=1)[:, :, None]
+            == batch.tokens.segment_ids[:, None, :]
+        )
         totals = jax.nn.logsumexp(jnp.where(own[..., None], logits[:, None], -jnp.inf), axis=2)
         return (totals - jnp.take_along_axis(logits, opening[..., None] + targets.astype(int), axis=1)).mean(axis=-1)
 
@@ -92,27 +108,27 @@ class Span(FinetuneTask[SpanExample]):
         return [
             (
                 [tokens._replace(at=np.arange(len(tokens.ids))) for tokens in passage.sequences],
-                functools.partial(self._believe, passage),
+                functools.partial(self._probabilities, passage),
             )
             for passage in self._passages(examples)
         ]
 
-    def decide(self, example: SpanExample, beliefs: Sequence[Any]) -> Prediction:
-        odds: Counter[tuple[int, int]] = Counter()
-        for belief in beliefs:
-            odds.update(belief)
-        (start, end), total = odds.most_common(1)[0]
-        return {"answer": example.context[start:end], "start": start, "end": end, "probability": total / len(beliefs)}
+    def predict(self, example: SpanExample, outputs: Sequence[Any]) -> Prediction:
+        probabilities: Counter[tuple[int, int]] = Counter()
+        for output in outputs:
+            probabilities.update(output)
+        (start, end), total = probabilities.most_common(1)[0]
+        return {"answer": example.context[start:end], "start": start, "end": end, "probability": total / len(outputs)}
 
-    def score(self, examples: Sequence[SpanExample], predictions: Sequence[Prediction]) -> Scores:
+    def score(self, examples: Sequence[SpanExample], predictions: Sequence[Prediction]) -> TaskScores:
         truth = [[answer.text for answer in example.answers or ()] for example in examples]
-        return Scores(answer_scores(truth, [prediction["answer"] for prediction in predictions]))
+        return TaskScores(answer_scores(truth, [prediction["answer"] for prediction in predictions]))
 
-    def _believe(self, passage: _Passage, logits: list[np.ndarray]) -> dict[tuple[int, int], float]:
+    def _probabilities(self, passage: _Passage, logits: list[np.ndarray]) -> dict[tuple[int, int], float]:
         """The best spans of characters, with their probabilities among themselves."""
         scores: dict[tuple[int, int], float] = {}
         for window, tokens, values in zip(passage.windows, passage.sequences, logits, strict=True):
-            # An answer neither starts nor ends with a piece that is only white space.
+            # An answer neither starts nor ends with a token that is only white space.
             is_blank = np.diff(passage.offsets[window.start : window.stop]) == 0
             starts, ends = np.where(is_blank, -np.inf, values[tokens.second : -1]).T
             lasts = np.arange(len(starts))[:, None] + np.arange(_LONGEST_ANSWER)
@@ -127,7 +143,7 @@ class Span(FinetuneTask[SpanExample]):
 
     def _passages(self, examples: Sequence[SpanExample]) -> list[_Passage]:
         texts = list(dict.fromkeys(example.context for example in examples))
-        contexts = dict(zip(texts, self.tokenizer.pieces_of(texts), strict=True))
+        contexts = dict(zip(texts, self.tokenizer.ids_and_offsets(texts), strict=True))
         passages, longest = [], min(_LONGEST_QUESTION, self.seq_len // 2)
         for example, question in zip(
             examples, self.tokenizer.ids_of([each.question for each in examples]), strict=True

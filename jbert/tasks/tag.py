@@ -1,26 +1,41 @@
-"""A tag for each word, predicted at the word's first piece."""
+"""A tag for each word, predicted at the word's first token."""
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
-from jbert.config import FinetuneConfig
+from jbert.config import TuningConfig
 from jbert.data.labelled import TagExample, read_tags
 from jbert.data.labelled.tags import split_words
-from jbert.data.sequences import Tokens, Unit, join, windows
-from jbert.metrics import classes, tags
-from jbert.tasks.finetune import FinetuneTask, Prediction, Query, Scores, wrong_input
-from jbert.tasks.labels import softmax, with_labels
+from jbert.data.rows.sequences import SequenceGroup, TokenSequence, join, windows
+from jbert.models.heads import Head
+from jbert.scoring import classes, tags
+from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query, TaskScores, wrong_input
+from jbert.tasks.base.labels import Labels, labels_seen, read_label_names, softmax
 from jbert.types import Batch
 
 
+@dataclasses.dataclass(frozen=True)
+class TagConfig(TuningConfig):
+    """The keys of `finetune` that tagging reads."""
+
+    labels: tuple[str, ...] = ()
+    window_step: int | None = None
+    context: bool = False
+
+
 class Tag(FinetuneTask[TagExample]):
+    """Token classification, such as named entities or parts of speech."""
+
     name = "tag"
+    config_type = TagConfig
+    pipeline = "token-classification"
     read = staticmethod(read_tags)
 
     @staticmethod
@@ -33,15 +48,29 @@ class Tag(FinetuneTask[TagExample]):
         raise wrong_input(given, place, "a text, or a tuple of words")
 
     @staticmethod
-    def settle(config: FinetuneConfig, examples: Sequence[TagExample]) -> FinetuneConfig:
+    def complete_config(config: TagConfig, examples: Sequence[TagExample]) -> TagConfig:
         seen = {tag for example in examples for tag in example.tags or ()}
         if tags.uses_entities(seen):
             seen = {"O"} | {role + tag[1:] for tag in seen - {"O"} for role in "BI"}
-        return with_labels(config, sorted(seen), fold=False)
+        return dataclasses.replace(config, labels=config.labels or labels_seen(sorted(seen), fold=False))
+
+    @classmethod
+    def head(cls, config: TagConfig) -> Head:
+        return Head(cls.name, len(config.labels), dropout=True)
 
     @staticmethod
-    def outputs(config: FinetuneConfig) -> int:
-        return len(config.labels)
+    def read_settings(settings: Mapping[str, Any], outputs: int | None) -> dict[str, Any]:
+        return {"labels": read_label_names(settings, outputs)}
+
+    def write_settings(self) -> dict[str, Any]:
+        return self.labels.settings()
+
+    @functools.cached_property
+    def labels(self) -> Labels:
+        return Labels(self.config.labels)
+
+    def describe(self) -> str:
+        return f"{super().describe()}; {self.labels.describe()}"
 
     def metrics(self) -> tuple[str, ...]:
         return ("f1", "precision", "recall", "accuracy") if tags.uses_entities(self.config.labels) else ("accuracy",)
@@ -50,13 +79,13 @@ class Tag(FinetuneTask[TagExample]):
         for example in examples:
             self._truth(example)
 
-    def units(self, examples: Sequence[TagExample]) -> list[Unit]:
-        units: list[Unit] = []
+    def training_sequences(self, examples: Sequence[TagExample]) -> list[SequenceGroup]:
+        groups: list[SequenceGroup] = []
         for passage, sequences in self._passages(examples):
             truth = np.array([index for example in passage for index in self._truth(example)], np.float32)
             targets = np.split(truth[:, None], np.cumsum([len(tokens.at) for tokens in sequences]))
-            units += [[tokens._replace(targets=own)] for tokens, own in zip(sequences, targets, strict=False)]
-        return units
+            groups += [[tokens._replace(targets=own)] for tokens, own in zip(sequences, targets, strict=False)]
+        return groups
 
     def losses(self, logits: jax.Array, targets: jax.Array, batch: Batch) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets[..., 0].astype(int))
@@ -67,18 +96,18 @@ class Tag(FinetuneTask[TagExample]):
         for passage, sequences in self._passages(examples):
             bounds = np.cumsum([0, *(len(example.words) for example in passage)])
             queries += [
-                (sequences, functools.partial(self._believe, slice(*own))) for own in itertools.pairwise(bounds)
+                (sequences, functools.partial(self._probabilities, slice(*own))) for own in itertools.pairwise(bounds)
             ]
         return queries
 
-    def _believe(self, own_words: slice, logits: list[np.ndarray]) -> Any:
+    def _probabilities(self, own_words: slice, logits: list[np.ndarray]) -> Any:
         nothing = np.zeros((0, len(self.config.labels)))
         return self.labels.by_name(softmax(np.concatenate([nothing, *logits])[own_words]))
 
-    def decide(self, example: TagExample, beliefs: Sequence[Any]) -> Prediction:
-        odds = self.labels.mean(beliefs)
-        found = [self.config.labels[index] for index in odds.argmax(axis=-1)]
-        prediction = {"words": list(example.words), "tags": found, "probabilities": odds.max(axis=-1).tolist()}
+    def predict(self, example: TagExample, outputs: Sequence[Any]) -> Prediction:
+        probabilities = self.labels.mean(outputs)
+        found = [self.config.labels[index] for index in probabilities.argmax(axis=-1)]
+        prediction = {"words": list(example.words), "tags": found, "probabilities": probabilities.max(axis=-1).tolist()}
         if not tags.uses_entities(self.config.labels):
             return prediction
         entities = [
@@ -87,13 +116,13 @@ class Tag(FinetuneTask[TagExample]):
         ]
         return prediction | {"entities": entities}
 
-    def score(self, examples: Sequence[TagExample], predictions: Sequence[Prediction]) -> Scores:
+    def score(self, examples: Sequence[TagExample], predictions: Sequence[Prediction]) -> TaskScores:
         names, indices = self.config.labels, [self._truth(example) for example in examples]
         truth, found = [[names[index] for index in row] for row in indices], [each["tags"] for each in predictions]
-        guesses = [self.labels.index(tag, "") for tag in itertools.chain(*found)]
-        confusion = classes.confusion(list(itertools.chain(*indices)), guesses, len(names))
-        figures = dict.fromkeys(self.metrics(), 0.0) | tags.tag_scores(truth, found)
-        return Scores(figures, tags.tag_rows(truth, found), (names, confusion))
+        predicted = [self.labels.index(tag, "") for tag in itertools.chain(*found)]
+        confusion = classes.confusion(list(itertools.chain(*indices)), predicted, len(names))
+        metrics = dict.fromkeys(self.metrics(), 0.0) | tags.tag_scores(truth, found)
+        return TaskScores(metrics, tags.tag_rows(truth, found), (names, confusion))
 
     def _truth(self, example: TagExample) -> list[int]:
         given = example.tags or ()
@@ -105,10 +134,10 @@ class Tag(FinetuneTask[TagExample]):
     def _is_iob2(self) -> bool:
         return tags.uses_entities(self.config.labels) and {label[0] for label in self.config.labels} <= set("IOB")
 
-    def _passages(self, examples: Sequence[TagExample]) -> Iterator[tuple[list[TagExample], list[Tokens]]]:
+    def _passages(self, examples: Sequence[TagExample]) -> Iterator[tuple[list[TagExample], list[TokenSequence]]]:
         """Sentences that are read together, and the sequences in which each of their words is answered for once."""
         words = list(dict.fromkeys(word for example in examples for word in example.words))
-        # A word of invisible characters has no pieces, and still needs a tag.
+        # A word of invisible characters has no tokens, and still needs a tag.
         spellings = self.tokenizer.ids_of_words(words)
         pieces = {word: ids or [self.tokenizer.unk_id] for word, ids in zip(words, spellings, strict=True)}
         room = self.seq_len - 2
@@ -125,7 +154,7 @@ class Tag(FinetuneTask[TagExample]):
         if passage:
             yield passage, self._sequences([pieces[word] for each in passage for word in each.words])
 
-    def _sequences(self, words: list[list[int]]) -> list[Tokens]:
+    def _sequences(self, words: list[list[int]]) -> list[TokenSequence]:
         ids, room = list(itertools.chain(*words)), self.seq_len - 2
         firsts = np.cumsum([0, *map(len, words)])[:-1]
         sequences = [

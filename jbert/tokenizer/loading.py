@@ -6,12 +6,12 @@ from typing import Any
 
 import tokenizers
 
-from jbert import hub
 from jbert.errors import UserError, first_line
-from jbert.files import read_json, to_path
+from jbert.storage import hub
+from jbert.storage.files import read_json, to_path
 from jbert.tokenizer.markers import ROBERTA_TOKENS, SPECIAL_TOKENS
 from jbert.tokenizer.published import ALBERT, BERT, ROBERTA, XLM_ROBERTA, apply_rules, tokenizer_class
-from jbert.tokenizer.tokenizer import Tokenizer
+from jbert.tokenizer.tokenizer import SpecialTokens, Tokenizer
 from jbert.tokenizer.vocabulary_files import from_merges, from_sentencepiece, from_vocab_txt, read_text
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def _read(file: Path, find: hub.Finder, name: str) -> Tokenizer:
         settings |= optional("special_tokens_map.json")
     model_type = None if settings.get("tokenizer_class") else optional("config.json").get("model_type")
     kind = tokenizer_class(settings, model_type) or _CLASS_OF_FILE.get(file.name)
-    named = {role: token for role in SPECIAL_TOKENS if (token := settings.get(f"{role}_token"))}
+    named = {role: token for role in SpecialTokens._fields if (token := settings.get(f"{role}_token"))}
     special = {role: token["content"] if isinstance(token, dict) else token for role, token in named.items()}
 
     backend = _backend(file, find, kind, settings, special.get("unk", SPECIAL_TOKENS["unk"]))
@@ -68,7 +68,11 @@ def _read(file: Path, find: hub.Finder, name: str) -> Tokenizer:
             log.warning(f"{name} asks for a {kind}, and is read with BERT's own rules, so its ids may differ.")
         added = optional("added_tokens.json")
         backend.add_tokens(sorted(added, key=added.__getitem__))
-        described = [token | {"special": True} for token in named.values() if isinstance(token, dict)]
+        described = [
+            token | {"special": True}
+            for role, token in named.items()
+            if isinstance(token, dict) and role in SPECIAL_TOKENS
+        ]
     apply_rules(backend, kind, settings)
     if is_wordpiece:
         return Tokenizer(backend, name, special)

@@ -7,14 +7,14 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import regex
 import tokenizers
 
 from jbert.errors import UserError
-from jbert.files import write_bytes, write_json
+from jbert.storage.files import write_bytes, write_json
 from jbert.tokenizer import byte_level
 from jbert.tokenizer.markers import CONTINUATION, ROBERTA_TOKENS, SPECIAL_TOKENS, WORD_START
 from jbert.tokenizer.published import class_settings
@@ -28,6 +28,19 @@ _WORD_BY_WORD_SPLITTERS = [
     {"WhitespaceSplit", "Metaspace", "Split"},
 ]
 _RULES = ("normalizer", "pre_tokenizer", "model")
+_FIX = "Pass the tokenizer of BERT or of one of its successors, or learn one with `jbert vocab`."
+
+
+class SpecialTokens(NamedTuple):
+    """The id in each role, where the vocabulary has one. A task asks for those that it needs."""
+
+    pad: int | None = None
+    unk: int | None = None
+    cls: int | None = None
+    sep: int | None = None
+    mask: int | None = None
+    bos: int | None = None
+    eos: int | None = None
 
 
 class Tokenizer:
@@ -43,18 +56,20 @@ class Tokenizer:
         """A role that is not given goes to BERT's or RoBERTa's token, and a pair is laid out as the backend does it."""
         self.name, self._backend = name, backend
         vocabulary = backend.get_vocab()
-        self.special_tokens = {
-            role: ROBERTA_TOKENS[role] if token not in vocabulary and ROBERTA_TOKENS[role] in vocabulary else token
-            for role, token in SPECIAL_TOKENS.items()
-        } | dict(special_tokens or {})
-        fix = "Pass the tokenizer of BERT or of one of its successors, or learn one with `jbert vocab`."
         if not (self.is_wordpiece or self.is_byte_level or isinstance(backend.model, tokenizers.models.Unigram)):
-            raise UserError(f"{name} is not a WordPiece, unigram SentencePiece or byte-level BPE vocabulary. {fix}")
-        if missing := [token for token in self.special_tokens.values() if token not in vocabulary]:
-            raise UserError(f"{name} is not a vocabulary with {', '.join(missing)}. {fix}")
-        self.pad_id, self.unk_id, self.cls_id, self.sep_id, self.mask_id = (
-            vocabulary[token] for token in self.special_tokens.values()
-        )
+            raise UserError(f"{name} is not a WordPiece, unigram SentencePiece or byte-level BPE vocabulary. {_FIX}")
+        named = dict(special_tokens or {})
+        ends = {role: vocabulary.get(named.pop(role)) if role in named else None for role in ("bos", "eos")}
+        if missing := [token for token in named.values() if token not in vocabulary]:
+            raise UserError(f"{name} is not a vocabulary with {', '.join(missing)}. {_FIX}")
+        self.special_tokens: dict[str, str] = {}
+        for role in SPECIAL_TOKENS:
+            spellings = named.get(role), SPECIAL_TOKENS[role], ROBERTA_TOKENS[role]
+            if token := next((token for token in spellings if token in vocabulary), None):
+                self.special_tokens[role] = token
+        self.special = SpecialTokens(**ends, **{role: vocabulary[token] for role, token in self.special_tokens.items()})
+        if self.special.unk is None and not self.is_byte_level:  # so some text could not be encoded at all
+            self.require(list(SPECIAL_TOKENS))
         self.pair_separators = pair_separators or (2 if backend.num_special_tokens_to_add(True) == 4 else 1)
         self.size: int = max(vocabulary.values()) + 1
         self.pieces = [""] * self.size
@@ -66,8 +81,36 @@ class Tokenizer:
         # Adding a token again would reset its flags, by which a mask token takes in the space before it.
         marked = self._special_pieces()
         backend.add_special_tokens([token for token in self.special_tokens.values() if token not in marked])
-        backend.post_processor = self._post_processor()
+        if self.special.cls is not None and self.special.sep is not None:
+            backend.post_processor = self._post_processor()
         self._description = json.loads(backend.to_str())
+
+    def require(self, roles: Sequence[str]) -> list[int]:
+        """The ids of the special tokens in these roles, or a refusal."""
+        ids = [getattr(self.special, role) for role in roles]
+        if missing := [SPECIAL_TOKENS.get(role, role) for role, own in zip(roles, ids, strict=True) if own is None]:
+            raise UserError(f"{self.name} is not a vocabulary with {', '.join(missing)}. {_FIX}")
+        return ids
+
+    @property
+    def pad_id(self) -> int:
+        return self.require(["pad"])[0]
+
+    @property
+    def unk_id(self) -> int:
+        return self.require(["unk"])[0]
+
+    @property
+    def cls_id(self) -> int:
+        return self.require(["cls"])[0]
+
+    @property
+    def sep_id(self) -> int:
+        return self.require(["sep"])[0]
+
+    @property
+    def mask_id(self) -> int:
+        return self.require(["mask"])[0]
 
     def _post_processor(self) -> tokenizers.processors.PostProcessor:
         cls, sep = self.special_tokens["cls"], self.special_tokens["sep"]
@@ -97,7 +140,7 @@ class Tokenizer:
         """As `ids_of`, for words as they stand in running text, after a space."""
         return self.ids_of([f" {word}" if word and self.is_byte_level else word for word in words])
 
-    def pieces_of(self, texts: Sequence[str]) -> list[tuple[list[int], np.ndarray]]:
+    def ids_and_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], np.ndarray]]:
         """As `ids_of`, with each piece's first character and the one after its last. White space is left out."""
         found = []
         for text, encoding in zip(texts, self._backend.encode_batch(texts, add_special_tokens=False), strict=True):
@@ -211,7 +254,18 @@ class Tokenizer:
         else:
             backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
             backend.add_tokens([tokenizers.AddedToken(word, single_word=True, normalized=True) for word in words])
-        return Tokenizer(backend, name, self.special_tokens, self.pair_separators)
+        return Tokenizer(backend, name, self._tokens_by_role, self.pair_separators)
+
+    @property
+    def _tokens_by_role(self) -> dict[str, str]:
+        """With bos and eos, unless they are only other names for cls and sep."""
+        special = self.special
+        ends = {"bos": special.bos, "eos": special.eos}.items()
+        return self.special_tokens | {
+            role: self.pieces[index]
+            for role, index in ends
+            if index is not None and index not in (special.cls, special.sep)
+        }
 
     def extends(self, other: "Tokenizer") -> bool:
         """Whether this is the other, perhaps with words added."""
@@ -240,7 +294,7 @@ class Tokenizer:
     def save(self, folder: Path, max_length: int | None = None, with_types: bool = True) -> None:
         """Write the files that Transformers' `AutoTokenizer` reads."""
         folder.mkdir(parents=True, exist_ok=True)
-        settings: dict[str, Any] = {f"{role}_token": token for role, token in self.special_tokens.items()}
+        settings: dict[str, Any] = {f"{role}_token": token for role, token in self._tokens_by_role.items()}
         settings |= class_settings(self._description, self.special_tokens, self.pair_separators, with_types)
         if not with_types:
             settings["model_input_names"] = ["input_ids", "attention_mask"]

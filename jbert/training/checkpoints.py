@@ -14,11 +14,13 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax.sharding import Mesh
 
-from jbert import buckets, sharding
-from jbert.buckets import is_remote
+from jbert import sharding
+from jbert.distributed import hosts
 from jbert.errors import UserError, first_line
-from jbert.files import PARTIAL_SUFFIX, files_in, remove_folder, write_json
-from jbert.training import checksums, hosts
+from jbert.storage import buckets
+from jbert.storage.buckets import is_remote
+from jbert.storage.files import PARTIAL_SUFFIX, files_in, remove_folder, write_json
+from jbert.training import checksums
 from jbert.types import Params, TrainState
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,8 @@ _SCORE = "score.json"
 
 
 class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
+    """Saves, verifies and restores the checkpoints in one folder."""
+
     def __init__(self, folder: Path, keep: int | None = None) -> None:
         """Without `keep`, the folder is only read, which is safe while a run writes to it."""
         self._folder, self._keep = folder if is_remote(folder) else folder.resolve(), keep

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import google_crc32c
 
-from jbert import buckets
-from jbert.files import files_in, write_json
+from jbert.storage import buckets
+from jbert.storage.files import files_in, write_json
 
 CHECKSUMS = "checksums.json"
 

@@ -8,17 +8,17 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jbert import hardware
 from jbert.config import TrainConfig
+from jbert.distributed import hardware
+from jbert.distributed.feed import place, prefetched
 from jbert.errors import DivergedError
 from jbert.training.checkpoints import Checkpoints
-from jbert.training.feed import place, prefetched
-from jbert.training.meter import Window
+from jbert.training.meter import Interval
 from jbert.training.phases import Phase
 from jbert.training.records import Line
 from jbert.training.signals import stop_requests
-from jbert.training.step import Trainer
-from jbert.types import Batch, Params, Stats, TrainState
+from jbert.training.step import StepOutput, Trainer
+from jbert.types import Batch, Params, TrainState
 
 
 class Stage(NamedTuple):
@@ -47,11 +47,13 @@ class Step(NamedTuple):
 
 
 class Loop:
+    """Takes the steps, and evaluates, logs and saves when they are due."""
+
     def __init__(self, trainer: Trainer, config: TrainConfig, checkpoints: Checkpoints, metric: str | None) -> None:
         """With a metric, every evaluated step is saved with its score, so that the best can be kept."""
         self._metric = metric and f"eval/{metric}"
         self._trainer, self._config, self._checkpoints = trainer, config, checkpoints
-        self._unread: list[Stats] = []
+        self._unread: list[StepOutput] = []
         self._skipped_in_a_row = self._votes_to_stop = 0
 
     def run(
@@ -60,13 +62,13 @@ class Loop:
         """Train to the end, or to a signal. A report's state is valid until the next report is asked for."""
         config, step = self._config, int(state.step)
         self._skipped_in_a_row = int(state.skipped_in_a_row)
-        ballots = [self._trainer.ballots(vote) for vote in (0, 1)]
+        stop_votes = {vote: self._trainer.stop_votes(vote) for vote in (False, True)}
         with stop_requests() as stop_requested:
             if step == 0 and not self._metric:
-                figures = stages[0].evaluate(steps[stages[0].phase].trainer, state.params)
-                yield Report(0, state, 0.0, {"step": 0, **figures}, saves=False)
+                metrics = stages[0].evaluate(steps[stages[0].phase].trainer, state.params)
+                yield Report(0, state, 0.0, {"step": 0, **metrics}, saves=False)
             for stage in stages:
-                window, (trainer, compiled) = self._new_window(stage.phase), steps[stage.phase]
+                interval, (trainer, compiled) = self._new_interval(stage.phase), steps[stage.phase]
                 with contextlib.closing(self._batches(stage, step)) as batches:
                     while step < stage.phase.stop:
                         step += 1
@@ -77,15 +79,15 @@ class Loop:
                         saves = (
                             ends_phase or stops or (evaluates and bool(self._metric)) or step % config.save_every == 0
                         )
-                        state = self._take_step(compiled, state, batches, ballots[vote], window, logs or saves)
+                        state = self._take_step(compiled, state, batches, stop_votes[vote], interval, logs or saves)
                         self._check_divergence(step)
                         self._checkpoints.check()
 
-                        speed, line = window.tokens_per_second, None
+                        speed, line = interval.tokens_per_second, None
                         if logs:
-                            line = {"step": step, **window.line(), "skipped_updates": int(state.skipped)}
+                            line = {"step": step, **interval.line(), "skipped_updates": int(state.skipped)}
                             line |= stage.evaluate(trainer, state.params) if evaluates else {}
-                            window = self._new_window(stage.phase)
+                            interval = self._new_interval(stage.phase)
                         # A checkpoint from inside a streak of bad steps must not push out the good ones.
                         saves &= not self._skipped_in_a_row or stops or step == stages[-1].phase.stop
                         yield Report(step, state, speed, line, saves)
@@ -96,12 +98,12 @@ class Loop:
                             return
             self._checkpoints.wait()  # here, where a signal cannot cut the last save short
 
-    def _new_window(self, phase: Phase) -> Window:
+    def _new_interval(self, phase: Phase) -> Interval:
         mesh = self._trainer.mesh
         chip = hardware.chip_of(mesh.devices.flat[0].device_kind)
         teraflops = self._config.peak_teraflops or (chip and chip.teraflops)
         peak = 1e12 * teraflops * mesh.size if teraflops else None
-        return Window(self._trainer.task.flops_per_token(phase.seq_len), peak)
+        return Interval(self._trainer.task.flops_per_token(phase.seq_len), peak)
 
     def _batches(self, stage: Stage, first_step: int) -> Generator[Batch, None, None]:
         steps = range(first_step, stage.phase.stop)
@@ -112,22 +114,22 @@ class Loop:
         step: jax.stages.Compiled,
         state: TrainState,
         batches: Iterator[Batch],
-        ballots: jax.Array,
-        window: Window,
+        stop_votes: jax.Array,
+        interval: Interval,
         wait: bool,
     ) -> TrainState:
         started = time.perf_counter()
         batch = next(batches)
-        window.seconds_waiting += time.perf_counter() - started
-        state, stats = step(state, batch, ballots, self._trainer.frozen)
-        self._unread.append(stats)
-        # Reading the previous step's figures, and not this one's, keeps the device busy.
+        interval.seconds_waiting += time.perf_counter() - started
+        state, output = step(state, batch, stop_votes, self._trainer.frozen)
+        self._unread.append(output)
+        # Reading the previous step's output, and not this one's, keeps the device busy.
         while len(self._unread) > (0 if wait else 1):
-            stats = jax.device_get(self._unread.pop(0))
-            self._skipped_in_a_row = 0 if stats["loss"].weight else self._skipped_in_a_row + 1
-            self._votes_to_stop += int(stats.pop("votes").total)
-            window.add(stats)
-        window.seconds += time.perf_counter() - started
+            output = jax.device_get(self._unread.pop(0))
+            self._skipped_in_a_row = 0 if output.stats["loss"].weight else self._skipped_in_a_row + 1
+            self._votes_to_stop += int(output.stop_votes)
+            interval.add(output)
+        interval.seconds += time.perf_counter() - started
         return state
 
     def _check_divergence(self, step: int) -> None:

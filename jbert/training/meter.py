@@ -2,14 +2,17 @@
 
 import dataclasses
 
-from jbert.hardware import GIB
-from jbert.training.memory import peak_bytes
+from jbert.distributed.hardware import GIB
+from jbert.distributed.memory import peak_bytes
 from jbert.training.records import Line
+from jbert.training.step import StepOutput
 from jbert.types import Stats, add_stats, means
 
 
 @dataclasses.dataclass
-class Window:
+class Interval:
+    """The steps since the last logged line."""
+
     flops_per_token: float
     peak_flops: float | None  # of all devices together
     stats: Stats = dataclasses.field(default_factory=dict)
@@ -18,10 +21,10 @@ class Window:
     seconds_waiting: float = 0.0
     learning_rate: float = 0.0
 
-    def add(self, stats: Stats) -> None:
-        self.learning_rate = float(stats.pop("learning_rate").total)
-        self.tokens += int(stats.pop("tokens").total)
-        self.stats = add_stats(self.stats, stats)
+    def add(self, output: StepOutput) -> None:
+        self.learning_rate = float(output.learning_rate)
+        self.tokens += int(output.tokens)
+        self.stats = add_stats(self.stats, output.stats)
 
     @property
     def tokens_per_second(self) -> float:

@@ -9,6 +9,8 @@ from jbert.errors import UserError
 
 
 class Phase(NamedTuple):
+    """A stretch of steps with one batch shape."""
+
     start: int  # steps done before it
     stop: int
     seq_len: int

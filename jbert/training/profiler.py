@@ -14,6 +14,8 @@ _STEPS = 5
 
 
 class Profiler:
+    """Starts and stops the trace at the right steps."""
+
     def __init__(self, folder: Path, first_step: int | None) -> None:
         self._folder, self._first_step, self._tracing = folder, first_step, False
 

@@ -1,4 +1,4 @@
-"""A run's figures on disk: metrics.jsonl, TensorBoard events and the loss plot."""
+"""A run's metrics on disk: metrics.jsonl, TensorBoard events and the loss plot."""
 
 import contextlib
 import io
@@ -8,21 +8,29 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from jbert import buckets
-from jbert.files import files_in, write_bytes
-from jbert.training import events
+from jbert.storage import buckets
+from jbert.storage.files import files_in, write_bytes
+from jbert.training import tensorboard
 
 Line = dict[str, Any]
 
 _SECONDS_BETWEEN_UPLOADS = 60
 
-_CURVES: dict[str, dict[str, Any]] = {
-    "mlm_loss": dict(label="training", color="#9db8d9", linewidth=1),
-    "eval/mlm_loss": dict(label="held out", color="#1f4e8c", marker="o", markersize=3),
-    "eval/unigram_loss": dict(label="guessing by frequency", color="#777777", linestyle="--", linewidth=1),
-}
+_TRAINING_STYLE = dict(label="training", color="#9db8d9", linewidth=1)
+_HELD_OUT_STYLE = dict(label="held out", color="#1f4e8c", marker="o", markersize=3)
+_BASELINE_STYLE = dict(color="#777777", linestyle="--", linewidth=1)
+
+
+class Plot(NamedTuple):
+    """Which keys of the lines loss.png draws."""
+
+    title: str = "loss"
+    training: str = "loss"
+    held_out: str = ""
+    baseline: str = ""
+    baseline_label: str = ""
 
 
 def read_metrics(folder: Path) -> list[Line]:
@@ -36,19 +44,21 @@ def read_metrics(folder: Path) -> list[Line]:
 
 
 def _as_event(line: Line) -> bytes:
-    figures = {name: value for name, value in line.items() if name != "step" and value is not None}
-    return events.scalars(line["step"], figures)
+    metrics = {name: value for name, value in line.items() if name != "step" and value is not None}
+    return tensorboard.scalars(line["step"], metrics)
 
 
 class Records(contextlib.AbstractContextManager["Records"]):
-    def __init__(self, folder: Path, resumed_step: int) -> None:
+    """Writes each logged line to all three."""
+
+    def __init__(self, folder: Path, resumed_step: int, curves: Plot) -> None:
         """Lines past `resumed_step` are dropped, since those steps will be taken again."""
         # An object in a bucket cannot grow, so there the files are kept on this disk and copied over.
         self._bucket = folder if buckets.is_remote(folder) else None
         self._folder = Path(tempfile.mkdtemp(prefix="jbert-")) if self._bucket else folder
         self._path, self.board_folder = self._folder / "metrics.jsonl", self._folder / "tensorboard"
         self._uploaded: dict[str, int] = {}  # when each file had last changed
-        self._last_upload = time.monotonic()
+        self._curves, self._last_upload = curves, time.monotonic()
         self.lines = [line for line in read_metrics(folder) if 0 < resumed_step >= line["step"]]
         write_bytes(self._path, "".join(json.dumps(line) + "\n" for line in self.lines).encode())
         # One event file mirrors the lines, so TensorBoard never shows a step twice either.
@@ -57,7 +67,7 @@ class Records(contextlib.AbstractContextManager["Records"]):
                 (folder / "tensorboard" / stale).unlink()
         self.board_folder.mkdir(exist_ok=True)
         self._events = self.board_folder / f"events.out.tfevents.{int(time.time())}.jbert"
-        write_bytes(self._events, events.header() + b"".join(map(_as_event, self.lines)))
+        write_bytes(self._events, tensorboard.header() + b"".join(map(_as_event, self.lines)))
 
     def write(self, line: Line) -> None:
         line = {name: value if math.isfinite(value) else None for name, value in line.items()}  # JSON has no NaN
@@ -72,7 +82,7 @@ class Records(contextlib.AbstractContextManager["Records"]):
             self.flush()
 
     def flush(self) -> None:
-        """Call this before a checkpoint, which must not be ahead of the figures."""
+        """Call this before a checkpoint, which must not be ahead of the metrics."""
         if self._bucket:
             changed = {name: (self._folder / name).stat().st_mtime_ns for name in files_in(self._folder)}
             buckets.upload(self._folder, self._bucket, [name for name, _ in changed.items() - self._uploaded.items()])
@@ -83,11 +93,17 @@ class Records(contextlib.AbstractContextManager["Records"]):
 
         figure = Figure(figsize=(7, 4), dpi=110, layout="constrained")
         axes = figure.subplots()
-        pretrains = "mlm_loss" in self.lines[-1]
-        for name, style in (_CURVES if pretrains else {"loss": _CURVES["mlm_loss"]}).items():
+        curves: dict[str, dict[str, Any]] = {
+            self._curves.training: _TRAINING_STYLE,
+            self._curves.held_out: _HELD_OUT_STYLE,
+            self._curves.baseline: _BASELINE_STYLE | {"label": self._curves.baseline_label},
+        }
+        for name, style in curves.items():
+            if not name:
+                continue
             points = [(line["step"], line[name]) for line in self.lines if line.get(name) is not None]
             axes.plot([step for step, _ in points], [value for _, value in points], **style)
-        axes.set(xlabel="step", ylabel="MLM loss" if pretrains else "loss")
+        axes.set(xlabel="step", ylabel=self._curves.title)
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False)
         image = io.BytesIO()

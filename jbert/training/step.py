@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,28 @@ import optax
 from flax.traverse_util import flatten_dict, path_aware_map, unflatten_dict
 from jax.sharding import Mesh
 
-from jbert import hardware, sharding
-from jbert.types import Array, Batch, DropoutKey, MicroBatchKey, Params, Stat, Stats, Task, TrainState
+from jbert import sharding
+from jbert.distributed import hardware
+from jbert.types import Array, Batch, DropoutKey, MicroBatchKey, Objective, Params, Stat, Stats, TrainState
 
 _INIT, _STEPS = 0, 1  # the two streams of keys under a run's seed
 
 
+class StepOutput(NamedTuple):
+    """What a train step gives beside the new state."""
+
+    stats: Stats
+    learning_rate: Array
+    tokens: Array  # real ones, in the whole batch
+    stop_votes: Array  # of all hosts
+
+
 class Trainer:
+    """A task's jitted train and evaluation steps on a mesh."""
+
     def __init__(
         self,
-        task: Task,
+        task: Objective,
         optimizer: optax.GradientTransformation,
         schedule: optax.Schedule,
         mesh: Mesh,
@@ -45,7 +57,7 @@ class Trainer:
         self._placed_frozen = functools.cache(self._place_frozen)  # variants share it
         self._jit_steps()
 
-    def variant(self, task: Task, micro_batches: int) -> "Trainer":
+    def variant(self, task: Objective, micro_batches: int) -> "Trainer":
         """A trainer of the same state, for a task that computes the same loss in another way."""
         other = copy.copy(self)
         other.task, other.micro_batches = task, micro_batches
@@ -96,10 +108,10 @@ class Trainer:
         shapes = jax.tree.map(
             lambda one: jax.ShapeDtypeStruct((batch_size, *one.shape[1:]), one.dtype, sharding=rows), row
         )
-        ballots = jax.ShapeDtypeStruct((self.mesh.size,), np.int32, sharding=sharding.one_each(self.mesh))
-        return self.step.lower(self.state_shapes, shapes, ballots, self._frozen_shapes).compile()
+        stop_votes = jax.ShapeDtypeStruct((self.mesh.size,), np.int32, sharding=sharding.one_each(self.mesh))
+        return self.step.lower(self.state_shapes, shapes, stop_votes, self._frozen_shapes).compile()
 
-    def ballots(self, vote: int) -> jax.Array:
+    def stop_votes(self, vote: bool) -> jax.Array:
         """This host's vote to stop, from each of its devices. The step counts them, so all hosts learn it together."""
         votes = np.full(self.mesh.size, vote, np.int32)
         return jax.make_array_from_callback(votes.shape, sharding.one_each(self.mesh), votes.__getitem__)
@@ -157,9 +169,9 @@ class Trainer:
         return jax.lax.with_sharding_constraint(own_shares, self._read_shardings)
 
     def _split(self, batch: Batch) -> Batch:
-        """Deal the rows out like cards, so that each stays on its device."""
-        dealt = jax.tree.map(lambda rows: rows.reshape(-1, self.micro_batches, *rows.shape[1:]).swapaxes(0, 1), batch)
-        return jax.lax.with_sharding_constraint(dealt, sharding.rows_sharding(self.mesh, leading_axes=1))
+        """Micro-batch i takes rows i, i + count, …, so that each row stays on its device."""
+        parts = jax.tree.map(lambda rows: rows.reshape(-1, self.micro_batches, *rows.shape[1:]).swapaxes(0, 1), batch)
+        return jax.lax.with_sharding_constraint(parts, sharding.rows_sharding(self.mesh, leading_axes=1))
 
     def _key(self, stream: int) -> jax.Array:
         return jax.random.fold_in(jax.random.key(self._seed), stream)
@@ -169,8 +181,8 @@ class Trainer:
         return TrainState(zero, params, self._optimizer.init(params), zero, zero)
 
     def _train_step(
-        self, state: TrainState, batch: Batch, ballots: Array | int = 0, frozen: Params | None = None
-    ) -> tuple[TrainState, Stats]:
+        self, state: TrainState, batch: Batch, stop_votes: Array | int = 0, frozen: Params | None = None
+    ) -> tuple[TrainState, StepOutput]:
         target_key, dropout_key = self.keys(state.step)
         gradients, stats = self.gradients(state.params, self.task.prepare(batch, target_key), dropout_key, frozen)
         norm = optax.tree.norm(gradients)
@@ -194,12 +206,8 @@ class Trainer:
         )
         stats["gradient_norm"] = Stat(norm, jnp.float32(1))
         stats = if_finite(stats, optax.tree.zeros_like(stats))  # a skipped step has no weight in any mean
-        facts = {
-            "learning_rate": jnp.asarray(rate),
-            "tokens": jnp.count_nonzero(batch.segment_ids),
-            "votes": jnp.sum(ballots),
-        }
-        return state, stats | {name: Stat(value, jnp.float32(1)) for name, value in facts.items()}
+        tokens = sum(jnp.count_nonzero(stream.segment_ids) for stream in batch.streams.values())
+        return state, StepOutput(stats, jnp.asarray(rate), jnp.asarray(tokens), jnp.sum(stop_votes))
 
     def _eval_step(self, params: Params, batch: Batch, frozen: Params) -> Stats:
         return self.task.loss(self._gather(params) | frozen, batch, None)

@@ -11,17 +11,19 @@ from typing import Any
 
 import filelock
 
-from jbert.buckets import is_remote
 from jbert.config import Config
 from jbert.config.convert import flatten, to_config
-from jbert.config.sections import Kernel
+from jbert.config.loading import Shipped
+from jbert.config.values import Kernel
+from jbert.distributed import hosts
 from jbert.errors import UserError
-from jbert.files import is_vacant, read_versioned, write_bytes, write_json
+from jbert.storage.buckets import is_remote
+from jbert.storage.files import is_vacant, read_versioned, write_bytes, write_json
+from jbert.storage.lease import lease
 from jbert.tokenizer import Tokenizer, load_tokenizer
 from jbert.tokenizer.loading import TOKENIZER_FOLDER
-from jbert.training import checksums, hosts
+from jbert.training import checksums
 from jbert.training.checkpoints import saved_steps
-from jbert.training.lease import lease
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +67,8 @@ _FREE_TO_CHANGE = (
 
 
 class Workdir:
+    """A run's folder: its record, its tokenizer and its checkpoints."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
@@ -87,6 +91,10 @@ class Workdir:
 
     def summary(self) -> list[tuple[str, str]]:
         return list(self._read().get("summary", []))
+
+    def shipped_configs(self) -> Shipped | None:
+        """Those that the run's config was made of, as they were when it began. None if it did not record them."""
+        return self._read().get("shipped_configs")
 
     def kernels(self, hardware: str) -> dict[int, Kernel]:
         """The attention kernel that the run has used at each length, if it last ran on this hardware."""
@@ -152,14 +160,21 @@ class Workdir:
         elif changed:
             self._refuse([f"{key}: {before[key]} there, {now[key]} now" for key in changed])
 
-    def begin(self, config: Config, tokenizer: Tokenizer, corpora: list[str], summary: list[tuple[str, str]]) -> None:
+    def begin(
+        self,
+        config: Config,
+        tokenizer: Tokenizer,
+        corpora: list[str],
+        summary: list[tuple[str, str]],
+        shipped: Shipped | None,
+    ) -> None:
         """Record the run. `corpora` identifies the training tokens. A run with no checkpoint yet is started over."""
         resumes = self.has_checkpoint
         if resumes and (before := self.tokenizer()).fingerprint != tokenizer.fingerprint:
             self._refuse([f"the tokenizer: {before} there, {tokenizer} now"])
         if resumes and self._read()["corpora"] != corpora:
             paths = [",".join(side.data.train) for side in (self.config(), config)]
-            what = "the teacher's weights, or " * bool(config.pretrain.teacher) + "the training text"
+            what = "the teacher's weights, or the training text" if config.pretrain.teacher else "the training text"
             self._refuse([f"{what}, or what is held out of it: {paths[0]} as it was then, {paths[1]} now"])
         hosts.gather(None)  # every host has read the old record
         if not hosts.is_first():
@@ -167,12 +182,14 @@ class Workdir:
         if resumes and not self.has_checksums:
             for step in saved_steps(self.checkpoints):
                 checksums.seal(self.checkpoints / str(step))
+        earlier = self._read() if resumes else {"shipped_configs": {}}
         record = {
             "config": dataclasses.asdict(config),
             "tokenizer": tokenizer.name,
             "corpora": corpora,
             "summary": summary,
-            "attention": self._read().get("attention", {}) if resumes else {},
+            "attention": earlier.get("attention", {}),
+            "shipped_configs": shipped or earlier.get("shipped_configs"),
         }
         write_json(self._record, {"format": FORMAT, **record})
         if not resumes:
@@ -186,5 +203,6 @@ class Workdir:
     def _refuse(self, differences: list[str]) -> None:
         listed = "".join(f"\n  {difference}" for difference in differences)
         raise UserError(
-            f"{self.path} holds a different run:{listed}\nPass another --workdir, or put these back as they were."
+            f"{self.path} holds a different run:{listed}\nPass another --workdir, or put these back as they were. "
+            "To go on with the stored config, leave out --config."
         )

@@ -9,7 +9,6 @@ import torch
 import transformers
 
 import jbert
-from jbert.api import model as model_module
 from jbert.training.records import read_metrics
 from tests.helpers import jbert as command
 from tests.helpers import prose, refusal
@@ -71,7 +70,7 @@ def test_poolings_and_words(model, theirs):
 
 
 def test_a_text_s_vector_does_not_depend_on_its_company(model, monkeypatch):
-    monkeypatch.setattr(model_module, "CHUNK", 100)
+    monkeypatch.setattr("jbert.inference.chunks.CHUNK", 100)
     texts = [*TEXTS, LONG] * 30
     order = np.random.default_rng(0).permutation(len(texts))
     alone = np.array([model.embed(text) for text in texts[:6]])
@@ -146,7 +145,7 @@ def test_the_module_serves_a_loop_of_one_s_own(folder):
 
 
 def test_files_are_embedded_and_filled_as_streams(model, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(model_module, "CHUNK", 2)
+    monkeypatch.setattr("jbert.inference.chunks.CHUNK", 2)
     (tmp_path / "texts.txt").write_text("\n".join(TEXTS) + "\n")
     embed = ["embed", f"--model={folder}", f"--input={tmp_path / 'texts.txt'}"]
     assert "5 texts" in command(*embed, f"--output={tmp_path / 'v.npy'}").out

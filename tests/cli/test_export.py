@@ -5,12 +5,13 @@ import safetensors.numpy
 import torch
 import transformers
 
-from jbert.tasks.pretrain import PretrainTask
+from jbert.tasks.mlm import Mlm
 from jbert.training.checkpoints import Checkpoints
 from jbert.training.records import read_metrics
 from jbert.training.workdir import Workdir
-from jbert.types import Batch
+from jbert.types import TEXT, Batch, Tokens
 from tests.helpers import jbert, prose, refusal
+from tests.models import setup_of
 
 
 def assert_transformers_agrees(workdir, output, model_class):
@@ -23,7 +24,7 @@ def assert_transformers_agrees(workdir, output, model_class):
         expected = list(model(**inputs).values())
 
     run = Workdir(workdir)
-    task = PretrainTask(run.config().model, run.config().pretrain, run.tokenizer())
+    task = Mlm(run.config().pretrain, setup_of(run.config().model.architecture, run.tokenizer()))
     with Checkpoints(run.checkpoints) as checkpoints:
         params = checkpoints.restore_params(checkpoints.steps()[-1], jax.eval_shape(task.init, jax.random.key(0)))
     assert np.abs(params["mlm"]["bias"]).max() > 1e-3
@@ -32,7 +33,7 @@ def assert_transformers_agrees(workdir, output, model_class):
     assert ids[0].tolist() == run.tokenizer().encode(pairs[0][0], pairs[1][0])
     positions = np.indices(ids.shape)[1]
     wanted = {"mlm": positions} | ({"nsp": positions[:, :1]} if "nsp" in params else {})
-    logits = jax.jit(task.logits)(params, Batch(ids, types, positions, real, wanted, {}, {}))
+    logits = jax.jit(task.logits)(params, Batch({TEXT: Tokens(ids, types, positions, real)}, wanted, {}, {}))
     np.testing.assert_allclose(logits["mlm"][real > 0], expected[0].numpy()[real > 0], atol=1e-4)
     if "nsp" in params:
         np.testing.assert_allclose(logits["nsp"][:, 0], expected[1], atol=1e-4)

@@ -9,16 +9,16 @@ import pytest
 import transformers
 
 import jbert as api
-from jbert.api.predictor import Predictor, decide
-from jbert.api.weights import load_weights
 from jbert.config.loading import read_config, shipped_names
+from jbert.loading.sources import load_weights
+from jbert.models import batching
 from jbert.tasks import TASKS
-from jbert.training import inference
+from jbert.tasks.base.predictor import Predictor, combine
 from jbert.training.records import read_metrics
 from tests.helpers import NOUNS, VERBS, jbert, refusal
 from tests.models import make_trainer
 from tests.published import publish
-from tests.runs import assert_same_run
+from tests.workdirs import assert_same_run
 
 ANIMALS, THINGS = NOUNS[:2], NOUNS[2:]
 
@@ -103,16 +103,16 @@ def test_evaluate_predict_and_a_pipeline_on_the_export(classifier, tmp_path):
 
 def test_thirteen_examples_come_back_in_order_at_any_batch_size_on_any_devices(classifier, monkeypatch):
     weights = load_weights(classifier[0] / "run")
-    task = TASKS["classify"](weights.network.config, weights.finetune, weights.tokenizer, 32)
+    task = weights._replace(seq_len=32).task()
     texts = [f"The {ANIMALS[n % 3 == 0]} sees the river{' the' * (12 + n)}." for n in range(13)]
     examples = [task.example(text, "") for text in texts]
     model = api.load(classifier[0] / "run")
     alone = [model.predict(text)["probabilities"]["cat"] for text in texts]
     assert len(set(alone)) == 13
     for rows, devices in [(1, 1), (4, 1), (8, 1), (1, 4), (2, 4)]:
-        monkeypatch.setattr(inference, "_TOKENS_ON_CPU", 32 * rows)
-        beliefs = Predictor(task, make_trainer(mesh=(devices, 1, 1)).mesh)(weights.params, examples)
-        assert [found["probabilities"]["cat"] for found in decide(task, examples, [beliefs])] == pytest.approx(
+        monkeypatch.setattr(batching, "_TOKENS_ON_CPU", 32 * rows)
+        outputs = Predictor(task, make_trainer(mesh=(devices, 1, 1)).mesh)(weights.params, examples)
+        assert [found["probabilities"]["cat"] for found in combine(task, examples, [outputs])] == pytest.approx(
             alone, abs=1e-5
         )
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import PartitionSpec
 
-from jbert.api.plan import largest_that_fits
-from jbert.training.hlo import collectives
+from jbert.runs.hlo import collectives
+from jbert.runs.plan import largest_that_fits
 from tests.helpers import python, refusal
 from tests.models import make_task, make_trainer, masked_rows, random_params
 
@@ -72,7 +72,7 @@ def test_the_formula_counts_the_products_in_the_step():
 
     task, batch = make_task(scan=True), masked_rows(rows=2)  # as on accelerators
     counted = flops(jax.make_jaxpr(make_trainer(task).gradients)(random_params(task), batch, None).jaxpr)
-    assert task.flops_per_token(48) * batch.ids.size == pytest.approx(counted, rel=0.02)
+    assert task.flops_per_token(48) * batch.tokens.ids.size == pytest.approx(counted, rel=0.02)
 
 
 PLAN = "import sys; from jbert.cli import main; sys.exit(main(['plan', '--json', '--quick', *sys.argv[1:]]))"

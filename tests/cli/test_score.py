@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from jbert import metrics
-from jbert.api.scoring import METRICS
+from jbert.scoring.systems import METRICS
 from tests.generated import translations, write_wordnet
 from tests.helpers import NOUNS, jbert, refusal
 from tests.helpers import python as run_python

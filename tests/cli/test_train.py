@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from jbert.training import memory
+from jbert.distributed import memory
 from jbert.training.records import read_metrics
 from tests.helpers import jbert, prose, python, refusal
-from tests.runs import unfinished_copy
+from tests.workdirs import unfinished_copy
 
 ROOT = Path(__file__).parents[2]
 
@@ -63,7 +63,7 @@ def test_utilisation_is_logged_where_the_peak_is_known_and_a_trace_on_request(sm
 def test_a_loss_that_stays_at_the_unigram_loss_draws_a_warning(finished_run):
     workdir, outcome = finished_run
     last = read_metrics(workdir)[-1]
-    assert last["eval/mlm_loss"] > last["eval/unigram_loss"] - 0.02
+    assert last["eval/mlm_loss"] > last["eval/unigram_loss"] - 0.1
     assert re.search(r"warning: .*not clearly under the unigram loss.*optimizer\.learning_rate", outcome.err)
 
 
@@ -147,6 +147,6 @@ def test_the_first_run_learns_from_the_text_on_the_machine(tmp_path):
     print(f"The first run took {time.monotonic() - started:.0f} s.")
     first, *_, last = read_metrics(tmp_path / "runs" / "tiny")
     assert last["eval/mlm_loss"] < first["eval/mlm_loss"] - 1.5
-    assert last["eval/mlm_loss"] < last["eval/unigram_loss"] - 0.02
+    assert last["eval/mlm_loss"] < last["eval/unigram_loss"] - 0.1
     assert "[MASK]" in outcome.stdout
     assert "warning" not in outcome.stderr

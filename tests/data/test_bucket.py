@@ -10,15 +10,14 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from jbert import buckets
-from jbert.data import prepare
-from jbert.data.sources import find_files
+from jbert.data.corpus import prepare
+from jbert.data.sources.find import find_files
 from jbert.errors import UserError
-from jbert.files import files_in, local_copy, new_folder, write_bytes
-from jbert.training import lease
+from jbert.storage import buckets, lease
+from jbert.storage.files import files_in, local_copy, new_folder, write_bytes
 from jbert.training.records import read_metrics
 from tests.helpers import jbert, read, refusal
-from tests.runs import assert_same_run
+from tests.workdirs import assert_same_run
 
 
 def test_a_file_a_folder_and_a_glob(bucket):

@@ -4,8 +4,8 @@ import pytest
 import tokenizers
 
 from jbert.config import PretrainConfig
-from jbert.data.masking import Masker
-from jbert.data.packing import PackedRows
+from jbert.data.rows.masking import Masker
+from jbert.data.rows.packing import PackedRows
 from jbert.tokenizer import Tokenizer
 from tests.helpers import SPECIALS, article_lengths, corpus_of, examples_in, numbered_tokenizer, tokenizer_of
 
@@ -17,11 +17,11 @@ def mask(corpus, tokenizer, seq_len, rows, seed=0, **settings):
     masked = jax.device_get(jax.jit(Masker(config, tokenizer))(batch, jax.random.key(seed)))
     row, slot = masked.weights["mlm"].nonzero()
     places = masked.target_positions["mlm"][row, slot]
-    np.testing.assert_array_equal(masked.targets["mlm"][row, slot], batch.ids[row, places])
-    chosen = np.zeros(batch.ids.shape, bool)
+    np.testing.assert_array_equal(masked.targets["mlm"][row, slot], batch.tokens.ids[row, places])
+    chosen = np.zeros(batch.tokens.ids.shape, bool)
     chosen[row, places] = True
     assert chosen.sum() == len(row)
-    np.testing.assert_array_equal(masked.ids[~chosen], batch.ids[~chosen])
+    np.testing.assert_array_equal(masked.tokens.ids[~chosen], batch.tokens.ids[~chosen])
     return batch, masked, chosen
 
 
@@ -31,11 +31,11 @@ def test_rates_over_a_million_packed_tokens(seq_len):
     corpus = corpus_of(article_lengths(300), tokenizer.size)
     corpus.tokens[::1000] = tokenizer.unk_id
     batch, masked, chosen = mask(corpus, tokenizer, seq_len, 2**20 // seq_len)
-    ordinary = batch.ids >= len(SPECIALS)
+    ordinary = batch.tokens.ids >= len(SPECIALS)
     assert chosen.sum() / ordinary.sum() == pytest.approx(0.15, abs=0.003)
     assert not (chosen & ~ordinary).any()
 
-    shown, true = masked.ids[chosen], batch.ids[chosen]
+    shown, true = masked.tokens.ids[chosen], batch.tokens.ids[chosen]
     hidden, kept = shown == tokenizer.mask_id, shown == true
     assert [hidden.mean(), (~hidden & ~kept).mean(), kept.mean()] == pytest.approx([0.8, 0.1, 0.1], abs=0.01)
     assert (shown[~hidden] >= len(SPECIALS)).all()
@@ -47,7 +47,7 @@ def test_each_example_gets_its_fixed_count_and_at_least_one():
     corpus = corpus_of(article_lengths(500, sentence=3, sentences=2), 100)
     batch, _, chosen = mask(corpus, numbered_tokenizer(), 128, 100)
     for row, _, span in examples_in(batch):
-        tokens = (batch.ids[row, span] >= len(SPECIALS)).sum()
+        tokens = (batch.tokens.ids[row, span] >= len(SPECIALS)).sum()
         assert chosen[row, span].sum() == max(1, (15 * tokens + 50) // 100)
 
 
@@ -73,9 +73,9 @@ def test_whole_words_are_masked_whole_at_the_same_rate(tokenizer):
     corpus = corpus_of([[20] * 50] * 4)
     corpus = corpus._replace(tokens=np.resize([5, 6, 7, 8, 8], len(corpus.tokens)))
     batch, _, chosen = mask(corpus, tokenizer, 128, 1000, whole_word=True)
-    continues = np.isin(batch.ids, [6, 7])
+    continues = np.isin(batch.tokens.ids, [6, 7])
     np.testing.assert_array_equal(chosen[continues], np.roll(chosen, 1, axis=1)[continues])
-    assert chosen.sum() / (batch.ids >= 5).sum() == pytest.approx(0.15, abs=0.003)
+    assert chosen.sum() / (batch.tokens.ids >= 5).sum() == pytest.approx(0.15, abs=0.003)
     assert chosen[continues].mean() > 0.13
 
 
@@ -83,8 +83,8 @@ def test_whole_words_are_masked_whole_at_the_same_rate(tokenizer):
 def test_the_shares_of_random_and_kept_tokens_are_settings(random, kept):
     tokenizer, corpus = numbered_tokenizer(2000), corpus_of(article_lengths(30), 2000)
     batch, masked, chosen = mask(corpus, tokenizer, 64, 1000, random_share=random, kept_share=kept)
-    shown, expected = masked.ids[chosen], [1 - random - kept, kept]
-    found = [(shown == tokenizer.mask_id).mean(), (shown == batch.ids[chosen]).mean()]
+    shown, expected = masked.tokens.ids[chosen], [1 - random - kept, kept]
+    found = [(shown == tokenizer.mask_id).mean(), (shown == batch.tokens.ids[chosen]).mean()]
     assert found == pytest.approx(expected, abs=0.015 if kept else 0)
 
 
@@ -106,13 +106,13 @@ def test_runs_keep_each_examples_count_and_spare_the_special_tokens():
     tokenizer, corpus = numbered_tokenizer(), corpus_of(article_lengths(500, sentence=5, sentences=3), 100)
     corpus.tokens[::17] = tokenizer.unk_id
     batch, _, chosen = mask(corpus, tokenizer, 64, 200, max_ngram=4)
-    ordinary = batch.ids >= len(SPECIALS)
+    ordinary = batch.tokens.ids >= len(SPECIALS)
     assert not (chosen & ~ordinary).any()
     for row, _, span in examples_in(batch):
         tokens = ordinary[row, span].sum()
         assert chosen[row, span].sum() == max(min(tokens, 1), (15 * tokens + 50) // 100)
 
 
-def test_pieces_of_scripts_without_spaces_count_as_words():
+def test_ids_and_offsets_scripts_without_spaces_count_as_words():
     assert unigram_tokenizer([*SPECIALS, "▁a", "b", "北京", "สิทธิ", ","]).starts_word[5:].tolist() == [1, 0, 1, 1, 1]
     assert tokenizer_of([*SPECIALS, "##b", "##の"]).starts_word[5:].tolist() == [0, 1]

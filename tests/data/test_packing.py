@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from jax import tree
 
 from jbert.config import PretrainConfig
-from jbert.data.hashing import random_bits, shuffled
-from jbert.data.masking import max_targets, target_counts
-from jbert.data.mixing import MixedRows
-from jbert.data.packing import PackedRows
+from jbert.data.rows.hashing import random_bits, shuffled
+from jbert.data.rows.masking import max_targets, target_counts
+from jbert.data.rows.mixing import MixedRows
+from jbert.data.rows.packing import PackedRows
 from tests.helpers import SPECIALS, article_lengths, corpus_of, examples_in, numbered_tokenizer
 
 TOKENIZER = numbered_tokenizer()
@@ -21,8 +21,8 @@ def rows_of(corpus, seq_len=128, seed=0, **settings):
 
 def spans(batch, row, span):
     """An example's A and B as places in a corpus whose tokens name themselves, after checking its layout."""
-    ids, types = batch.ids[row, span], batch.type_ids[row, span]
-    assert batch.positions[row, span].tolist() == list(range(len(ids)))
+    ids, types = batch.tokens.ids[row, span], batch.tokens.type_ids[row, span]
+    assert batch.tokens.positions[row, span].tolist() == list(range(len(ids)))
     assert (np.diff(types) >= 0).all()
     a, b = ids[types == 0], ids[types == 1]
     assert (a[0], a[-1], ids[-1]) == (TOKENIZER.cls_id, TOKENIZER.sep_id, TOKENIZER.sep_id)
@@ -86,7 +86,7 @@ def test_one_example_in_ten_aims_short():
 
 @pytest.mark.parametrize(("seq_len", "least"), [(128, 0.97), (512, 0.99)])
 def test_rows_are_full(seq_len, least):
-    assert (rows_of(ARTICLES, seq_len)(np.arange(1000)).segment_ids > 0).mean() >= least
+    assert (rows_of(ARTICLES, seq_len)(np.arange(1000)).tokens.segment_ids > 0).mean() >= least
 
 
 DOCUMENTS = st.lists(st.lists(st.integers(1, 4) | st.integers(1, 90), min_size=1, max_size=6), min_size=1, max_size=30)
@@ -98,7 +98,7 @@ def test_any_corpus_packs_into_sound_rows_and_an_epoch_visits_every_document(len
     corpus = whole._replace(documents=whole.documents[1:-1])  # as a split of a store is
     rows = rows_of(corpus, seq_len, nsp=nsp, short_rate=short)
     batch = rows(epoch * rows.rows_per_epoch + np.arange(rows.rows_per_epoch))
-    visited, targets = set(), np.zeros(len(batch.ids))
+    visited, targets = set(), np.zeros(len(batch.tokens.ids))
     for row, _, span in examples_in(batch):
         a, b = spans(batch, row, span)
         assert set(document_of(corpus, b)) <= set(range(len(lengths)))
@@ -106,16 +106,16 @@ def test_any_corpus_packs_into_sound_rows_and_an_epoch_visits_every_document(len
         targets[row] += target_counts(0.15, seq_len)[len(a) + len(b)]
     assert visited == set(range(len(lengths)))
     assert targets.max() <= max_targets(0.15, seq_len)
-    assert ((batch.ids == TOKENIZER.pad_id) == (batch.segment_ids == 0)).all()
+    assert ((batch.tokens.ids == TOKENIZER.pad_id) == (batch.tokens.segment_ids == 0)).all()
     if nsp:
         check_pairs(corpus, batch)
     else:
-        assert (batch.weights, batch.type_ids.max()) == ({}, 0)
+        assert (batch.weights, batch.tokens.type_ids.max()) == ({}, 0)
 
 
 def test_the_tail_of_a_sentence_longer_than_a_row_is_seen():
     corpus = corpus_of([[150, 150], [150, 150]])
-    assert set(rows_of(corpus, 32)(np.arange(3000)).ids.ravel()) >= set(corpus.tokens)
+    assert set(rows_of(corpus, 32)(np.arange(3000)).tokens.ids.ravel()) >= set(corpus.tokens)
 
 
 def test_a_row_depends_on_its_number_and_the_seed_alone():
@@ -124,7 +124,7 @@ def test_a_row_depends_on_its_number_and_the_seed_alone():
     for host in range(4):
         own = rows_of(ARTICLES)(numbers[host::4])
         tree.map(lambda part, whole, host=host: np.testing.assert_array_equal(part, whole[host::4]), own, together)
-    assert (rows_of(ARTICLES, seed=1)(numbers).ids != together.ids).mean() > 0.9
+    assert (rows_of(ARTICLES, seed=1)(numbers).tokens.ids != together.tokens.ids).mean() > 0.9
 
 
 def test_pairs_are_drawn_afresh_each_epoch():

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jbert.api.corpora import _check_has_pairs
 from jbert.config import PretrainConfig
-from jbert.data.masking import max_targets, target_counts
-from jbert.data.packing import PackedRows
-from jbert.data.sequences import join
+from jbert.data.corpus.corpora import _check_has_pairs
+from jbert.data.rows.masking import max_targets, target_counts
+from jbert.data.rows.packing import PackedRows
+from jbert.data.rows.sequences import join
 from jbert.errors import UserError
 from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.tokenizer import wordpiece_backend
@@ -24,10 +24,10 @@ def test_any_corpus_gives_sound_pairs_laid_out_as_a_users_texts_are(lengths, seq
     corpus, config = corpus_of(lengths), PretrainConfig(nsp=head == "nsp", sop=head == "sop")
     rows = PackedRows(corpus, tokenizer, config, seq_len, (0,))
     batch = rows(np.arange(rows.rows_per_epoch))
-    visited, targets = set(), np.zeros(len(batch.ids))
+    visited, targets = set(), np.zeros(len(batch.tokens.ids))
     assert set(batch.targets) == set(batch.weights) == set(batch.target_positions) == {head}
     for row, slot, span in examples_in(batch):
-        ids, types = batch.ids[row, span], batch.type_ids[row, span]
+        ids, types = batch.tokens.ids[row, span], batch.tokens.type_ids[row, span]
         a, b = (ids[(types == kind) & (ids >= len(SPECIALS))] for kind in (0, 1))
         expected = join(tokenizer, a, b if len(b) else None)
         assert (ids.tolist(), (types == 0).sum()) == (expected.ids.tolist(), expected.second)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from jbert.config import ReadConfig
-from jbert.data import chunks, prepare
-from jbert.data.sources import find_files
-from jbert.data.store import open_store
+from jbert.data.corpus import chunks, prepare
+from jbert.data.corpus.store import open_store
+from jbert.data.sources.find import find_files
 from jbert.errors import UserError
 from tests.helpers import NOUNS, SPECIALS, VERBS, jbert, prose, python, refusal, tokenizer_of
 
@@ -96,7 +96,7 @@ def test_mending_a_bad_file_loses_no_other_files_work(command, tmp_path, monkeyp
 KILLED_AT_CALL = """
 import itertools, os, signal, sys
 from jbert.cli import main
-from jbert.data import chunks, prepare
+from jbert.data.corpus import chunks, prepare
 
 method, fatal_call, *arguments = sys.argv[1:]
 prepare.GROUP_BYTES, chunks.CHUNK_CHARACTERS = 1, 1000

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jbert.data.example_rows import ExampleRows
-from jbert.data.sequences import cut_to_fit, deal, join, windows
+from jbert.data.rows.example_rows import ExampleRows
+from jbert.data.rows.sequences import cut_to_fit, join, pack_rows, windows
 from tests.helpers import examples_in, numbered_tokenizer
 
 TOKENIZER = numbered_tokenizer(1000)
@@ -28,7 +28,7 @@ def test_a_pair_is_cut_as_taking_one_at_a_time_from_the_longer_would(first, seco
 
 @given(st.lists(st.tuples(st.integers(1, 20), st.integers(1, 4)), max_size=60))
 def test_every_unit_is_dealt_once_within_the_limits(sizes):
-    rows = deal(sizes, 20, 4)
+    rows = pack_rows(sizes, 20, 4)
     assert sorted(unit for row in rows for unit in row) == list(range(len(sizes)))
     assert all((np.sum([sizes[unit] for unit in row], axis=0) <= [20, 4]).all() for row in rows)
 
@@ -43,12 +43,12 @@ def test_an_epoch_has_each_example_once_in_full_rows_whatever_the_devices():
         return [rows(step * shape.rows + np.arange(shape.rows)) for step in range(58)]
 
     def members(batch):
-        return sorted(int(batch.ids[row, span][1]) - 5 for row, _, span in examples_in(batch))
+        return sorted(int(batch.tokens.ids[row, span][1]) - 5 for row, _, span in examples_in(batch))
 
     batches = steps(1)
     found = list(map(members, batches))
     assert sorted(np.concatenate(found[:29])) == sorted(np.concatenate(found[29:])) == list(range(900))
     assert {len(step) for step in found} == {31, 32}
     assert not set(map(tuple, found[:29])) & set(map(tuple, found[29:]))
-    assert np.mean([batch.segment_ids > 0 for batch in batches]) > 0.85
+    assert np.mean([batch.tokens.segment_ids > 0 for batch in batches]) > 0.85
     assert list(map(members, steps(8))) == found

@@ -7,13 +7,13 @@ import torch
 import transformers
 
 import jbert as api
-from jbert.api.derived import grown, student_of
-from jbert.api.export import export
-from jbert.api.weights import load_weights
 from jbert.config import GrowConfig
 from jbert.config.loading import read_config
+from jbert.export.folder import export
 from jbert.families import family_of
-from jbert.model.network import Network
+from jbert.loading.derived import grown, student_of
+from jbert.loading.sources import load_weights
+from jbert.models.network import Network
 from tests.helpers import jbert, refusal
 from tests.published import publish
 
@@ -37,7 +37,7 @@ def test_a_recipe_has_the_published_number_of_parameters(name, vocab_size, setti
         theirs = transformers.AutoModel.from_config(
             transformers.AutoConfig.for_model(name, vocab_size=vocab_size, **settings)
         )
-    ours = Network(read_config(name, {}).model, vocab_size, has_pooler=name != "modernbert").shapes()
+    ours = Network(read_config(name, {}).model.architecture, vocab_size, has_pooler=name != "modernbert").shapes()
     assert sum(leaf.size for leaf in jax.tree.leaves(ours)) == theirs.num_parameters()
 
 
@@ -58,7 +58,7 @@ def test_a_grown_longformer_repeats_the_positions_and_reads_a_short_text_as_befo
 def test_a_longer_modernbert_changes_the_base_of_its_global_layers_only(tmp_path):
     publish(tmp_path, "ModernBertForMaskedLM")
     before = load_weights(tmp_path)
-    after = grown(before, GrowConfig(max_positions=256, rotary_base=5e5)).network.config
+    after = grown(before, GrowConfig(max_positions=256, rotary_base=5e5)).network.architecture
     assert (after.max_positions, after.rotary_base, after.window_rotary_base) == (256, 5e5, 1e4)
     with pytest.raises(api.UserError, match="cannot grow into such a longformer"):
         grown(before, GrowConfig("longformer"))
@@ -67,7 +67,7 @@ def test_a_longer_modernbert_changes_the_base_of_its_global_layers_only(tmp_path
 def test_a_student_takes_layers_from_first_to_last(tmp_path):
     publish(tmp_path, num_hidden_layers=5)
     student = student_of(teacher := load_weights(tmp_path), None)
-    assert family_of(student.network.config).model_type == "distilbert"
+    assert family_of(student.network.architecture).model_type == "distilbert"
     ours, theirs = (each.params["encoder"]["layers"] for each in (student, teacher))
     jax.tree.map(np.testing.assert_array_equal, ours, {"0": theirs["0"], "1": theirs["2"], "2": theirs["4"]})
     with pytest.raises(api.UserError, match="has 5 layers"):

@@ -10,7 +10,7 @@ from jbert.config.loading import read_config, shipped_names
 from jbert.families import FAMILIES
 from jbert.training.records import read_metrics
 from tests.helpers import NOUNS, VERBS, jbert
-from tests.runs import assert_same_run
+from tests.workdirs import assert_same_run
 
 pytestmark = pytest.mark.slow
 

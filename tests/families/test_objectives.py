@@ -1,22 +1,21 @@
 """Each objective on packed rows, against its definition in PyTorch on the same examples, one to a row."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
-from jbert.api.weights import load_weights
-from jbert.config import PretrainConfig
-from jbert.data.packing import PackedRows
+from jbert.config import Config, PretrainConfig
+from jbert.data.rows.packing import PackedRows
 from jbert.families import FAMILIES
-from jbert.interop.huggingface import Naming
-from jbert.tasks.objectives import objective
+from jbert.families.naming import Naming
+from jbert.loading.sources import load_weights
+from jbert.tasks import task_of
+from jbert.tasks.distill import Distill
 from jbert.types import means
 from tests.helpers import article_lengths, corpus_of, examples_in
-from tests.models import assert_trees_close, make_trainer
+from tests.models import assert_trees_close, make_trainer, setup_of
 from tests.published import TOKENIZER, publish
 
 IGNORED = -100
@@ -24,8 +23,9 @@ IGNORED = -100
 
 def ours(folder, config, teacher=None, **changes):
     weights = load_weights(folder)
-    model = dataclasses.replace(weights.network.config, dropout=0, attention_dropout=0, **changes)
-    return objective(model, config, TOKENIZER, teacher), weights.params
+    setup = setup_of(weights.network.architecture, TOKENIZER, 64, teacher, dropout=0, attention_dropout=0, **changes)
+    task_type = Distill if teacher else task_of(Config(pretrain=config))
+    return task_type(config, setup), weights.params
 
 
 def run(task, params):
@@ -33,7 +33,7 @@ def run(task, params):
     corpus = corpus_of(article_lengths(60, sentence=5, sentences=4), TOKENIZER.size)
     rows = PackedRows(corpus, TOKENIZER, task.config, 48, (0,))(np.arange(4))
     batch = jax.device_get(jax.jit(task.prepare)(rows, jax.random.key(0)))
-    assert batch.segment_ids.max() > 2
+    assert batch.tokens.segment_ids.max() > 2
     gradients, stats = jax.device_get(jax.jit(make_trainer(task).gradients)(params, batch, None, task.frozen))
     return batch, means(stats), gradients
 
@@ -44,16 +44,16 @@ def unpacked(batch, values, padding=0):
 
 
 def at_masks(batch, values, elsewhere):
-    spread = np.full(batch.ids.shape, elsewhere, values.dtype)
+    spread = np.full(batch.tokens.ids.shape, elsewhere, values.dtype)
     rows, slots = batch.weights["mlm"].nonzero()
     spread[rows, batch.target_positions["mlm"][rows, slots]] = values[rows, slots]
     return unpacked(batch, spread, elsewhere)
 
 
 def inputs_of(batch, theirs):
-    columns = {"input_ids": batch.ids, "attention_mask": batch.segment_ids > 0}
+    columns = {"input_ids": batch.tokens.ids, "attention_mask": batch.tokens.segment_ids > 0}
     if getattr(theirs.config, "type_vocab_size", 0) > 1:
-        columns["token_type_ids"] = batch.type_ids
+        columns["token_type_ids"] = batch.tokens.type_ids
     return {name: unpacked(batch, values).long() for name, values in columns.items()}
 
 
@@ -62,7 +62,7 @@ def labels_of(batch):
 
 
 def assert_same_gradients(network, gradients, theirs, tolerance=1e-5):
-    found = Naming(FAMILIES[theirs.config.model_type], network.config).to_tensors(gradients)
+    found = Naming(FAMILIES[theirs.config.model_type], network.architecture).to_tensors(gradients)
     expected = {name: value.grad.numpy() for name, value in theirs.named_parameters() if value.grad is not None}
     assert_trees_close(found, expected, tolerance)
 
@@ -110,7 +110,7 @@ def test_replaced_token_detection(tmp_path):
 
     inputs, labels = inputs_of(batch, generator), labels_of(batch)
     guessed = generator(**inputs, labels=labels)
-    quantiles = at_masks(batch, batch.targets["quantiles"], 0)
+    quantiles = at_masks(batch, batch.noise["quantiles"], 0)
     samples = torch.searchsorted(guessed.logits.detach().softmax(-1).cumsum(-1), quantiles[..., None])[..., 0]
     is_masked = labels != IGNORED
     is_replaced = is_masked & (samples != labels)
@@ -121,7 +121,7 @@ def test_replaced_token_detection(tmp_path):
     expected = {"loss": loss, "mlm_loss": guessed.loss, "rtd_loss": judged.loss}
     expected["replaced"] = is_replaced.sum() / inputs["attention_mask"].sum()
     assert {name: figures[name] for name in expected} == pytest.approx({k: v.item() for k, v in expected.items()}, 1e-5)
-    for (network, own), theirs in zip(task.parts(gradients, None).values(), (discriminator, generator), strict=True):
+    for (network, own), theirs in zip(task.parts(gradients).values(), (discriminator, generator), strict=True):
         assert_same_gradients(network, own, theirs, 1e-4)
 
 
@@ -133,7 +133,7 @@ def test_distillation(tmp_path, soft_targets):
     task, params = ours(tmp_path / "student", config, load_weights(tmp_path / "teacher")[1:3])
     batch, figures, gradients = run(task, params)
 
-    labels, real = labels_of(batch), unpacked(batch, batch.segment_ids) > 0
+    labels, real = labels_of(batch), unpacked(batch, batch.tokens.segment_ids) > 0
     own = student(**inputs_of(batch, student), labels=labels, output_hidden_states=True)
     with torch.no_grad():
         taught = teacher(**inputs_of(batch, teacher), output_hidden_states=True)

@@ -7,7 +7,8 @@ import onnxruntime
 import pytest
 
 import jbert
-from jbert.interop import huggingface
+from jbert.families import naming
+from jbert.interop import onnx_graph
 from tests.helpers import jbert as command
 from tests.helpers import refusal
 from tests.published import PIECES, publish
@@ -73,12 +74,12 @@ def test_stablehlo_agrees_at_any_batch_and_length(tmp_path, architecture):
 
 def test_an_export_that_computes_something_else_is_not_written(tmp_path, monkeypatch):
     publish(tmp_path / "in")
-    write = huggingface.write_weights
+    write = naming.write_weights
 
     def with_a_slip(folder, tensors):
         write(folder, tensors | {"cls.seq_relationship.bias": tensors["cls.seq_relationship.bias"] + 0.01})
 
-    monkeypatch.setattr(huggingface, "write_weights", with_a_slip)
+    monkeypatch.setattr(naming, "write_weights", with_a_slip)
     arguments = ["export", f"--model={tmp_path / 'in'}", f"--output={tmp_path / 'out'}"]
     assert "differ from the model's by" in refusal(*arguments)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
@@ -98,3 +99,22 @@ def test_the_card_gives_the_recipe_the_data_and_the_figures(finished_run, tmp_pa
     ):
         assert fact in card
     assert str(tmp_path.parent) not in card
+
+
+def test_the_trial_notices_an_export_without_its_window(tmp_path, monkeypatch):
+    publish(tmp_path / "in", "ModernBertForMaskedLM", local_attention=32)
+    monkeypatch.setattr(onnx_graph._Model, "allowed", lambda graph, _: graph.add("Unsqueeze", graph.is_real, [1, 2]))
+    assert "differ from the model's" in refusal(
+        "export", f"--model={tmp_path / 'in'}", f"--output={tmp_path / 'out'}", "--format=onnx"
+    )
+
+
+@pytest.mark.parametrize("architecture", ["LongformerForMaskedLM", "LongformerForQuestionAnswering"])
+def test_stablehlo_builds_no_square_for_a_window(tmp_path, architecture):
+    publish(tmp_path / "in", architecture, max_position_embeddings=65)
+    model = jbert.load(tmp_path / "in")
+    model.export(tmp_path / "out", format="stablehlo")
+    program = jax.export.deserialize(bytearray((tmp_path / "out" / "model.jax").read_bytes()))
+    compiled = jax.jit(program.call).lower(*random_inputs(1, 61).values()).compile()
+    assert "61,61]" not in compiled.as_text()
+    assert_agrees(lambda inputs: program.call(*inputs.values()), model)

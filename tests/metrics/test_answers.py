@@ -3,7 +3,7 @@ import random
 import pytest
 from sklearn.metrics import f1_score
 
-from jbert.metrics.answers import answer_scores
+from jbert.scoring.squad import answer_scores
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 import scipy.stats
 from sklearn import metrics
 
-from jbert.metrics.classes import class_rows, class_scores, confusion, multi_label_scores, number_scores
+from jbert.scoring.classes import class_rows, class_scores, confusion, multi_label_scores, number_scores
 
 pytestmark = pytest.mark.filterwarnings("ignore:A single label was found")
 NAMES = ["a", "b", "c", "d"]

@@ -15,7 +15,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.metrics.pairwise import cosine_similarity
 
 from jbert import UserError, metrics
-from jbert.metrics import wordnet
+from jbert.scoring import wordnet
 from tests.generated import translations, write_wordnet
 
 CANDIDATES, REFERENCES = translations(60)
@@ -172,3 +172,9 @@ def test_empty_texts_score_0_with_a_warning(name, caplog):
 def test_mistakes_are_named(call, message):
     with pytest.raises(UserError, match=message):
         call()
+
+
+def test_the_private_calls_behind_chrf_still_add_up_to_its_public_score():
+    scorer, texts, references = sacrebleu.CHRF(), ["the cat sat", "a dog"], [["the cat sat down", "the dog"]]
+    counts = [sum(column) for column in zip(*scorer._extract_corpus_statistics(texts, references), strict=True)]
+    assert scorer._compute_score_from_stats(counts).score == scorer.corpus_score(texts, references).score

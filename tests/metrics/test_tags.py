@@ -3,8 +3,8 @@ import random
 import pytest
 from seqeval.metrics import sequence_labeling as seqeval
 
-from jbert.metrics.classes import ClassRow
-from jbert.metrics.tags import entities, tag_rows, tag_scores, to_iob2, uses_entities
+from jbert.scoring.classes import ClassRow
+from jbert.scoring.tags import entities, tag_rows, tag_scores, to_iob2, uses_entities
 
 
 @pytest.mark.parametrize("roles", ["BI", "BIES"])

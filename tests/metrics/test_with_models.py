@@ -15,7 +15,8 @@ from scipy.spatial.distance import cdist
 
 import jbert
 from jbert import UserError, metrics
-from jbert.metrics import best_layers, judges, matching
+from jbert.scoring import best_layers
+from jbert.scoring.bertscore import _unrelated_pairs, bertscores
 from tests.generated import translations
 from tests.helpers import NOUNS, VERBS
 from tests.published import TOKENIZER, publish
@@ -42,7 +43,7 @@ def model(published):
 @pytest.fixture
 def encoded(model, monkeypatch):
     """The texts that the model is asked for, and the most vectors that were ever alive at once."""
-    seen, alive, real = SimpleNamespace(texts=[], most_alive=0), [], model._judge.vectors
+    seen, alive, real = SimpleNamespace(texts=[], most_alive=0), [], model._scoring_model.vectors
 
     def vectors(texts, layers):
         found = real(texts, layers)
@@ -51,7 +52,7 @@ def encoded(model, monkeypatch):
         seen.most_alive = max(seen.most_alive, sum(each() is not None for each in alive))
         return found
 
-    monkeypatch.setattr(model._judge, "vectors", vectors)
+    monkeypatch.setattr(model._scoring_model, "vectors", vectors)
     return seen
 
 
@@ -114,8 +115,8 @@ def test_a_baseline_rescales_as_in_bert_score(model, published, tmp_path):
 
 def test_a_large_baseline_is_sampled_whatever_its_order():
     corpus = [f"text {number}" for number in range(3000)]
-    pairs = matching._unrelated_pairs(corpus)
-    assert pairs == matching._unrelated_pairs(corpus[::-1] * 2)
+    pairs = _unrelated_pairs(corpus)
+    assert pairs == _unrelated_pairs(corpus[::-1] * 2)
     assert len({first for first, second in pairs if first != second}) == 1000
 
 
@@ -123,10 +124,10 @@ def test_each_text_is_encoded_once_and_then_dropped(model, encoded, monkeypatch)
     systems = [translations(100, seed, NOUNS)[0] for seed in range(3)]
     groups = [[text] for text in systems.pop()]
     systems[1][::10] = [systems[0][0]] * 10
-    whole = matching.bertscores(systems, groups, model._judge, [1], False, None)
+    whole = bertscores(systems, groups, model._scoring_model, [1], False, None)
     encoded.texts, encoded.most_alive = [], 0
-    monkeypatch.setattr(judges, "_PIECES_AT_ONCE", 200)
-    chunked = matching.bertscores(systems, groups, model._judge, [1], False, None)
+    monkeypatch.setattr("jbert.scoring.model._TOKENS_AT_ONCE", 200)
+    chunked = bertscores(systems, groups, model._scoring_model, [1], False, None)
     assert len(encoded.texts) == len({text for texts in (*systems, *groups) for text in texts})
     assert encoded.most_alive < 25
     for (first,), (second,) in zip(whole, chunked, strict=True):
@@ -161,7 +162,7 @@ def test_text_past_the_length_limit_is_all_scored(model, monkeypatch):
     changed = f"{LONG} the elk is the ox"
     ours, theirs = (each / np.linalg.norm(each, axis=1)[:, None] for each in model.embed([changed, LONG], 1, "none"))
     assert len(theirs) == 152
-    monkeypatch.setattr(matching, "_CELLS_AT_ONCE", 5000)
+    monkeypatch.setattr("jbert.scoring.bertscore._CELLS_AT_ONCE", 5000)
     found = metrics.bertscore(changed, LONG, model, layer=1)
     cosines = ours @ theirs.T
     assert found["precision"] == pytest.approx(cosines[1:-1].max(1).mean(), abs=1e-5)

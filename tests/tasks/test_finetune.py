@@ -5,21 +5,22 @@ import numpy as np
 import pytest
 import torch
 
-from jbert.api.weights import load_weights
-from jbert.config import FinetuneConfig, ModelConfig
-from jbert.data.example_rows import ExampleRows
+from jbert.config import Architecture, FinetuneConfig
 from jbert.data.labelled import Answer, ChoiceExample, SpanExample, TagExample, TextExample
+from jbert.data.rows.example_rows import ExampleRows
 from jbert.errors import UserError
 from jbert.families import bert
-from jbert.interop.huggingface import Naming
+from jbert.families.naming import Naming
+from jbert.loading.sources import load_weights
 from jbert.tasks import TASKS
+from jbert.tasks.base.task import Setup
 from tests.helpers import NOUNS
 from tests.models import assert_trees_close, gradients_of, make_trainer
 from tests.published import TOKENIZER, publish
 
 
-def make(name, seq_len=64, model=ModelConfig(), **settings):  # noqa: B008
-    return TASKS[name](model, FinetuneConfig(task=name, **settings), TOKENIZER, seq_len)
+def make(name, seq_len=64, model=Architecture(), **settings):  # noqa: B008
+    return TASKS[name](FinetuneConfig(task=name, **settings), Setup(model, TOKENIZER, seq_len))
 
 
 def texts(*labels):
@@ -64,10 +65,10 @@ def test_packed_losses_and_gradients_are_those_of_transformers(case, tmp_path):
     name, architecture, outputs, examples = LOSSES[case]
     problem = {"problem_type": "multi_label_classification"} if case == "labels" else {}
     theirs, weights = publish(tmp_path, architecture, num_labels=outputs, **problem), load_weights(tmp_path)
-    task = TASKS[name](weights.network.config, weights.finetune, TOKENIZER, 64)
-    rows = ExampleRows(task.units(examples), name, batch_size=8, steps=1, seed=0)
+    task = TASKS[name](weights.finetune, Setup(weights.network.architecture, TOKENIZER, 64))
+    rows = ExampleRows(task.training_sequences(examples), name, batch_size=8, steps=1, seed=0)
     batch = task.prepare(rows(np.arange(rows.lay_out(2, 64, 0).rows)), None)
-    assert batch.segment_ids.max() > 1
+    assert batch.tokens.segment_ids.max() > 1
     gradients, stats = gradients_of(make_trainer(task), weights.params, batch)
 
     def loss_and_weight(number, example):
@@ -101,17 +102,17 @@ def test_packed_losses_and_gradients_are_those_of_transformers(case, tmp_path):
     loss.backward()
     assert stats["loss"].total == pytest.approx(loss.item(), abs=1e-5)
     expected = {key: parameter.grad.numpy() for key, parameter in theirs.named_parameters()}
-    assert_trees_close(Naming(bert.FAMILY, task.network.config).to_tensors(gradients), expected)
+    assert_trees_close(Naming(bert.FAMILY, task.network.architecture).to_tensors(gradients), expected)
 
 
 def predict_from_targets(task, examples, logits_of):
     """Predictions from the logits of a model that has learnt its training targets perfectly."""
-    units = iter(task.units(examples))
+    units = iter(task.training_sequences(examples))
     logits = {}
     predictions = []
-    for example, (sequences, believe) in zip(examples, task.queries(examples), strict=True):
+    for example, (sequences, to_probabilities) in zip(examples, task.queries(examples), strict=True):
         logits |= {id(tokens): logits_of(next(units)[0]) for tokens in sequences if id(tokens) not in logits}
-        predictions.append(task.decide(example, [believe([logits[id(tokens)] for tokens in sequences])]))
+        predictions.append(task.predict(example, [to_probabilities([logits[id(tokens)] for tokens in sequences])]))
     return predictions
 
 
@@ -131,15 +132,15 @@ def test_perfect_logits_give_every_answer_as_the_context_has_it(no_answer):
     assert len(task.queries(examples)[0][0]) > 5
     predictions = predict_from_targets(task, examples, pointing)
     assert [found["answer"] for found in predictions] == answers
-    assert task.score(examples, predictions).figures == {"exact_match": 1, "f1": 1}
+    assert task.score(examples, predictions).metrics == {"exact_match": 1, "f1": 1}
 
 
 def test_an_answer_has_at_most_thirty_pieces():
     example, task = question("cat " * 50, "cat"), make("span")
-    (((tokens,), believe),) = task.queries([example])
+    (((tokens,), to_probabilities),) = task.queries([example])
     logits = np.zeros((len(tokens.ids), 2))
     logits[tokens.second, 0], logits[:, 1] = 99, np.arange(len(logits))
-    assert task.decide(example, [believe([logits])])["answer"].count("cat") == 30
+    assert task.predict(example, [to_probabilities([logits])])["answer"].count("cat") == 30
 
 
 @pytest.mark.parametrize("context", [False, True])
@@ -152,29 +153,29 @@ def test_every_word_gets_its_own_tag(context):
         TagExample("", 0, long, (cycle * 43)[:300]),
         TagExample("", 1, (), ()),
     ]
-    labels = TASKS["tag"].settle(FinetuneConfig(), examples).labels
+    labels = TASKS["tag"].complete_config(FinetuneConfig(), examples).labels
     task = make("tag", labels=labels, context=context)
     predictions = predict_from_targets(task, examples, lambda tokens: np.eye(5)[tokens.targets[:, 0].astype(int)])
     expected = [["B-PER", "B-PER", "O"], ["O", "B-LOC"], list(examples[2].tags), []]
     assert [found["tags"] for found in predictions] == expected
     assert predictions[1]["entities"] == [{"type": "LOC", "text": "cat", "start": 1, "end": 2}]
-    assert task.score(examples, predictions).figures["f1"] == 1
-    assert len(task.units(examples[:2])) == (1 if context else 2)
+    assert task.score(examples, predictions).metrics["f1"] == 1
+    assert len(task.training_sequences(examples[:2])) == (1 if context else 2)
 
 
 def test_labels_are_matched_by_name_and_an_unseen_one_is_refused_with_its_line():
     task = make("classify", labels=("Yes", "no"), output="class")
-    assert [unit[0].targets.item() for unit in task.units(texts("NO", " yes", "1", "Yes"))] == [1, 0, 1, 0]
+    assert [unit[0].targets.item() for unit in task.training_sequences(texts("NO", " yes", "1", "Yes"))] == [1, 0, 1, 0]
     with pytest.raises(UserError, match="line 1: the label `maybe` is not one of the model's: Yes, no"):
         task.check(texts("no", "maybe"))
     with pytest.raises(UserError, match="`0`"):
         make("classify", labels=("1", "2"), output="class").check(texts("0"))
 
     other = make("classify", labels=("NO", "yes"), output="class")
-    beliefs = [
+    outputs = [
         each.queries(texts("no"))[0][1]([np.log([odds])]) for each, odds in [(task, [0.6, 0.4]), (other, [0.9, 0.1])]
     ]
-    assert task.decide(None, beliefs)["probabilities"] == pytest.approx({"Yes": 0.35, "no": 0.65})
+    assert task.predict(None, outputs)["probabilities"] == pytest.approx({"Yes": 0.35, "no": 0.65})
 
 
 @pytest.mark.parametrize(
@@ -188,20 +189,20 @@ def test_labels_are_matched_by_name_and_an_unseen_one_is_refused_with_its_line()
     ],
 )
 def test_the_labels_say_what_kind_of_output_is_wanted(labels, output, names):
-    config = TASKS["classify"].settle(FinetuneConfig(), texts(*labels))
+    config = TASKS["classify"].complete_config(FinetuneConfig(), texts(*labels))
     assert (config.output, config.labels) == (output, names)
 
 
 def test_constant_predictions_draw_a_warning_and_a_matthews_correlation_of_zero(caplog):
     scores = make("classify", labels=("a", "b"), output="class").score(texts("a", "b", "a"), [{"label": "a"}] * 3)
-    assert scores.figures["matthews"] == 0
+    assert scores.metrics["matthews"] == 0
     assert "answers `a` to all 3 examples" in caplog.text
 
 
 def test_cut_texts_are_counted(caplog):
     task = make("classify", seq_len=8, labels=("a", "b"), output="class")
-    task.units(texts("a", "b", "a"))
-    task.tell_notes()
+    task.training_sequences(texts("a", "b", "a"))
+    task.log_notes()
     assert "2 text(s) cut to 8 pieces" in caplog.text
 
 
@@ -215,9 +216,9 @@ def test_cut_texts_are_counted(caplog):
     ids=["frozen", "features", "decay"],
 )
 def test_each_part_moves_by_its_share_of_the_rate(settings, expected):
-    model = ModelConfig(layers=2, hidden=8, heads=2, feed_forward=8, max_positions=64, init_std=0.5)
+    model = Architecture(layers=2, hidden=8, heads=2, feed_forward=8, max_positions=64, init_std=0.5)
     task = make("classify", model=model, labels=("a", "b"), output="class", **settings)
-    rows, trainer = ExampleRows(task.units(texts("a", "a")), "classify", 2, 1, 0), make_trainer(task)
+    rows, trainer = ExampleRows(task.training_sequences(texts("a", "a")), "classify", 2, 1, 0), make_trainer(task)
     before = jax.tree.map(np.array, (state := trainer.init()).params)
     after = trainer.step(state, rows(np.arange(rows.lay_out(1, 8, 0).rows)))[0].params
     moved = jax.tree.map(lambda old, new: float(np.abs(new - old).max()), before, after)
@@ -230,5 +231,5 @@ def test_each_part_moves_by_its_share_of_the_rate(settings, expected):
 def test_unanswerable_questions_draw_a_warning_if_the_model_must_answer(caplog):
     task = make("span")
     task.check([question("the cat", ""), question("the cat", "cat")])
-    task.tell_notes()
+    task.log_notes()
     assert "1 question(s) have no answer" in caplog.text

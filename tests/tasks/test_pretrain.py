@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from jbert.families import bert
-from jbert.interop.huggingface import Naming
+from jbert.families.naming import Naming
 from jbert.types import means
 from tests.models import (
     MODEL,
@@ -33,11 +33,13 @@ def reference():
         for name, parameter in model.named_parameters():
             parameter.copy_(torch.tensor(tensors[name]))
 
-    labels = np.full(batch.ids.shape, -100)
+    labels = np.full(batch.tokens.ids.shape, -100)
     rows, slots = batch.weights["mlm"].nonzero()
     labels[rows, batch.target_positions["mlm"][rows, slots]] = batch.targets["mlm"][rows, slots]
     is_next = np.where(batch.weights["nsp"] > 0, batch.targets["nsp"], -100)[:, 0]
-    arrays = dict(input_ids=batch.ids, token_type_ids=batch.type_ids, attention_mask=batch.segment_ids)
+    arrays = dict(
+        input_ids=batch.tokens.ids, token_type_ids=batch.tokens.type_ids, attention_mask=batch.tokens.segment_ids
+    )
     inputs = {name: torch.tensor(array).long() for name, array in arrays.items()}
     output = model(**inputs, labels=torch.tensor(labels), next_sentence_label=torch.tensor(is_next).long())
     output.loss.backward()
@@ -59,7 +61,7 @@ def reference():
 )
 def test_losses_and_every_gradient_equal_transformers(reference, packed, settings):
     task, batch = make_task(**settings), masked_rows()
-    assert batch.segment_ids.max() >= 3
+    assert batch.tokens.segment_ids.max() >= 3
     gradients, stats = gradients_of(make_trainer(task), random_params(task), batch if packed else unpack(batch))
     figures, expected = reference
     assert means(stats) == pytest.approx(figures, abs=1e-5)
@@ -69,7 +71,7 @@ def test_losses_and_every_gradient_equal_transformers(reference, packed, setting
 @pytest.mark.parametrize("text", [[], [TOKENIZER.cls_id, 7, TOKENIZER.sep_id]], ids=["padding", "one token"])
 def test_nearly_empty_rows_give_finite_losses_and_gradients(text):
     task, batch = make_task(), jax.tree.map(np.zeros_like, masked_rows())
-    batch.ids[0, : len(text)], batch.segment_ids[0, : len(text)] = text, 1
+    batch.tokens.ids[0, : len(text)], batch.tokens.segment_ids[0, : len(text)] = text, 1
     batch = jax.device_get(jax.jit(task.prepare)(batch, jax.random.key(0)))
     gradients, stats = gradients_of(make_trainer(task), random_params(task), batch)
     assert stats["mlm_loss"].weight == bool(text)

@@ -1,17 +1,21 @@
 """Byte-level BPE, and everything that must mind the space at the start of its pieces."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jbert.api.masks import MaskFiller
-from jbert.config import FinetuneConfig, ModelConfig, VocabConfig
-from jbert.data.chunks import encode_chunk
+from jbert.config import Architecture, FinetuneConfig, VocabConfig
+from jbert.data.corpus.chunks import encode_chunk
 from jbert.data.labelled import Answer, SpanExample, TagExample
 from jbert.errors import UserError
+from jbert.inference.fill_mask import MaskFiller
+from jbert.models.network import Network
 from jbert.tasks import TASKS
+from jbert.tasks.base.task import Setup
 from jbert.tokenizer import load_tokenizer
 from jbert.tokenizer.learning import extend_tokenizer, learn_tokenizer
 from tests.helpers import jbert, prose
@@ -26,7 +30,7 @@ def bpe():
 
 
 def task_of(name, tokenizer, seq_len=64, **settings):
-    return TASKS[name](ModelConfig(), FinetuneConfig(task=name, **settings), tokenizer, seq_len)
+    return TASKS[name](FinetuneConfig(task=name, **settings), Setup(Architecture(), tokenizer, seq_len))
 
 
 def test_special_tokens_are_robertas_and_every_byte_needs_a_piece(bpe):
@@ -77,7 +81,7 @@ def test_words_are_tagged_as_with_a_prefix_space(bpe, tmp_path):
     words = ("The", "cat", "Zoë", ".")
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path, add_prefix_space=True)
     expected = theirs(list(words), is_split_into_words=True)
-    ((tokens,),) = task_of("tag", bpe, labels=("O",)).units([TagExample("", 0, words, ("O",) * 4)])
+    ((tokens,),) = task_of("tag", bpe, labels=("O",)).training_sequences([TagExample("", 0, words, ("O",) * 4)])
     assert tokens.ids.tolist() == expected.input_ids
     assert tokens.at.tolist() == [expected.word_ids().index(word) for word in range(4)]
 
@@ -87,11 +91,11 @@ def test_an_answer_comes_without_white_space_even_if_that_scores_best(bpe, answe
     context = "The cat sees  Zoë in\n東京 with the dog ."
     example = SpanExample("", None, "The cat?", context, (Answer(answer, context.index(answer)),))
     task = task_of("span", bpe)
-    ((tokens,),), ((_, believe),) = task.units([example]), task.queries([example])
+    ((tokens,),), ((_, to_probabilities),) = task.training_sequences([example]), task.queries([example])
     logits = np.zeros((len(tokens.ids), 2))
     logits[tokens.targets[0].astype(int), [0, 1]] = 9
     logits[[bpe.decode([index]).isspace() for index in tokens.ids]] = 99
-    assert task.decide(example, [believe([logits])])["answer"] == answer
+    assert task.predict(example, [to_probabilities([logits])])["answer"] == answer
 
 
 def test_pairs_leave_room_for_both_separators(bpe):
@@ -108,12 +112,16 @@ def test_either_mask_token_stands_for_a_word_and_its_space(bpe):
         seen.extend(tokens.ids.tolist() for tokens in sequences)
         return [(number, np.eye(bpe.size)[[cat]]) for number in range(len(sequences))]
 
-    fill = MaskFiller(run, bpe, 64)
-    found = fill(None, [("", "The [MASK]."), ("", "The <mask>.")], 1)
+    fill = MaskFiller(
+        SimpleNamespace(
+            tokenizer=bpe, params=None, network=Network(Architecture(), bpe.size), head_runner=lambda *_: run
+        )
+    )
+    found = fill([("", "The [MASK]."), ("", "The <mask>.")], 1)
     assert [guess.token for ((guess,),) in found] == ["cat", "cat"]
     assert seen == [[0, the, bpe.mask_id, stop, 2]] * 2
     with pytest.raises(UserError, match="Text 0 has no <mask>"):
-        fill(None, [("Text 0", "The cat.")], 1)
+        fill([("Text 0", "The cat.")], 1)
 
 
 def test_added_words_keep_their_space_and_leave_other_text_alone(bpe, tmp_path):

@@ -7,13 +7,13 @@ import pytest
 import sentencepiece
 import transformers
 
-from jbert.config import ReadConfig, VocabConfig
-from jbert.data.sampling import sample_passages
-from jbert.data.sources import find_files
-from jbert.model.encoder import Encoder
+from jbert.config import Compute, ReadConfig, VocabConfig
+from jbert.data.corpus.sampling import sample_passages
+from jbert.data.sources.find import find_files
+from jbert.models.encoder import Encoder
 from jbert.tokenizer import load_tokenizer
 from jbert.tokenizer.learning import learn_tokenizer
-from jbert.types import Batch
+from jbert.types import Tokens
 from tests.helpers import SPECIALS, jbert, prose, python, refusal, tokenizer_of
 from tests.models import MODEL, make_task, random_params
 
@@ -164,7 +164,7 @@ def test_added_words_take_one_id_and_leave_other_text_alone(tmp_path):
     table = params["embeddings"]["tokens"]["embedding"]
     for tokenizer in (old, new):
         ids = np.array([tokenizer.encode("lion, onion, ionian war")])
-        batch = Batch(ids, 0 * ids, np.indices(ids.shape)[1], 0 * ids + 1, {}, {}, {})
+        tokens = Tokens(ids, 0 * ids, np.indices(ids.shape)[1], 0 * ids + 1)
         params["embeddings"]["tokens"]["embedding"] = table[: tokenizer.size]
-        hidden.append(jax.jit(Encoder(MODEL, tokenizer.size).apply)({"params": params}, batch).hidden)
+        hidden.append(jax.jit(Encoder(MODEL, Compute(), tokenizer.size).apply)({"params": params}, tokens).hidden)
     np.testing.assert_array_equal(*hidden)

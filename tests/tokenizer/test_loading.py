@@ -6,7 +6,8 @@ import transformers
 from jbert.config.sections import PUBLISHED_VOCABULARY
 from jbert.errors import UserError
 from jbert.tokenizer import load_tokenizer
-from tests.helpers import SPECIALS
+from jbert.tokenizer.tokenizer import SpecialTokens
+from tests.helpers import SPECIALS, refusal, tokenizer_of
 
 TEXTS = ["Ärger  IM Büro", "किताबें", "東京", "🙂", "", "schön schon", "A [MASK] unfolding."]
 
@@ -56,3 +57,16 @@ def test_the_published_vocabulary_gives_transformers_ids():
         list(map(tokenizer.encode, TEXTS))
         == transformers.AutoTokenizer.from_pretrained(PUBLISHED_VOCABULARY)(TEXTS).input_ids
     )
+
+
+def test_special_tokens_are_optional_until_a_task_needs_them(tmp_path, corpus_file):
+    tokenizer_of(["[UNK]", "<go>", "<end>", "the", "cat"]).save(tmp_path / "plain")
+    settings = tmp_path / "plain" / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"bos_token": "<go>", "eos_token": "<end>"}))
+    load_tokenizer(tmp_path / "plain").save(tmp_path / "again")
+    tokenizer = load_tokenizer(tmp_path / "again")
+    assert tokenizer.special == SpecialTokens(unk=0, bos=1, eos=2)
+    assert tokenizer.encode("the cat sees") == [3, 4, 0]
+    flags = [f"--config.data.tokenizer={tmp_path / 'again'}", f"--config.data.train={corpus_file}"]
+    message = refusal("train", "--config=tiny", *flags, f"--workdir={tmp_path / 'run'}")
+    assert "is not a vocabulary with [PAD], [CLS], [SEP], [MASK]" in message

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from jbert.files import files_in
+from jbert.storage.files import files_in
 from jbert.training import checksums
 from tests.helpers import jbert, refusal
-from tests.runs import assert_same_run, unfinished_copy
+from tests.workdirs import assert_same_run, unfinished_copy
 
 
 def flip_a_bit(path, draw=random.Random(0)):  # noqa: B008

@@ -10,20 +10,20 @@ import numpy as np
 import pytest
 from jax import tree
 
+from jbert.distributed import hosts
+from jbert.distributed.control import ControlChannel, Place
 from jbert.errors import StoppedError, UserError
-from jbert.training import hosts
 from jbert.training.records import read_metrics
-from jbert.training.roll_call import Place, RollCall
 from tests.helpers import jbert, prose, refusal
 from tests.processes import free_port, host_flags, wait_for_step
-from tests.runs import saved
+from tests.workdirs import saved
 
 NO_DROPOUT = ["--config.model.dropout=0", "--config.model.attention_dropout=0", "--config.train.long_fraction=0"]
 
 
 def meet(places, timeout=10, on_failure=print):
     with ThreadPoolExecutor(len(places)) as pool:
-        return [pool.submit(RollCall, place, timeout, on_failure) for place in places]
+        return [pool.submit(ControlChannel, place, timeout, on_failure) for place in places]
 
 
 def places(hosts, present):
@@ -106,7 +106,7 @@ def losses(workdir):
 # Each host says which rows it reads.
 ROWS_READ = """
 import sys
-from jbert.data.mixing import MixedRows
+from jbert.data.rows.mixing import MixedRows
 read = MixedRows.__call__
 MixedRows.__call__ = lambda self, rows: (print("rows", rows.tolist(), file=sys.stderr), read(self, rows))[1]
 """
@@ -132,7 +132,7 @@ def test_two_hosts_learn_what_one_device_does_and_resume_on_other_devices(small_
         workdir = shutil.copytree(tmp_path / "two", tmp_path / f"on {devices}")
         shutil.rmtree(workdir / "checkpoints" / "20")
         # A rate of 0 leaves the weights as they were restored.
-        frozen = "import jbert.api.run as run\nrun.make_schedule = lambda *_: lambda step: 0.0\n"
+        frozen = "import jbert.runs.compiler as compiler\ncompiler.make_schedule = lambda *_: lambda step: 0.0\n"
         outcome = start([*flags, f"--workdir={workdir}"], devices=devices, prelude=ROWS_READ + frozen).outcome()
         assert f"rows {list(range(80, 88))}" in outcome.err
         assert losses(workdir)[11] == pytest.approx(losses(tmp_path / "two")[11], abs=1e-5)
@@ -142,7 +142,7 @@ def test_two_hosts_learn_what_one_device_does_and_resume_on_other_devices(small_
 # The second host is signalled in the middle of its third evaluation.
 SIGNAL_IN_EVALUATION = """
 import itertools, signal
-from jbert.api.held_out import HeldOut
+from jbert.tasks.base.held_out import HeldOut
 evaluate, calls = HeldOut.__call__, itertools.count(1)
 HeldOut.__call__ = lambda *given: (next(calls) == 3 and signal.raise_signal(signal.SIGINT), evaluate(*given))[1]
 """

@@ -6,13 +6,14 @@ import signal
 import numpy as np
 import pytest
 
-from jbert.api.corpora import find_inputs, open_corpora
-from jbert.data.packing import PackedRows
-from jbert.training import loop, memory
+from jbert.data.corpus.corpora import find_inputs, open_corpora
+from jbert.data.rows.packing import PackedRows
+from jbert.distributed import memory
+from jbert.training import loop
 from jbert.training.records import read_metrics
 from jbert.training.workdir import Workdir
 from tests.helpers import jbert, python, refusal
-from tests.runs import assert_same_run, figures, unfinished_copy
+from tests.workdirs import assert_same_run, figures, unfinished_copy
 
 # The real command, which kills itself once the line of a step is written and the checkpoints before it are on disk.
 KILLED_AFTER_STEP = """

@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from jbert.config import MeshConfig
+from jbert.config import MeshConfig, ModelConfig
+from jbert.distributed import memory
+from jbert.distributed.mesh import make_mesh
 from jbert.errors import UserError
-from jbert.sharding import default_precision, make_mesh
-from jbert.training import memory
 from jbert.types import means
 from tests.models import (
     assert_trees_close,
@@ -64,9 +64,9 @@ def test_a_non_finite_gradient_is_skipped_and_counted(trainer):
     state, _ = trainer.step(trainer.init(), batch)
     before = jax.tree.map(np.array, state)
     for _ in range(2):
-        state, stats = trainer.step(state, poisoned)
+        state, output = trainer.step(state, poisoned)
     assert (state.step, state.skipped, state.skipped_in_a_row) == (3, 2, 2)
-    assert "loss" not in means(stats)
+    assert "loss" not in means(output.stats)
     assert_trees_close((state.params, state.optimizer), (before.params, before.optimizer), tolerance=0)
     state, _ = trainer.step(state, batch)
     assert (state.skipped, state.skipped_in_a_row) == (2, 0)
@@ -91,7 +91,12 @@ def test_the_mesh_takes_every_device():
 
 
 def test_accelerators_default_to_bfloat16():
-    assert [default_precision(platform) for platform in ("cpu", "tpu", "gpu")] == ["float32", "bfloat16", "bfloat16"]
+    assert [ModelConfig().precision_on(platform) for platform in ("cpu", "tpu", "gpu")] == [
+        "float32",
+        "bfloat16",
+        "bfloat16",
+    ]
+    assert ModelConfig(precision="float32").precision_on("gpu") == "float32"
 
 
 def test_remat_alone_saves_memory_on_a_cpu():

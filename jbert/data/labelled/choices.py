@@ -9,12 +9,14 @@ from jbert.config import FieldConfig
 from jbert.data.labelled.columns import CHOICES, CONTEXT, QUESTION, RIGHT_CHOICE, Columns, key
 from jbert.data.labelled.source import Source, read_each
 from jbert.data.labelled.values import BadRecordError, Row, id_in, label_of, list_of, text_in, written
-from jbert.data.source_file import SourceFile
+from jbert.data.sources.file import SourceFile
 
 _NUMBERED = re.compile(r"(ending|choice|option|answer|sol|)(\d+|[a-h])")
 
 
 class ChoiceExample(NamedTuple):
+    """A context, its choices, and the number of the right one."""
+
     place: str
     id: str | None
     context: str

@@ -40,6 +40,8 @@ def field_settings(config: FieldConfig) -> list[str]:
 
 @dataclasses.dataclass
 class Columns:
+    """A table's column names, to be searched by role."""
+
     names: list[str]
     sample: list[Row]
     reading: Reading

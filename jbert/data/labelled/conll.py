@@ -21,6 +21,8 @@ _AFTER_THE_WORD = {2: ["pos", "chunk"], 3: ["pos", "chunk", "ner"], 4: ["lemma",
 
 
 class Sentence(NamedTuple):
+    """One sentence of a CoNLL file."""
+
     place: str
     continues_document: bool
     words: tuple[str, ...]

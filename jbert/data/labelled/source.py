@@ -16,7 +16,7 @@ from jbert.data.readers.formats import COLUMNAR, Text, as_text, opened, read_hea
 from jbert.data.readers.json_records import json_records, member_records
 from jbert.data.readers.reading import Reading, is_damaged
 from jbert.data.readers.records import Record, first_records
-from jbert.data.source_file import SourceFile
+from jbert.data.sources.file import SourceFile
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +25,8 @@ _SQUAD_OPENING = re.compile(r'\s*\{\s*("version"\s*:[^,]*,\s*)?"data"\s*:\s*\[\s
 
 
 class Source:
+    """One open file of labelled data."""
+
     def __init__(self, file: SourceFile, raw: BinaryIO, config: FieldConfig, labelled: bool) -> None:
         self.config, self.labelled = config, labelled
         self.reading = Reading(file.path, config, Counter(), {}, may_skip=labelled)

@@ -10,15 +10,19 @@ from jbert.data.labelled.source import Source, read_each
 from jbert.data.labelled.values import BadRecordError, Row, id_in, text_in, written
 from jbert.data.readers.reading import Reading
 from jbert.data.readers.records import Record
-from jbert.data.source_file import SourceFile
+from jbert.data.sources.file import SourceFile
 
 
 class Answer(NamedTuple):
+    """An answer's text, and the character at which it starts in the context."""
+
     text: str
     start: int
 
 
 class SpanExample(NamedTuple):
+    """A question, its context, and its answers."""
+
     place: str
     id: str | None
     question: str

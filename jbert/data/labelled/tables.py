@@ -12,7 +12,7 @@ from jbert.data.readers.delimited import Table, find_table, is_sentence, parse_r
 from jbert.data.readers.formats import Text, opened
 from jbert.data.readers.reading import Reading, option
 from jbert.data.readers.records import Record
-from jbert.data.source_file import SourceFile
+from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 
 _LINES_TO_INSPECT = 1000

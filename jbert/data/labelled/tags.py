@@ -14,13 +14,15 @@ from jbert.data.labelled.tables import is_header
 from jbert.data.labelled.values import BadRecordError, Row, id_in, label_of, list_of, text_in, written
 from jbert.data.readers.formats import format_suffix
 from jbert.data.readers.records import Record
-from jbert.data.source_file import SourceFile
+from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 
 _WORD_OR_SIGN = regex.compile(r"[^\s\p{P}\p{S}\p{Han}]+|(?!\s)\X")
 
 
 class TagExample(NamedTuple):
+    """A sentence's words and their tags."""
+
     place: str
     document: int
     words: tuple[str, ...]

@@ -9,10 +9,12 @@ from jbert.data.labelled.source import Source, read_each
 from jbert.data.labelled.tables import is_header
 from jbert.data.labelled.values import Row, id_in, label_of, text_in
 from jbert.data.readers.records import prose_fields
-from jbert.data.source_file import SourceFile
+from jbert.data.sources.file import SourceFile
 
 
 class TextExample(NamedTuple):
+    """A text or a pair of texts, and its label."""
+
     place: str
     id: str | None
     text: str

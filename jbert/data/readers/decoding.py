@@ -9,7 +9,6 @@ import lzma
 import re
 import sys
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, TextIO
 
@@ -39,10 +38,9 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 
-# Other 8-bit encodings also decode as Windows-1252, but their letters then fit no one language.
-_WESTERN_ALPHABETS = ("àâæçéèêëîïôœùûüÿ", "äöüßé", "áéíñóúüï", "áàâãçéêíóôõú", "àèéìíïòóùúüç", "åäöé", "åæøé")
-_WESTERN_SIGNS = "‘’‚“”„«»‹›–—…•·€£¢¥§©®™°±×÷¼½¾¿¡ªºµ²³´\u00a0\u00ad"
-_SIGN_INSIDE_WORD = re.compile(r"[A-Za-z][£¢¥§©®°±×÷¼½¾¿¡ªº²³«»][a-z]")
+# Text in any of these would also decode as Windows-1252, into nonsense, so the detector must be able to name them.
+_LEGACY_ENCODINGS = "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp874 cp932 cp949 big5 gb18030".split()
+_NO_EVIDENCE = 0.04  # the detector's confidence in a few accented names, which fit several languages
 _BYTES_TO_SNIFF = 16 * 2**20
 _ASCII_BYTES = bytes(range(128))
 
@@ -69,7 +67,7 @@ def declared_encoding(head: bytes, reading: Reading) -> str | None:
 
 
 def guess_encoding(stream: BinaryIO, reading: Reading) -> str:
-    """UTF-8, unless the text is plainly Western European in Windows-1252 or Latin-1."""
+    """UTF-8, unless no line of the text is and chardet takes it for Windows-1252 or Latin-1."""
     sample = b""
     while len(sample) < _BYTES_TO_SNIFF and (block := stream.read(2**18)):
         sample += block
@@ -77,13 +75,12 @@ def guess_encoding(stream: BinaryIO, reading: Reading) -> str:
             break
     if sample.isascii():
         return "utf-8"
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    lines = decoder.decode(sample, final=not stream.read(1)).splitlines()
+    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, final=not stream.read(1))
+    lines = [line for line in text.splitlines() if not line.isascii()]
     damaged = sum(map(is_damaged, lines))
-    sound = sum(not line.isascii() for line in lines) - damaged
-    if sound >= damaged:
+    if 2 * damaged <= len(lines):
         return "utf-8"  # a damaged line will be reported with its number
-    if not sound and _is_western(sample.decode("cp1252", "replace")):
+    if damaged == len(lines) and _is_windows_1252("\n".join(lines).encode(errors="surrogateescape")):
         reading.notice("not UTF-8, and read as Windows-1252 (Latin-1)")
         return "cp1252"
     if reading.config.skip_bad_records and damaged > 1:  # skipping would drop every line with an accent
@@ -91,15 +88,12 @@ def guess_encoding(stream: BinaryIO, reading: Reading) -> str:
     return "utf-8"
 
 
-def _is_western(text: str) -> bool:
-    letters = Counter(sign for sign in re.findall(r"[^\x00-\x7f]", text.lower()) if sign not in _WESTERN_SIGNS)
-    if _SIGN_INSIDE_WORD.search(text) or set(letters) - set("".join(_WESTERN_ALPHABETS)):
-        return False
-    if letters.total() > len(text) / 5 or re.search(r"[^\W\x00-\x7f]{4}", text):
-        return False
-    best_fit = max(sum(letters[letter] for letter in alphabet) for alphabet in _WESTERN_ALPHABETS)
-    only_loanwords = letters.total() < len(text) / 200 or letters.total() < 20
-    return only_loanwords or best_fit >= 0.97 * letters.total()
+def _is_windows_1252(sample: bytes) -> bool:
+    import chardet
+
+    found = chardet.detect(sample, include_encodings=_LEGACY_ENCODINGS)
+    agrees = sample.decode(found["encoding"] or "ascii", "replace") == sample.decode("cp1252", "replace")
+    return agrees or found["confidence"] < _NO_EVIDENCE
 
 
 def open_text(stream: BinaryIO, encoding: str) -> io.TextIOWrapper:

@@ -8,7 +8,7 @@ from typing import BinaryIO, Literal, NamedTuple, TextIO
 
 from jbert.data.readers import decoding
 from jbert.data.readers.reading import Reading, option
-from jbert.data.source_file import SourceFile
+from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError, first_line
 
 _SAMPLE_BYTES = 2**20
@@ -31,6 +31,8 @@ def format_suffix(path: str) -> str:
 
 
 class Text(NamedTuple):
+    """A file that is open as text, with a sample of its start."""
+
     stream: TextIO
     sample: str  # how it begins
     kind: Literal["json", "table", "other"]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from jbert.config import ReadConfig
+from jbert.data.corpus.sentences import cut_to_length
 from jbert.data.readers import decoding
 from jbert.data.readers.delimited import delimited_records
 from jbert.data.readers.formats import COLUMNAR, as_text, opened, read_head
@@ -13,8 +14,7 @@ from jbert.data.readers.plain import read_plain
 from jbert.data.readers.reading import MAX_DOCUMENT_CHARACTERS, Reading
 from jbert.data.readers.records import read_records
 from jbert.data.readers.wiki import OPENING_TAG, read_wiki
-from jbert.data.sentences import cut_to_length
-from jbert.data.source_file import SourceFile
+from jbert.data.sources.file import SourceFile
 
 
 class Reader:

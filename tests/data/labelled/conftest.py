@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jbert.config import FieldConfig
-from jbert.data.sources import find_files
+from jbert.data.sources.find import find_files
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import pytest
 
 from jbert.config import FieldConfig
 from jbert.data.labelled import read_spans, read_tags, read_texts
-from jbert.data.sources import find_files
+from jbert.data.sources.find import find_files
 from jbert.errors import UserError
 
 START = "-DOCSTART- -X- O O\n\n"

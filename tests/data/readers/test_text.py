@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jbert.data.sentences import split_sentences
+from jbert.data.corpus.sentences import split_sentences
 from jbert.errors import UserError
 from tests.helpers import prose, read
 
@@ -81,6 +81,14 @@ def test_other_encodings_are_refused_until_named(tmp_path, text, encoding):
         with pytest.raises(UserError, match="--encoding"):
             read(tmp_path, **options)
     assert set(read(tmp_path, encoding=encoding)[0][0].split("\n")) == {text}
+
+
+@pytest.mark.parametrize(
+    "text", ["café, naïve", "Señor Müller", "It costs £5.", "Él leyó la declaración.", "A função não é só"]
+)
+def test_a_line_of_western_text_is_enough(tmp_path, text):
+    (tmp_path / "old.txt").write_bytes(f"{text}\n".encode("cp1252"))
+    assert read(tmp_path)[0] == [text]
 
 
 def test_one_bad_byte_in_utf8_is_refused_with_its_line(tmp_path):

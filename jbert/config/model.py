@@ -1,0 +1,132 @@
+"""The `model` and `grow` sections: what a model is, and how it is run."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Literal, get_args
+
+from jbert.config.values import (
+    Activation,
+    Amount,
+    Biased,
+    Count,
+    Kernel,
+    Length,
+    Precision,
+    Range,
+    Remat,
+    Share,
+    Weight,
+    WindowWidth,
+    nearest_divisor,
+)
+from jbert.errors import UserError
+
+DROPOUT_KEYS = ("dropout", "attention_dropout")  # of an architecture, the keys that belong to a recipe
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What a model is: all that an export records."""
+
+    family: str | None = None
+    layers: Count = 12
+    hidden: Count = 768
+    heads: Count = 12
+    feed_forward: Count | None = None
+    max_positions: Length = 512
+    sentence_types: Annotated[int, Range(0)] = 2
+    embedding_size: Count | None = None
+    layer_groups: Count | None = None
+    group_depth: Count = 1
+    norm_first: bool = False
+    gated: bool = False
+    biases: tuple[Biased, ...] = get_args(Biased)
+    rotary_base: Weight | None = None
+    window_rotary_base: Weight | None = None
+    windows: tuple[WindowWidth, ...] = ()
+    global_tokens: bool = False
+    activation: Activation = "gelu"
+    mlm_activation: Activation | None = None
+    pooler_activation: Literal["tanh", Activation] = "tanh"
+    pooling: Literal["cls", "mean"] = "cls"
+    head_block: bool = False
+    tie_embeddings: bool = True
+    dropout: Share = 0.1
+    attention_dropout: Share = 0.1
+    norm_epsilon: Amount = 1e-12
+    init_std: Amount = 0.02
+
+    def __post_init__(self) -> None:
+        if self.hidden % self.heads:
+            nearest = nearest_divisor(self.hidden, self.heads)
+            raise UserError(
+                f"model.heads={self.heads} does not divide model.hidden={self.hidden}. Try model.heads={nearest}."
+            )
+        if self.rotary_base and self.hidden // self.heads % 2:
+            raise UserError("Rotary positions turn pairs of values. Make model.hidden / model.heads an even number.")
+        if any(window % 2 for window in self.windows):
+            raise UserError("A window reaches equally far both ways. Make each of model.windows an even number.")
+        if self.layers % self.group_depth or (self.layer_groups or 1) * self.group_depth > self.layers:
+            raise UserError(
+                f"{self.layers} layers cannot be shared out to {self.layer_groups or 1} group(s) of "
+                f"{self.group_depth}. Lower model.layer_groups, or make model.layers a multiple of model.group_depth."
+            )
+
+    @property
+    def inner_size(self) -> int:
+        return self.feed_forward or 4 * self.hidden
+
+    @property
+    def blocks(self) -> list[int]:
+        """For each layer, the number of the parameters that it runs with."""
+        if not self.layer_groups:
+            return list(range(self.layers))
+        depth, turns = self.group_depth, self.layers // self.group_depth
+        return [layer // depth * self.layer_groups // turns * depth + layer % depth for layer in range(self.layers)]
+
+    @property
+    def layer_windows(self) -> list[int]:
+        """For each layer, the width of its window, or 0 if it sees the whole example."""
+        return [self.windows[layer % len(self.windows)] if self.windows else 0 for layer in range(self.layers)]
+
+
+@dataclass(frozen=True)
+class Compute:
+    """How a model is run. Only its rounding depends on this. The defaults work everywhere."""
+
+    precision: Precision = "float32"
+    attention: Kernel = "xla"
+    scan: bool = False
+    remat: Remat = "off"
+
+
+@dataclass(frozen=True)
+class ModelConfig(Architecture):
+    """The `model` section: an architecture, and whatever of its `Compute` is not left to jbert."""
+
+    precision: Precision | None = None
+    scan: bool | None = None
+    remat: Remat | None = None
+    attention: Kernel | None = None
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(**{key.name: getattr(self, key.name) for key in dataclasses.fields(Architecture)})
+
+    def with_shape_of(self, other: Architecture) -> "ModelConfig":
+        """Another model's architecture, but with this section's dropout."""
+        shape = {key.name: getattr(other, key.name) for key in dataclasses.fields(Architecture)}
+        return dataclasses.replace(self, **{key: value for key, value in shape.items() if key not in DROPOUT_KEYS})
+
+    def precision_on(self, platform: str) -> Precision:
+        return self.precision or ("float32" if platform == "cpu" else "bfloat16")
+
+
+@dataclass(frozen=True)
+class GrowConfig:
+    """Keys of `model` that replace those of `init`."""
+
+    family: str | None = None
+    max_positions: Length | None = None
+    windows: tuple[WindowWidth, ...] = ()
+    rotary_base: Weight | None = None

@@ -1,0 +1,30 @@
+"""The kinds of value that settings take."""
+
+from typing import Annotated, Literal, NamedTuple
+
+
+class Range(NamedTuple):
+    """The bounds of a number: at least `low`, and less than `below`."""
+
+    low: float
+    below: float = float("inf")
+
+
+Count = Annotated[int, Range(1)]
+Length = Annotated[int, Range(16)]
+Share = Annotated[float, Range(0, 1)]
+Amount = Annotated[float, Range(0)]
+Weight = Annotated[float, Range(1e-9)]
+Layout = Literal["paragraphs", "lines", "wrapped"]
+Kernel = Literal["xla", "splash", "cudnn", "pallas_gpu", "pallas_tpu"]
+Precision = Literal["float32", "bfloat16"]
+Remat = Literal["off", "attention", "full"]
+Output = Literal["class", "labels", "number"]
+VocabKind = Literal["wordpiece", "sentencepiece", "bpe"]
+Activation = Literal["gelu", "gelu_tanh", "relu"]
+Biased = Literal["attention", "feed_forward", "norm", "head", "vocabulary"]
+WindowWidth = Annotated[int, Range(0)]
+
+
+def nearest_divisor(number: int, near: int) -> int:
+    return min((n for n in range(1, number + 1) if number % n == 0), key=lambda n: abs(n - near))

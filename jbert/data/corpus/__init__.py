@@ -1,0 +1,1 @@
+"""Unlabelled text as a token store, with its held-out part."""

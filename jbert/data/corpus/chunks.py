@@ -1,0 +1,104 @@
+"""A chunk is about a megabyte of documents as ids: the unit of parallel work, and of resuming it."""
+
+import hashlib
+import io
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jbert.data.corpus.sentences import split_sentences
+from jbert.data.corpus.store import HASH_TYPE
+from jbert.storage.files import write_bytes
+from jbert.tokenizer import Tokenizer
+
+CHUNK_CHARACTERS = 1_000_000
+
+
+class Chunk(NamedTuple):
+    """Some documents as ids, with their sentence lengths and hashes."""
+
+    tokens: np.ndarray
+    sentence_lengths: np.ndarray  # in tokens
+    document_lengths: np.ndarray  # in sentences
+    hashes: np.ndarray  # of each document's ids
+    unknown: np.ndarray  # rows of a code point that the vocabulary lacks and its count
+    without_tokens: np.ndarray  # how many documents were left out because they gave no ids
+
+    def document_sizes(self) -> np.ndarray:
+        ends = np.cumsum(self.sentence_lengths)[np.cumsum(self.document_lengths) - 1]
+        return np.diff(ends, prepend=0)
+
+    def select(self, documents: np.ndarray) -> "Chunk":
+        """The documents where a boolean mask is true."""
+        sentences = np.repeat(documents, self.document_lengths)
+        return self._replace(
+            tokens=self.tokens[np.repeat(sentences, self.sentence_lengths)],
+            sentence_lengths=self.sentence_lengths[sentences],
+            document_lengths=self.document_lengths[documents],
+            hashes=self.hashes[documents],
+        )
+
+    def save(self, path: Path) -> None:
+        buffer = io.BytesIO()
+        np.savez(buffer, **self._asdict())
+        write_bytes(path, buffer.getvalue())
+
+    @classmethod
+    def load(cls, path: Path) -> "Chunk":
+        with np.load(path, allow_pickle=False) as arrays:
+            return cls(**arrays)
+
+
+def batch_documents(documents: Iterable[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for document in documents:
+        batch.append(document)
+        size += len(document)
+        if size >= CHUNK_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def encode_chunk(documents: list[str], tokenizer: Tokenizer) -> Chunk:
+    split = [split_sentences(document) for document in documents]
+    if tokenizer.is_byte_level:
+        split = list(map(_with_spaces, documents, split))
+    sentences = [sentence for document in split for sentence in document]
+    tokens, lengths = tokenizer.encode_corpus(sentences)
+    unknown = _unknown_characters(sentences, tokens, lengths, tokenizer)
+
+    # Control characters and the like give no ids, and no sentence or document may be empty.
+    document_of_sentence = np.repeat(np.arange(len(split)), [len(document) for document in split])
+    document_lengths = np.bincount(document_of_sentence[lengths > 0], minlength=len(split))
+    without_tokens = (document_lengths == 0).sum()
+    chunk = Chunk(tokens, lengths[lengths > 0], document_lengths[document_lengths > 0], tokens, unknown, without_tokens)
+    ends = np.cumsum(chunk.document_sizes())
+    digests = (hashlib.blake2b(ids.tobytes(), digest_size=8).digest() for ids in np.split(tokens, ends)[:-1])
+    return chunk._replace(hashes=np.frombuffer(b"".join(digests), HASH_TYPE))
+
+
+def _with_spaces(document: str, sentences: list[str]) -> list[str]:
+    """One space before each sentence that white space parts from the one before, so that they join up as text does."""
+    spaced, end = [], 0
+    for sentence in sentences:
+        start = document.index(sentence, end)
+        spaced.append(f" {sentence}" if 0 < end < start else sentence)
+        end = start + len(sentence)
+    return spaced
+
+
+def _unknown_characters(
+    sentences: list[str], tokens: np.ndarray, lengths: np.ndarray, tokenizer: Tokenizer
+) -> np.ndarray:
+    affected = np.unique(np.searchsorted(np.cumsum(lengths), np.flatnonzero(tokens == tokenizer.special.unk), "right"))
+    characters = Counter("".join(sentences[index] for index in affected))
+    ids, id_counts = tokenizer.encode_corpus(list(characters))
+    owners = np.repeat(np.arange(len(characters)), id_counts)
+    table = np.array([(ord(character), count) for character, count in characters.items()], np.int64).reshape(-1, 2)
+    return table[np.unique(owners[ids == tokenizer.special.unk])]

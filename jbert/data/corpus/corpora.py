@@ -1,0 +1,178 @@
+"""From the `data` section to a tokenizer and to training and held-out documents."""
+
+import logging
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jbert.config import Config, ReadConfig
+from jbert.data.corpus.prepare import prepare_store, source_key
+from jbert.data.corpus.store import Corpus, TokenStore, is_store, open_store
+from jbert.data.corpus.vocabulary import cached_vocabulary
+from jbert.data.sources.file import SourceFile
+from jbert.data.sources.find import TFDS_PREFIX, find_files
+from jbert.errors import UserError
+from jbert.storage.files import cache_folder, to_path
+from jbert.tokenizer import Tokenizer, load_tokenizer
+
+log = logging.getLogger(__name__)
+
+_TAIL_SHARE = 0.05  # of the last document, held out where there are too few to spare whole ones
+_BLOCK = 2**22
+
+
+class Input(NamedTuple):
+    """One corpus as the user gave it."""
+
+    name: str
+    weight: float
+    source: TokenStore | list[SourceFile]
+
+
+class Inputs(NamedTuple):
+    """The corpora of a run, before they are opened."""
+
+    train: list[Input]
+    eval: list[Input]
+
+
+class TrainingCorpus(NamedTuple):
+    """The training part of one corpus."""
+
+    name: str
+    weight: float
+    corpus: Corpus
+    counts: np.ndarray  # of each id
+    identity: str
+
+
+class Corpora(NamedTuple):
+    """A run's open corpora."""
+
+    tokenizer: Tokenizer
+    train: list[TrainingCorpus]
+    held_out: dict[str, tuple[float, Corpus]]  # by name, with its weight in the overall metrics
+
+    def log_frequencies(self) -> np.ndarray:
+        """Of each id in the training mix, with one added to every count."""
+        frequencies = [(part.counts + 1) / (part.counts + 1).sum() for part in self.train]
+        return np.log(np.average(frequencies, axis=0, weights=[part.weight for part in self.train]))
+
+
+def find_inputs(config: Config) -> Inputs:
+    """The quick part, which finds most mistakes."""
+    data = config.data
+    groups = [[path] for path in data.train] if data.weights else [list(data.train)]
+    weights = data.weights or (1.0,)
+    train = list(map(Input, _names(groups), weights, map(_source, groups)))
+    groups = [[path] for path in data.eval] if data.weights or not data.eval else [list(data.eval)]
+    weights = weights if len(groups) == len(weights) else (1.0,) * len(groups)
+    return Inputs(train, list(map(Input, _names(groups), weights, map(_source, groups))))
+
+
+def _source(paths: list[str]) -> TokenStore | list[SourceFile]:
+    stores = [path for path in paths if not path.startswith(TFDS_PREFIX) and is_store(to_path(path))]
+    if stores and len(paths) > 1:
+        raise UserError(f"{stores[0]} is a token store, a corpus by itself. To mix it with others, set data.weights.")
+    return open_store(to_path(stores[0])) if stores else find_files(paths)
+
+
+def _names(groups: list[list[str]]) -> list[str]:
+    """Short names for the metrics: each path's last part that is not a pattern."""
+    names: list[str] = []
+    for number, paths in enumerate(groups, 1):
+        parts = [part for part in re.split("[/:]", paths[0]) if part.strip(".") and not re.search(r"[*?\[]", part)]
+        name = re.sub(r"\W+", "_", parts[-1].lstrip(".").partition(".")[0]) if parts else "corpus"
+        names.append(f"{name}_{number}" if name in names else name)
+    return names
+
+
+def choose_tokenizer(config: Config, inputs: Inputs) -> Tokenizer:
+    """The one that the config names, or else a store's, or else one learnt from the training text."""
+    if config.data.tokenizer:
+        return load_tokenizer(config.data.tokenizer)
+    for entry in inputs.train + inputs.eval:
+        if isinstance(entry.source, TokenStore):
+            return entry.source.tokenizer
+    files = [entry.source for entry in inputs.train if isinstance(entry.source, list)]
+    return cached_vocabulary(files, [entry.weight for entry in inputs.train], config.data, config.vocab)
+
+
+def open_corpora(config: Config, inputs: Inputs, tokenizer: Tokenizer) -> Corpora:
+    stores = [_store(entry, tokenizer, config.data) for entry in inputs.train]
+    train, held_out = [], {}
+    for entry, store in zip(inputs.train, stores, strict=True):
+        corpus, counts = store.corpus, store.counts
+        if config.pretrain.pair_head:
+            _check_has_pairs(corpus, entry.name, config.pretrain.pair_head)
+        if not inputs.eval:
+            corpus, spared = _split(store, entry.name)
+            counts = counts - np.bincount(spared.ids, minlength=len(counts))
+            held_out[entry.name] = (entry.weight, spared)
+        identity = f"{store.manifest['content']}:{corpus.sentence_count}"
+        train.append(TrainingCorpus(entry.name, entry.weight, corpus, counts, identity))
+    for entry in inputs.eval:
+        held_out[entry.name] = (entry.weight, _unseen(_store(entry, tokenizer, config.data), stores, entry.name))
+    return Corpora(tokenizer, train, held_out)
+
+
+def _store(entry: Input, tokenizer: Tokenizer, reading: ReadConfig) -> TokenStore:
+    if isinstance(store := entry.source, TokenStore):
+        if store.tokenizer.fingerprint != tokenizer.fingerprint:
+            raise UserError(
+                f"The store {store.folder} was made with {store.tokenizer}, and this run uses {tokenizer}. "
+                f"Pass --config.data.tokenizer={store.folder}, or prepare the text again with the run's tokenizer."
+            )
+        return store
+    folder = cache_folder() / "stores" / source_key(store, reading, tokenizer.fingerprint)
+    if not is_store(folder):
+        log.info(f"Building the token store of {entry.name} in {folder}.")
+    built = prepare_store(store, folder, tokenizer, reading)
+    assert built is not None
+    for notice in built.manifest["notices"]:
+        log.info(f"{notice}.")
+    for reason, count in built.manifest["skipped"].items():
+        log.info(f"Skipped in {entry.name}: {reason} ({count:,}).")
+    return built
+
+
+def _check_has_pairs(corpus: Corpus, name: str, head: str) -> None:
+    objective = {"nsp": "next-sentence prediction", "sop": "sentence-order prediction"}[head]
+    if head == "nsp" and corpus.document_count < 2:
+        cause = f"is a single document, and {objective} draws its negatives from other documents"
+    elif corpus.sentence_count == corpus.document_count:
+        cause = f"has only one-sentence documents, and {objective} needs consecutive sentences"
+    else:
+        return
+    raise UserError(
+        f"The corpus {name} {cause}. Pass --config.pretrain.{head}=false to train with MLM alone, "
+        "or keep each document's sentences together, with a blank line between documents."
+    )
+
+
+def _split(store: TokenStore, name: str) -> tuple[Corpus, Corpus]:
+    train, held_out = store.split()
+    if held_out.document_count:
+        return train, held_out
+    *earlier, first, end = train.documents.tolist()
+    if end - first < 2 and not earlier:
+        raise UserError(f"The corpus {name} is a single sentence. Pass more text.")
+    log.warning(f"{name} has too few documents to hold some out, so the end of the last one is held out instead.")
+    cut = end - max(round(_TAIL_SHARE * (end - first)), 1)
+    return train._replace(documents=np.unique([*earlier, first, cut])), train._replace(documents=np.array([cut, end]))
+
+
+def _unseen(held_out: TokenStore, train: Sequence[TokenStore], name: str) -> Corpus:
+    """The held-out documents that are not also training documents."""
+    seen = np.zeros(len(held_out.hashes), bool)
+    for hashes in (store.hashes for store in train):
+        for start in range(0, len(hashes), _BLOCK):
+            seen |= np.isin(held_out.hashes, hashes[start : start + _BLOCK])
+    if seen.all():
+        log.warning(f"Every document of {name} is also in the training text, so the held-out metrics will flatter.")
+    elif seen.any():
+        log.warning(f"{seen.sum():,} documents of {name} are also in the training text, and are not evaluated.")
+        return held_out.corpus.select(np.flatnonzero(~seen))
+    return held_out.corpus

@@ -1,0 +1,41 @@
+"""A fair sample of a corpus of any size, to learn a vocabulary from."""
+
+import heapq
+import random
+from collections.abc import Iterator, Sequence
+
+from jbert.config import ReadConfig
+from jbert.data.corpus.sentences import cut_to_length
+from jbert.data.readers import Reader
+from jbert.data.sources.file import SourceFile
+from jbert.errors import UserError
+from jbert.progress import Progress
+
+_PASSAGE_CHARACTERS = 2000
+
+
+def _passages(document: str) -> Iterator[str]:
+    for paragraph in filter(None, document.split("\n")):
+        yield from cut_to_length(paragraph, _PASSAGE_CHARACTERS)
+
+
+def sample_passages(files: Sequence[SourceFile], config: ReadConfig, characters: int) -> tuple[list[str], Reader]:
+    """Up to so many characters, in passages that each had the same chance, and the reader's account of the files."""
+    lots = random.Random(0)
+    kept: list[tuple[float, str]] = []  # a heap, with the next passage to go on top
+    size = shown = 0
+    reader = Reader(config)
+    with Progress("Sampling", sum(file.size for file in files)) as progress:
+        for file in files:
+            for document in reader.documents(file):
+                for passage in _passages(document):
+                    heapq.heappush(kept, (lots.random(), passage))
+                    size += len(passage)
+                while size > characters:
+                    size -= len(heapq.heappop(kept)[1])
+                if reader.bytes_read > shown:
+                    progress.advance(reader.bytes_read - shown, f"{reader.bytes_read / 1e6:,.0f} MB")
+                    shown = reader.bytes_read
+    if not kept:
+        raise UserError(f"There is no text in {files[0].path}{' or the other files' * (len(files) > 1)}. Pass some.")
+    return [passage for _, passage in sorted(kept)], reader

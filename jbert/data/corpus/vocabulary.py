@@ -1,0 +1,49 @@
+"""Learn a vocabulary from a corpus's files."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+import filelock
+
+from jbert.config import ReadConfig, VocabConfig
+from jbert.data.corpus.prepare import source_key
+from jbert.data.corpus.sampling import sample_passages
+from jbert.data.sources.file import SourceFile
+from jbert.storage.files import cache_folder, new_folder
+from jbert.tokenizer import Tokenizer, load_tokenizer
+from jbert.tokenizer.learning import learn_tokenizer, vocabulary_name
+
+log = logging.getLogger(__name__)
+
+SAMPLE_CHARACTERS = 50_000_000
+
+
+def sample_corpora(corpora: Sequence[Sequence[SourceFile]], weights: Sequence[float], reading: ReadConfig) -> list[str]:
+    """Passages to learn from. Each corpus supplies up to its weight's share."""
+    passages = []
+    for files, weight in zip(corpora, weights, strict=True):
+        sample, reader = sample_passages(files, reading, round(SAMPLE_CHARACTERS * weight / sum(weights)))
+        passages += sample
+        for message, path in reader.notices.items():
+            log.info(f"{path}: {message}.")
+        for reason, count in reader.skipped.items():
+            log.info(f"Skipped: {reason} ({count:,}).")
+    log.info(f"Learning the vocabulary from {sum(map(len, passages)):,} characters.")
+    return passages
+
+
+def cached_vocabulary(
+    corpora: Sequence[Sequence[SourceFile]], weights: Sequence[float], reading: ReadConfig, config: VocabConfig
+) -> Tokenizer:
+    purpose = str([dataclasses.astuple(config), list(weights), [len(files) for files in corpora]])
+    folder = (
+        cache_folder() / "vocabularies" / source_key([file for files in corpora for file in files], reading, purpose)
+    )
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with new_folder(folder) as scratch:
+                learn_tokenizer(sample_corpora(corpora, weights, reading), config).save(scratch)
+    tokenizer = load_tokenizer(folder)
+    tokenizer.name = vocabulary_name(config)
+    return tokenizer

@@ -1,0 +1,1 @@
+"""Tokens to packed rows, and their masks."""

@@ -1,0 +1,107 @@
+"""Sequences that must stay whole, such as a user's texts and labelled examples, and how they share rows."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jbert.tokenizer import Tokenizer
+from jbert.types import TEXT, Batch, Tokens
+
+_NO_TARGETS = np.zeros((0, 0), np.float32)
+
+
+class TokenSequence(NamedTuple):
+    """`[CLS] A [SEP]`, or `[CLS] A [SEP] B [SEP]` with as many [SEP] in the middle as the tokenizer asks for."""
+
+    ids: np.ndarray
+    second: int  # where B starts, or the length
+    at: np.ndarray  # the positions that the model answers for
+    targets: np.ndarray = _NO_TARGETS  # [positions, values]
+
+
+SequenceGroup = Sequence[TokenSequence]  # sequences that go into one row together
+
+
+class Shape(NamedTuple):
+    """The size of a batch of packed sequences."""
+
+    rows: int
+    length: int
+    slots: int  # for the positions of one row
+
+
+def join(tokenizer: Tokenizer, first: Sequence[int], second: Sequence[int] | None = None) -> TokenSequence:
+    """One sequence, answered for at its [CLS]."""
+    ids, rest = [tokenizer.cls_id, *first, tokenizer.sep_id], []
+    if second is not None:
+        ids += [tokenizer.sep_id] * (tokenizer.pair_separators - 1)
+        rest = [*second, tokenizer.sep_id]
+    return TokenSequence(np.array(ids + rest, np.int32), len(ids), np.zeros(1, np.int32))
+
+
+def cut_to_fit(
+    first: list[int], second: list[int] | None, length: int, separators: int = 1
+) -> tuple[list[int], list[int] | None]:
+    """Take from the end of the longer, as BERT does."""
+    if second is None:
+        return first[: length - 2], None
+    room = length - 2 - separators
+    kept = min(len(first), max(room - len(second), (room + 1) // 2))
+    return first[:kept], second[: room - kept]
+
+
+class Window(NamedTuple):
+    """One of the overlapping stretches in which a long text is read."""
+
+    start: int
+    stop: int
+    own: range  # the tokens that have more context here than in any other window
+
+
+def windows(count: int, room: int, step: int) -> list[Window]:
+    """Overlapping stretches of `count` tokens. The last one ends at the end, and is as long as the others."""
+    starts = [*range(0, count - room, max(min(step, room), 1)), max(count - room, 0)]
+    borders = [0, *((before + after + room) // 2 for before, after in itertools.pairwise(starts)), count]
+    return [Window(start, min(start + room, count), range(*borders[n : n + 2])) for n, start in enumerate(starts)]
+
+
+def size_of(unit: SequenceGroup) -> tuple[int, int]:
+    return sum(len(tokens.ids) for tokens in unit), sum(len(tokens.at) for tokens in unit)
+
+
+def pack_rows(sizes: Sequence[tuple[int, int]], length: int, slots: int) -> list[list[int]]:
+    """Rows of units, by best fit with the longest first. A unit's size is its tokens and its slots."""
+    rows: list[list[int]] = []
+    spare: list[tuple[int, int, int]] = []  # each open row's room, slots and number, in order
+    for unit in sorted(range(len(sizes)), key=lambda unit: -sizes[unit][0]):
+        tokens, positions = sizes[unit]
+        candidates = range(bisect.bisect_left(spare, (tokens,)), len(spare))
+        place = next((place for place in candidates if spare[place][1] >= positions), None)
+        room, free, row = (length, slots, len(rows)) if place is None else spare.pop(place)
+        if place is None:
+            rows.append([])
+        rows[row].append(unit)
+        if free > positions:
+            bisect.insort(spare, (room - tokens, free - positions, row))
+    return rows
+
+
+def to_batch(rows: Sequence[Sequence[TokenSequence]], shape: Shape, head: str, values: int = 0) -> Batch:
+    """Fill a batch. Its targets have `values` numbers each, and weight 1."""
+    ids, types, positions, segments = np.zeros((4, shape.rows, shape.length), np.int32)
+    at, weights = np.zeros((shape.rows, shape.slots), np.int32), np.zeros((shape.rows, shape.slots), np.float32)
+    targets, counting = np.zeros((shape.rows, shape.slots, values), np.float32), np.arange(shape.length)
+    for row, sequences in enumerate(rows):
+        start = slot = 0
+        for number, tokens in enumerate(sequences, 1):
+            span, slots = slice(start, start + len(tokens.ids)), slice(slot, slot + len(tokens.at))
+            ids[row, span], positions[row, span], segments[row, span] = tokens.ids, counting[: len(tokens.ids)], number
+            types[row, start + tokens.second : span.stop] = 1
+            at[row, slots], weights[row, slots] = start + tokens.at, 1
+            if values:
+                targets[row, slots] = tokens.targets
+            start, slot = span.stop, slots.stop
+    return Batch({TEXT: Tokens(ids, types, positions, segments)}, {head: at}, {head: targets}, {head: weights})

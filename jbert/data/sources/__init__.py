@@ -1,0 +1,1 @@
+"""From what users point at to a list of files."""

@@ -1,0 +1,53 @@
+"""One file of a corpus, wherever it lies."""
+
+import dataclasses
+import hashlib
+import io
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+from jbert.errors import UserError
+from jbert.storage import buckets
+
+PYTHON_DOCS = "builtin:python-docs"
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceFile:
+    """A file's path and size, and how to open it."""
+
+    path: str
+    size: int
+    in_folder: bool = False  # the user did not name it, so it need not be text
+    checksum: str | None = None  # where the storage knows one
+    decode_records: Callable[["SourceFile"], Iterator[dict[str, Any]]] | None = None  # for a data set's shards
+
+    def open(self) -> BinaryIO:
+        if self.path == PYTHON_DOCS:
+            return io.BytesIO(_python_docs())
+        if "://" in self.path:
+            return buckets.file_system(self.path).open(self.path)
+        return open(self.path, "rb")
+
+
+def python_docs_file() -> SourceFile:
+    text = _python_docs()
+    return SourceFile(PYTHON_DOCS, len(text), checksum=hashlib.sha256(text).hexdigest())
+
+
+def _python_docs() -> bytes:
+    try:
+        from pydoc_data.topics import topics
+    except ImportError:
+        raise UserError("This Python came without its documentation. Pass --config.data.train=YOUR_TEXT.") from None
+    documents = []
+    for topic in dict.fromkeys(topics.values()):
+        # Prose only: code, headings and tables do not open with a capital and close with a stop.
+        blocks = (" ".join(block.split()) for block in topic.split("\n\n"))
+        documents.append([block for block in blocks if block.endswith(".") and block[0].isupper()])
+    seen: set[str] = set()  # topics repeat each other's paragraphs, which would leak into the held-out text
+    kept = []
+    for paragraphs in sorted(documents, key=len):
+        kept.append("\n".join(paragraph for paragraph in paragraphs if paragraph not in seen))
+        seen.update(paragraphs)
+    return "\n\n".join(filter(None, kept)).encode()

@@ -1,0 +1,123 @@
+"""Data sets that tensorflow-datasets has prepared, read without TensorFlow and without asking the network for any."""
+
+import dataclasses
+import itertools
+import os
+import re
+import struct
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from jbert.data.readers.reading import MAX_RECORD_SIZE
+from jbert.data.readers.records import with_class_names
+from jbert.data.sources.file import SourceFile
+from jbert.errors import UserError, first_line
+
+_NAME = re.compile(r"(?P<name>.+?)(?::(?P<version>\d+\.\d+\.\d+))?(?:@(?P<split>[\w-]+))?")
+_TFRECORD_HEADER = struct.Struct("<QI")  # the length and its checksum
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """One split of a prepared TFDS data set."""
+
+    shards: list[str]
+    file_format: str
+    features: Any
+
+    def records(self, shard: SourceFile) -> Iterator[dict[str, Any]]:
+        read = {"array_record": _array_records, "parquet": _parquet_records, "tfrecord": _tfrecords}[self.file_format]
+        try:
+            classes = {name: getattr(feature, "names", None) for name, feature in self.features.items()}
+            with shard.open() as stream:
+                for record in read(shard, stream):
+                    example = self.features.deserialize_example_np(record)
+                    yield {name: with_class_names(_plain(value), classes[name]) for name, value in example.items()}
+        except UserError:
+            raise
+        except Exception as error:  # protobuf, ArrayRecord and Arrow each have errors of their own
+            raise UserError(f"{shard.path} is damaged ({first_line(error)}). Build the data set again.") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(entry) for name, entry in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def open_dataset(spec: str) -> Dataset:
+    """`NAME[/CONFIG][:VERSION][@SPLIT]` under TFDS_DATA_DIR, or the path of a data set's folder in place of NAME."""
+    try:
+        import tensorflow_datasets as tfds
+    except ImportError:
+        raise UserError(f"tfds:{spec} needs the `tfds` extra. Run `uv sync --extra tfds` in the checkout.") from None
+    parts = _NAME.fullmatch(spec)
+    if not parts:
+        raise UserError("tfds: needs the name of a data set after it, as in tfds:wikipedia/20230601.en.")
+    info = tfds.builder_from_directory(_find_folder(parts["name"], parts["version"])).info
+    split = parts["split"] or ("train" if len(info.splits) != 1 else next(iter(info.splits)))
+    if split not in list(info.splits):
+        raise UserError(f"tfds:{spec} has no split {split}. End its name with one of: @{', @'.join(info.splits)}.")
+    file_format = info.file_format.value if info.file_format else "tfrecord"
+    if file_format not in ("array_record", "parquet", "tfrecord"):
+        raise UserError(f"tfds:{spec} is stored as {file_format}. Build it again with --file_format=array_record.")
+    return Dataset([str(path) for path in info.splits[split].filepaths], file_format, info.features)
+
+
+def _find_folder(name: str, version: str | None) -> Any:
+    """The folder of the version asked for, or of the newest."""
+    from etils import epath
+
+    root = epath.Path(os.path.expanduser(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"))
+    base = epath.Path(name) if "://" in name or name.startswith(("/", ".")) else root / name
+    patterns = ("dataset_info.json", "*/dataset_info.json", "*/*/dataset_info.json")
+    found = [path.parent for pattern in patterns for path in base.glob(pattern)]
+    found = [path for path in found if re.fullmatch(r"\d+\.\d+\.\d+", path.name) and version in (None, path.name)]
+    if not found:
+        raise UserError(
+            f"The data set {name} is not prepared in {base}. Build it with `tfds build {name} "
+            "--file_format=array_record`, or set TFDS_DATA_DIR to the folder that holds it."
+        )
+    configs = sorted({path.parent.name for path in found})
+    if len(configs) > 1:
+        raise UserError(f"The data set {name} has several configs. Name one, as in tfds:{name}/{configs[0]}.")
+    return max(found, key=lambda path: tuple(map(int, path.name.split("."))))
+
+
+def _array_records(shard: SourceFile, _: BinaryIO) -> Iterator[bytes]:
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    if "://" in shard.path:
+        raise UserError(f"{shard.path} is an ArrayRecord file, which must be local. Copy or mount the data set.")
+    reader = ArrayRecordReader(shard.path)
+    try:
+        if not reader.ok():
+            raise ValueError("not an ArrayRecord file")
+        yield from (reader.read() for _ in range(reader.num_records()))
+    finally:
+        reader.close()
+
+
+def _parquet_records(_: SourceFile, stream: BinaryIO) -> Iterator[bytes]:
+    import pyarrow.parquet
+
+    for batch in pyarrow.parquet.ParquetFile(stream).iter_batches(64):
+        yield from batch.column(0).to_pylist()
+
+
+def _tfrecords(shard: SourceFile, stream: BinaryIO) -> Iterator[bytes]:
+    """TFDS's default format, which TFDS itself reads only through TensorFlow."""
+    for number in itertools.count(1):
+        if not (header := stream.read(_TFRECORD_HEADER.size)):
+            return
+        length, _ = _TFRECORD_HEADER.unpack(header)
+        if length > MAX_RECORD_SIZE:
+            raise UserError(
+                f"{shard.path}, record {number}: over the limit of {MAX_RECORD_SIZE:,} bytes. Split it into documents."
+            )
+        record = stream.read(length + 4)  # and its checksum
+        if len(record) < length + 4:
+            raise ValueError("cut short")
+        yield record[:length]

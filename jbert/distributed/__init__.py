@@ -1,0 +1,1 @@
+"""Devices and hosts: what they are, how they are arranged, and how they agree."""

@@ -1,0 +1,84 @@
+"""What jbert knows of each accelerator: its makers' figures, and the compiler options that suit it."""
+
+import os
+import re
+from typing import NamedTuple
+
+GIB = 2**30
+GPUS_PER_NODE = 8
+
+# A weight costs 6 operations for each token, and 6 bytes of traffic between chips in each step. These chips do about so
+# many operations in the time that their links take for a byte.
+BUSY_TOKENS = 2048
+
+Options = dict[str, bool | int]
+
+# These let the collectives of a sharded step run while the chip computes.
+_OVERLAP_ON_TPU: Options = {
+    "xla_enable_async_all_gather": True,
+    "xla_tpu_enable_async_collective_fusion": True,
+    "xla_tpu_enable_async_collective_fusion_fuse_all_gather": True,
+    "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
+    "xla_tpu_overlap_compute_collective_tc": True,
+    "xla_tpu_enable_data_parallel_all_reduce_opt": True,
+    "xla_tpu_data_parallel_opt_different_sized_ops": True,
+}
+_GRADIENT_TRANSFER_BYTES = 32 * 2**20
+_GPU_OPTIONS: Options = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+    # The plain estimate starts transfers earlier than the analytical one does, which hides more of them.
+    "xla_gpu_enable_analytical_sol_latency_estimator": False,
+    # cuBLAS adds the bias inside the product, and a merged query, key and value would be copied apart again.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
+
+
+class Gpu(NamedTuple):
+    """What XLA asks the driver, and what the cost model needs."""
+
+    name: str
+    compute_capability: int
+    cores: int
+    lanes: int  # in each core
+    shared_memory_kib: int
+    cache_mib: int
+    gigahertz: float
+    gigabytes_per_second: int
+    link_gigabytes_per_second: int  # of NVLink, each way
+
+
+class Chip(NamedTuple):
+    """One kind of accelerator."""
+
+    kind: str  # a pattern for JAX's `device_kind`
+    teraflops: float  # the peak for dense bfloat16 products
+    memory_gib: float
+    options: Options
+    gpu: Gpu | None = None
+
+
+CHIPS = {
+    "v4": Chip(r"TPU v4$", 275, 32, {"xla_enable_async_all_gather": True}),
+    "v5e": Chip(r"TPU v5(e| lite)", 197, 16, _OVERLAP_ON_TPU),
+    "v5p": Chip(r"TPU v5p?$", 459, 95, _OVERLAP_ON_TPU),
+    "v6e": Chip(r"TPU v6(e| lite)", 918, 32, _OVERLAP_ON_TPU | {"xla_tpu_scoped_vmem_limit_kib": 98_304}),
+    "a100": Chip(r"NVIDIA A100", 312, 80, {}, Gpu("NVIDIA A100-SXM4-80GB", 8, 108, 64, 164, 40, 1.41, 2039, 300)),
+    "h100": Chip(r"NVIDIA H100 80GB", 989, 80, {}, Gpu("NVIDIA H100 80GB HBM3", 9, 132, 128, 228, 50, 1.98, 3352, 450)),
+    "h200": Chip(r"NVIDIA H200$", 989, 140, {}, Gpu("NVIDIA H200", 9, 132, 128, 228, 50, 1.98, 4800, 450)),
+}
+
+
+def chip_of(device_kind: str) -> Chip | None:
+    return next((chip for chip in CHIPS.values() if re.match(chip.kind, device_kind)), None)
+
+
+def compiler_options(device_kind: str, devices: int = 1) -> Options:
+    """Options for the train step. Those that the user has set as XLA flags are left to the user."""
+    chip = chip_of(device_kind)
+    options = chip.options if chip else {}
+    if device_kind.startswith("NVIDIA"):
+        # XLA counts a device's share, and would by itself join all gradients into a few transfers at the very end.
+        options = _GPU_OPTIONS | {"xla_gpu_reduce_scatter_combine_threshold_bytes": _GRADIENT_TRANSFER_BYTES // devices}
+    flags = re.findall(r"--(\w+)", " ".join(os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")))
+    return {name: value for name, value in options.items() if name not in flags}

@@ -1,0 +1,83 @@
+"""Arrange the devices in a mesh of data x fsdp x tensor."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh
+
+from jbert.config import MeshConfig
+from jbert.errors import UserError
+from jbert.sharding import ROW_AXES
+
+_BYTES_PER_PARAMETER = 16  # in float32: the weight, its gradient and two moments
+_STATE_SHARE = 1 / 8  # of a device's memory, which leaves the rest to activations
+
+
+def choose_mesh(devices: Sequence[Any], parameters: int, heads: int, rows: int, capacity: int) -> MeshConfig:
+    """As little splitting as will do, since copies of the weights need the least traffic, and all of it in one slice.
+
+    Heads are split only if there are more devices than rows, and weights only as far as memory asks.
+    """
+    count, island = len(devices), len(devices) // _slice_count(devices)
+    tensor = 1
+    if rows < count and devices[0].platform != "cpu":
+        tensor = next((n for n in divisors(math.gcd(island, heads)) if rows % (count // n) == 0), 1)
+    ways = divisors(island // tensor)
+    fsdp = next(
+        (n for n in ways if _BYTES_PER_PARAMETER * parameters <= _STATE_SHARE * capacity * n * tensor), ways[-1]
+    )
+    return MeshConfig(count // fsdp // tensor, fsdp, tensor)
+
+
+def divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def _slice_count(devices: Sequence[Any]) -> int:
+    """TPU slices, or GPU nodes: groups with fast links inside and a network between."""
+    return len({getattr(device, "slice_index", 0) for device in devices})
+
+
+def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
+    """A mesh over all devices. Those that the config leaves over go to `data`, or to `fsdp` if `data` is set."""
+    devices = jax.devices() if devices is None else devices
+    count, sizes = len(devices), dataclasses.asdict(config)
+    given = math.prod(size or 1 for size in sizes.values())
+    free_axis = next((axis for axis in ROW_AXES if sizes[axis] is None), None)
+    if count % given or (free_axis is None and given != count):
+        settings = " x ".join(f"mesh.{axis}={size}" for axis, size in sizes.items() if size)
+        raise UserError(
+            f"{settings} does not fit the {count} device(s) that JAX found. "
+            f"Make the mesh sizes multiply to {count}, or leave them unset."
+        )
+    if free_axis:
+        sizes[free_axis] = count // given
+    return Mesh(_arrange([size or 1 for size in sizes.values()], devices), tuple(sizes))
+
+
+def _arrange(shape: list[int], devices: Sequence[Any]) -> np.ndarray:
+    """The slow links between slices go to the first axes, which talk least."""
+    if (slices := _slice_count(devices)) == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    across: list[int] = []
+    for size in shape:
+        across.append(math.gcd(size, slices // math.prod(across)))
+    within = [size // part for size, part in zip(shape, across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
+
+
+def platform_of(mesh: Mesh) -> str:
+    return str(mesh.devices.flat[0].platform)
+
+
+def describe_mesh(mesh: Mesh) -> str:
+    devices = list(mesh.devices.flat)
+    groups = {"hosts": len({device.process_index for device in devices}), "slices": _slice_count(devices)}
+    spread = "".join(f", {count} {name}" for name, count in groups.items() if count > 1)
+    axes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
+    return f"{mesh.size} x {devices[0].device_kind} ({axes}){spread}"

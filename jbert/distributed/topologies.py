@@ -1,0 +1,116 @@
+"""Devices that exist only to be compiled for, from names such as v5e-256 or h100-16."""
+
+import math
+import os
+import re
+from typing import Any, NamedTuple
+
+from jbert.distributed.hardware import CHIPS, GIB, GPUS_PER_NODE, Chip, Gpu
+from jbert.errors import UserError, first_line
+
+# Left alone, libtpu asks the cloud's metadata server what machine this is, and reports its uptime.
+_OFFLINE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "NO_GCE_CHECK": "true",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_LOG_DIR": "disabled",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+_NO_TELEMETRY = "--enable_runtime_uptime_telemetry=false"
+
+_FLAT = ["1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16"]
+_CUBIC = ["2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16", "8x16x16"]
+_GPU_MEMORY_SHARE = 0.75  # what JAX takes unless told otherwise
+
+
+class Topology(NamedTuple):
+    """Devices to compile for, and their memory."""
+
+    chip: Chip
+    platform: str
+    devices: list[Any]
+    capacity: int  # the bytes that a step may take on each
+
+
+def find_topology(name: str, slices: int) -> Topology:
+    match = re.fullmatch(r"(\w+)-([1-9]\d*)", name.lower().replace("v5litepod", "v5e"))
+    if not match or match[1] not in CHIPS:
+        raise UserError(f"There is no topology {name}. Pass CHIP-N, as in v5e-256, with one of: {', '.join(CHIPS)}.")
+    kind, size, gpu = match[1], int(match[2]), CHIPS[match[1]].gpu
+    return _gpus(kind, gpu, size, slices) if gpu else _tpus(kind, size, slices)
+
+
+def _tpus(kind: str, size: int, slices: int) -> Topology:
+    from jax.experimental import topologies
+
+    two_cores = kind in ("v4", "v5p")  # whose names count cores, where the others' count chips
+    shapes = {_product(shape) * (1 + two_cores): shape for shape in (_CUBIC if two_cores else _FLAT)}
+    if size not in shapes:
+        raise UserError(f"jbert knows no {kind}-{size}. Choose from: {', '.join(f'{kind}-{n}' for n in shapes)}.")
+    os.environ.update(_OFFLINE, LIBTPU_INIT_ARGS=f"{os.environ.get('LIBTPU_INIT_ARGS', '')} {_NO_TELEMETRY}")
+    options: dict[str, Any] = {"chip_config_name": "megacore"} if two_cores else {}
+    options |= {"chips_per_host_bounds": (1, 1, 1)} if size == 1 else {}
+    try:
+        found = topologies.get_topology_desc(f"{kind}:{shapes[size]}", "tpu", num_slices=slices, **options)
+    except RuntimeError as error:
+        raise _no_compiler(kind, "tpu", error) from None
+    return Topology(CHIPS[kind], "tpu", found.devices, int(CHIPS[kind].memory_gib * GIB))
+
+
+def _product(shape: str) -> int:
+    return math.prod(map(int, shape.split("x")))
+
+
+def _gpus(kind: str, gpu: Gpu, count: int, slices: int) -> Topology:
+    from jax.experimental import topologies
+
+    nodes, each = -(-count // GPUS_PER_NODE), min(count, GPUS_PER_NODE)
+    if nodes * each != count or slices > 1:
+        raise UserError(
+            f"GPUs come in nodes of {GPUS_PER_NODE}. Pass --topology={kind}-{nodes * each} and no --slices."
+        )
+    memory = int(CHIPS[kind].memory_gib * GIB)
+    try:
+        found = topologies.get_topology_desc(
+            kind, "cuda", target_config=_target_config(gpu, memory), topology=f"{nodes}x1x{each}"
+        )
+    except RuntimeError as error:
+        raise _no_compiler(kind, "cuda", error) from None
+    share = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", _GPU_MEMORY_SHARE))
+    return Topology(CHIPS[kind], "gpu", found.devices, int(share * memory))
+
+
+def _no_compiler(kind: str, extra: str, error: Exception) -> UserError:
+    return UserError(
+        f"There is no compiler for {kind} here ({first_line(error)}). "
+        f"Run `uv sync --extra {extra}` in the checkout, on Linux; it needs no such device."
+    )
+
+
+def _target_config(gpu: Gpu, memory: int) -> str:
+    """What XLA would ask the driver, as a GpuTargetConfigProto."""
+    facts = {
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        "registers_per_core_limit": 2**16,
+        "registers_per_block_limit": 2**16,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "shared_memory_per_block": 48 * 1024,
+        "shared_memory_per_block_optin": (gpu.shared_memory_kib - 1) * 1024,
+        "shared_memory_per_core": gpu.shared_memory_kib * 1024,
+        "core_count": gpu.cores,
+        "fpus_per_core": gpu.lanes,
+        "clock_rate_ghz": gpu.gigahertz,
+        "l2_cache_size": gpu.cache_mib * 2**20,
+        "memory_bandwidth": gpu.gigabytes_per_second * 10**9,
+        "device_memory_size": memory,
+        "cuda_compute_capability": f"{{ major: {gpu.compute_capability} }}",
+    }
+    device = " ".join(f"{name}: {value}" for name, value in facts.items())
+    return f'gpu_device_info {{ {device} }} platform_name: "CUDA" device_description_str: "{gpu.name}"'

@@ -1,0 +1,1 @@
+"""A model as a folder for other software, with its card and a trial run."""

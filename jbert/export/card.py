@@ -1,0 +1,61 @@
+"""The model card of an export."""
+
+import dataclasses
+import html
+import re
+
+from jbert.config.convert import flatten
+from jbert.families import family_of
+from jbert.loading.weights import Weights
+from jbert.tasks import TASKS, task_of
+from jbert.tasks.base.task import Task
+
+_RECIPE = ("seed", "optimizer.", "train.steps", "train.batch_size", "train.seq_len", "train.long_", "model.dropout")
+
+
+def model_card(weights: Weights, format: str) -> str:
+    """Paths on the user's machine stay out of it, since cards get published."""
+    config, history, heads = weights.network.architecture, weights.history, weights.network.head_names
+    pipeline = next((TASKS[head] for head in heads if head in TASKS), Task).pipeline
+    kind = family_of(config).class_name(heads)
+    library = "library_name: transformers\n" if format == "hf" else ""
+    parts = [
+        f"---\n{library}pipeline_tag: {pipeline}\ntags:\n- jbert\n---",
+        f"# {kind}, {config.layers} layers of {config.hidden}",
+    ]
+    if not history:
+        parts.append(f"Converted by jbert from {_text(_last_part(weights.name))}, whose card and licence apply.")
+        return "\n\n".join(parts) + "\n"
+
+    run = history["config"]
+    origin = _text(_last_part(run.source)) if run.source else "random weights"
+    parts.append(f"Trained with jbert from {origin}. These are the weights of step {history['step']:,}.")
+    sections = (*_RECIPE, "model.attention_dropout", f"{task_of(run).section}.")
+    recipe = [
+        (key, _last_part(value) if key == "pretrain.teacher" else value)
+        for key, value in flatten(dataclasses.asdict(run)).items()
+        if key.startswith(sections) and value not in (None, ())
+    ]
+    metrics = [
+        (name.removeprefix("eval/"), f"{value:.4f}")
+        for name, value in history["metrics"].items()
+        if name.startswith("eval/") and value is not None
+    ]
+    tables = {
+        "Objective and data": history["summary"],
+        f"Held-out metrics at step {history['metrics'].get('step', 0):,}": metrics,
+        "Recipe": recipe,
+    }
+    for title, rows in tables.items():
+        if rows:
+            parts.append(f"## {title}\n\n| | |\n|---|---|" + "".join(f"\n| {_text(a)} | {_text(b)} |" for a, b in rows))
+    return "\n\n".join(parts) + "\n"
+
+
+def _last_part(source: str) -> str:
+    """A hub name as it is, and of a path only the end."""
+    return "/".join(source.rstrip("/").split("/")[-2 if source.count("/") == 1 else -1 :])
+
+
+def _text(value: object) -> str:
+    return re.sub(r"([\\`*\[\]|])", r"\\\1", html.escape(" ".join(str(value).split()), quote=False))

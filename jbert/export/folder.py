@@ -1,0 +1,131 @@
+"""A model as a folder for other software: written whole, tried, and only then put in place."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jbert.config import Compute
+from jbert.data.rows.sequences import Shape, join, to_batch
+from jbert.errors import UserError
+from jbert.export import trials
+from jbert.export.card import model_card
+from jbert.families import family_of, naming
+from jbert.interop import stablehlo
+from jbert.loading.huggingface import SETTINGS_KEY
+from jbert.loading.weights import Weights
+from jbert.storage.files import new_folder, require_vacant, write_bytes, write_json
+
+log = logging.getLogger(__name__)
+
+_KEPT_SETTINGS = ("window_step", "no_answer", "context")
+_TRIAL_LENGTH = 16  # past the widest window
+_TOLERANCE = 1e-4  # of the largest output, or absolutely if that is under 1
+
+
+def export(weights: Weights, output: Path, format: str) -> None:
+    if format not in _FORMATS:
+        raise UserError(f"There is no format {format}. Choose from: {', '.join(_FORMATS)}.")
+    require_vacant(output, "--output")
+    weights = weights._replace(network=weights.network.clone(compute=Compute()))
+    (write, trial), inputs = _FORMATS[format], _trial_inputs(weights)
+    with new_folder(output) as folder:
+        write(weights, folder)
+        write_bytes(folder / "README.md", model_card(weights, format).encode())
+        try:
+            runtime, found = trial(folder, inputs)
+        except ModuleNotFoundError as missing:
+            log.info(f"The export's outputs were not compared with the model's, as {missing.name} is not installed.")
+            return
+        expected = jax.jit(weights.network.apply)({"params": weights.params}, **inputs)
+        error = max(_difference(found[name], expected[name], inputs["attention_mask"]) for name in found)
+        if not error <= _TOLERANCE:
+            raise UserError(
+                f"In {runtime}, the export's outputs differ from the model's by {error:.2g}, so nothing was written. "
+                "Check that the weights are finite; if they are, try another version of that runtime."
+            )
+        log.info(f"In {runtime}, the export's outputs are within {error:.1g} of the model's.")
+
+
+def _trial_inputs(weights: Weights) -> trials.Arrays:
+    """Two pairs, one of them padded. The other is longer than the widest window, so that a missing one would show."""
+    tokenizer, network = weights.tokenizer, weights.network
+    length = min(max(network.architecture.layer_windows) + _TRIAL_LENGTH, network.architecture.max_positions)
+    count = length - 2 - tokenizer.pair_separators
+    words = np.random.default_rng(0).choice(np.flatnonzero(tokenizer.is_ordinary), count).tolist()
+    pairs = [[join(tokenizer, words[:3], words[3:])], [join(tokenizer, words[:2], words[-2:])]]
+    tokens = to_batch(pairs, Shape(2, length, 1), "").tokens
+    inputs = {
+        "input_ids": np.where(tokens.segment_ids, tokens.ids, tokenizer.pad_id),
+        "attention_mask": tokens.segment_ids,
+        "token_type_ids": tokens.type_ids if network.architecture.sentence_types > 1 else np.zeros_like(tokens.ids),
+    }
+    if (is_global := network.global_tokens(tokens)) is not None:
+        inputs["global_attention_mask"] = is_global
+    return {name: np.asarray(rows, np.int32) for name, rows in inputs.items()}
+
+
+def _difference(found: np.ndarray, expected: Any, real: np.ndarray) -> float:
+    expected = np.asarray(expected)
+    found, rows = found.reshape(expected.shape), real > 0 if expected.ndim == 3 else slice(None)
+    return float(np.nan_to_num(np.abs(found - expected)[rows].max() / max(np.abs(expected[rows]).max(), 1), nan=np.inf))
+
+
+def _settings(weights: Weights) -> dict[str, Any]:
+    network, finetune = weights.network, weights.finetune
+    tokenizer = weights.tokenizer
+    settings = family_of(network.architecture).write_config(network.architecture, network.head_names, tokenizer.pad_id)
+    settings["vocab_size"] = network.vocab_size
+    settings |= dict.fromkeys(["bos_token_id", "cls_token_id"], tokenizer.cls_id)
+    settings |= dict.fromkeys(["eos_token_id", "sep_token_id"], tokenizer.sep_id)
+    if task := weights.task():
+        settings |= task.write_settings()
+        settings[SETTINGS_KEY] = {"seq_len": weights.seq_len, **{key: getattr(finetune, key) for key in _KEPT_SETTINGS}}
+    return settings
+
+
+def _write_hugging_face(weights: Weights, folder: Path) -> None:
+    config, layers = weights.network.architecture, weights.network.feature_layers
+    if {layer % (config.layers + 1) for layer in layers} - {config.layers}:
+        raise UserError(
+            f"{weights.name} reads a mix of layers, which no Transformers model does. "
+            "Pass --format=onnx or --format=stablehlo, or train with finetune.feature_layers=-1."
+        )
+    if unknown := [head for head in weights.network.head_names if not family_of(config).has_head(head)]:
+        raise UserError(
+            f"Transformers has no model with a `{unknown[0]}` head. Pass --format=onnx or --format=stablehlo."
+        )
+    params = {name: part for name, part in weights.params.items() if name != "mix"}
+    names = naming.Naming(family_of(config), config, weights.network.head_names, weights.tokenizer.pad_id)
+    naming.write_weights(folder, names.to_tensors(params))
+    _write_settings(weights, folder)
+
+
+def _write_settings(weights: Weights, folder: Path) -> None:
+    config = weights.network.architecture
+    write_json(folder / "config.json", _settings(weights))
+    weights.tokenizer.save(folder, config.max_positions, with_types=config.sentence_types > 1)
+
+
+def _write_onnx(weights: Weights, folder: Path) -> None:
+    try:
+        from jbert.interop import onnx_graph
+    except ModuleNotFoundError:
+        raise UserError("--format=onnx needs the `onnx` extra. Run `uv sync --extra onnx` in the checkout.") from None
+    onnx_graph.write(folder, weights.network, weights.params)
+    _write_settings(weights, folder)
+
+
+def _write_stablehlo(weights: Weights, folder: Path) -> None:
+    stablehlo.write(folder, weights.network, weights.params)
+    _write_settings(weights, folder)
+
+
+_FORMATS: dict[str, tuple[Callable[[Weights, Path], None], trials.Trial]] = {
+    "hf": (_write_hugging_face, trials.in_transformers),
+    "onnx": (_write_onnx, trials.in_onnx_runtime),
+    "stablehlo": (_write_stablehlo, trials.in_jax),
+}

@@ -1,0 +1,57 @@
+"""Run an export once in the software that it is for. Where that is not installed, ModuleNotFoundError says so."""
+
+import contextlib
+import io
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jbert.interop import stablehlo
+from jbert.storage.files import read_json
+
+Arrays = dict[str, np.ndarray]
+Trial = Callable[[Path, Arrays], tuple[str, Arrays]]  # the runtime's name, and what it computed
+
+
+def in_transformers(folder: Path, inputs: Arrays) -> tuple[str, Arrays]:
+    import torch
+    import transformers
+
+    settings = read_json(folder / "config.json")
+    kind = getattr(transformers, settings["architectures"][0])
+    with contextlib.redirect_stderr(io.StringIO()):  # its progress bar
+        model = kind.from_pretrained(folder)
+    shape = (1, *inputs["input_ids"].shape) if "MultipleChoice" in kind.__name__ else inputs["input_ids"].shape
+    given = {name: torch.tensor(rows).long().reshape(shape) for name, rows in inputs.items()}
+    if "type_vocab_size" not in settings:
+        del given["token_type_ids"]
+    with torch.no_grad():
+        outputs = dict(model(**given, output_hidden_states=True))
+    found = {"last_hidden_state": outputs["hidden_states"][-1]}
+    if "start_logits" in outputs:
+        found["logits"] = torch.stack([outputs["start_logits"], outputs["end_logits"]], dim=-1)
+    names = {
+        "prediction_logits": "logits",
+        "seq_relationship_logits": "seq_relationship_logits",
+        "sop_logits": "sop_logits",
+    }
+    names["logits"] = "seq_relationship_logits" if "NextSentence" in kind.__name__ else "logits"
+    found |= {ours: outputs[theirs] for theirs, ours in names.items() if theirs in outputs}
+    return f"Transformers {transformers.__version__}", {name: value.numpy() for name, value in found.items()}
+
+
+def in_onnx_runtime(folder: Path, inputs: Arrays) -> tuple[str, Arrays]:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+    found = session.run(None, {entry.name: inputs[entry.name].astype(np.int64) for entry in session.get_inputs()})
+    names = [entry.name for entry in session.get_outputs()]
+    return f"ONNX Runtime {onnxruntime.__version__}", dict(zip(names, found, strict=True))
+
+
+def in_jax(folder: Path, inputs: Arrays) -> tuple[str, Arrays]:
+    program = jax.export.deserialize(bytearray((folder / stablehlo.FOR_JAX).read_bytes()))
+    found = program.call(*(inputs[name] for name in ("input_ids", "attention_mask", "token_type_ids")))
+    return f"JAX {jax.__version__}", jax.device_get(found)

@@ -1,0 +1,109 @@
+"""Hugging Face tensors, read and written by one table of names."""
+
+import logging
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from jbert.config import Architecture
+from jbert.errors import UserError
+from jbert.families.family import Family
+from jbert.types import Params
+
+log = logging.getLogger(__name__)
+
+TreePath = tuple[str, ...]
+
+_LEAF_NAMES = {"kernel": "weight", "embedding": "weight", "scale": "weight", "bias": "bias"}
+_POSITIONS = ("encoder", "embeddings", "positions", "embedding")
+
+
+class Naming:
+    """Where one model's parameters are among its tensors."""
+
+    def __init__(self, family: Family, config: Architecture, heads: Collection[str] = (), pad_id: int = 0) -> None:
+        self._family, self._config, self._skipped = family, config, family.skipped_positions(pad_id)
+        self._names, self._has_heads = dict(family.names), bool(heads)
+        for head in heads:
+            self._names |= family.names_by_head.get(head, {})
+
+    def bare(self, name: str) -> str:
+        """A tensor's name without the encoder's prefix, and without TensorFlow's words for a norm's parameters."""
+        name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
+        return name.removeprefix(f"{self._family.prefix}.")
+
+    def finds(self, tensors: Collection[str], *module: str) -> bool:
+        """Whether a dense layer is among tensors that have their bare names."""
+        return _pattern(module) in self._names and self.bare(self._place((*module, "kernel"))[0]) in tensors
+
+    def to_tensors(self, params: Params) -> dict[str, np.ndarray]:
+        if {"decoder", "bias"} <= (head := params.get("mlm", {})).keys():
+            params = params | {"mlm": head | {"decoder": head["decoder"] | {"bias": head["bias"]}}}
+        named = str if self._has_heads or params.keys() - {"encoder"} else self.bare  # a bare encoder has no prefix
+        parts: dict[str, dict[int, np.ndarray]] = {}
+        for path, value in flatten_dict(params).items():
+            name, part, _ = self._place(path)
+            rows = np.pad(value, ((self._skipped, 0), (0, 0))) if path == _POSITIONS else _transposed(path, value)
+            parts.setdefault(named(name), {})[part] = rows
+        return {
+            name: np.ascontiguousarray(np.concatenate([own[part] for part in sorted(own)]))
+            for name, own in parts.items()
+        }
+
+    def from_tensors(self, tensors: Mapping[str, np.ndarray], shapes: Params, source: str) -> Params:
+        """Parameters of these shapes, from tensors under their bare names."""
+        params = {}
+        for path, shape in flatten_dict(shapes).items():
+            name, part, parts = self._place(path)
+            if path == ("mlm", "bias"):
+                name = self._applied_bias(tensors, name, source)
+            if (name := self.bare(name)) not in tensors:
+                raise UserError(f"{source} has no tensor {name}. Fetch the model again, or pass one that is whole.")
+            rows = np.array_split(tensors[name], parts)[part]
+            if path == _POSITIONS:
+                rows = rows[self._skipped :]
+            params[path] = np.ascontiguousarray(_transposed(path, rows), np.float32)
+            if params[path].shape != shape.shape:
+                raise UserError(
+                    f"The tensor {name} of {source} has shape {tensors[name].shape}, which its config.json "
+                    "contradicts. Put the model's own config.json beside its weights."
+                )
+        return dict(unflatten_dict(params))
+
+    def _applied_bias(self, tensors: Mapping[str, np.ndarray], heads: str, source: str) -> str:
+        """A file may hold the output bias twice, as the head's and as its decoder's. Transformers adds the second."""
+        if (decoders := self._place(("mlm", "decoder", "bias"))[0]) not in tensors:
+            return heads
+        if heads in tensors and tensors[heads].any() and not np.array_equal(tensors[heads], tensors[decoders]):
+            log.warning(
+                f"{source} has two different output biases. As in Transformers, {decoders} is used. "
+                f"To use {heads}, delete the other from a copy of the weights."
+            )
+        return decoders
+
+    def _place(self, path: TreePath) -> tuple[str, int, int]:
+        """The tensor's name, which of its parts the parameter is, and how many it has."""
+        *module, leaf = path
+        numbers = [n for part in module if part.isdigit() for n in self._family.numbers(self._config, int(part))]
+        name, _, share = self._names[_pattern(module)].format(*numbers).partition("#")
+        part, parts = map(int, (share or "1/1").split("/"))
+        return f"{name}.{_LEAF_NAMES[leaf]}", part - 1, parts
+
+
+def _pattern(module: Collection[str]) -> str:
+    return "/".join("{}" if part.isdigit() else part for part in module)
+
+
+def _transposed(path: TreePath, value: np.ndarray) -> np.ndarray:
+    return value.T if path[-1] == "kernel" else value  # PyTorch keeps a linear layer as [out, in]
+
+
+def write_weights(folder: Path, tensors: dict[str, np.ndarray]) -> None:
+    (path := folder / "model.safetensors").touch()
+    mode = path.stat().st_mode
+    safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(mode)  # safetensors makes it private

@@ -1,0 +1,1 @@
+"""Use a loaded model: embed, fill masks, predict and score."""

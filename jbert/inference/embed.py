@@ -1,0 +1,109 @@
+"""Contextual vectors of texts of any length: for each token, for a span of characters, or pooled."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import regex
+
+from jbert.data.rows.sequences import TokenSequence, join, windows
+from jbert.errors import UserError
+from jbert.inference.placed import PlacedModel
+from jbert.models.batching import BatchRunner
+from jbert.types import Batch, Params
+
+Layers = int | Sequence[int] | Mapping[int, float]
+Mix = tuple[tuple[int, float], ...]  # layers from 0, the embeddings, each with its weight
+Span = tuple[int, int]
+
+POOLINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "mean": lambda vectors: vectors.mean(axis=0),
+    "max": lambda vectors: vectors.max(axis=0),
+    "cls": lambda vectors: vectors[0].copy(),
+    "none": np.array,
+}
+
+
+def to_mix(layer: Layers, depth: int) -> Mix:
+    """One layer, the mean of several, or their sum under given weights."""
+    if not isinstance(layer, Mapping):
+        layers = list(layer) if isinstance(layer, Sequence) else [layer]
+        layer = {number: layers.count(number) / len(layers) for number in layers}
+    if not layer or not all(isinstance(n, int | np.integer) and -depth - 1 <= n <= depth for n in layer):
+        raise UserError(
+            f"The model has no layer {', '.join(map(str, layer))}. "
+            f"Choose from 0, the embeddings, to {depth}, or count back from -1."
+        )
+    return tuple((int(number) % (depth + 1), float(weight)) for number, weight in layer.items())
+
+
+class Vectors:
+    """Contextual vectors of texts of any length."""
+
+    def __init__(self, model: PlacedModel, merge: Callable[[Any], Any] = sum) -> None:
+        """`merge` makes one array of a mix's weighted layers."""
+        self._model, self._merge = model, merge
+        self._runner = functools.cache(self._new_runner)
+
+    def __call__(
+        self, texts: Sequence[Sequence[int]], mix: Mix, reduce: Callable[[int, np.ndarray], np.ndarray]
+    ) -> list[np.ndarray]:
+        """What `reduce` makes of each text's number and its vectors, which include those of [CLS] and [SEP].
+
+        A text past the length limit is read in windows that overlap by half. A token takes its vector from the one
+        in which it has the most context, and [CLS] and [SEP] the mean over all.
+        """
+        room = self._model.network.architecture.max_positions - 2
+        layouts = [windows(len(ids), room, room // 2) for ids in texts]
+        sequences: list[TokenSequence] = []
+        owners = [(text, place) for text, layout in enumerate(layouts) for place in range(len(layout))]
+        for ids, layout in zip(texts, layouts, strict=True):
+            joined = (join(self._model.tokenizer, ids[start:stop]) for start, stop, _ in layout)
+            sequences += [tokens._replace(at=np.arange(len(tokens.ids))) for tokens in joined]
+
+        results: list[Any] = [None] * len(texts)
+        parts: dict[int, dict[int, np.ndarray]] = {}
+        for number, vectors in self._runner(mix)(self._model.params, sequences):
+            text, place = owners[number]
+            parts.setdefault(text, {})[place] = vectors
+            if len(parts[text]) < len(layouts[text]):
+                continue
+            found = [values for _, values in sorted(parts.pop(text).items(), key=lambda item: item[0])]
+            if len(found) > 1:
+                first, last = np.mean([values[[0, -1]] for values in found], axis=0)
+                own = (
+                    values[1 + own.start - start : 1 + own.stop - start]
+                    for values, (start, _, own) in zip(found, layouts[text], strict=True)
+                )
+                vectors = np.vstack([first, *own, last])
+            results[text] = reduce(text, vectors)
+        return results
+
+    def pooled(self, texts: Sequence[str], mix: Mix, pooling: str) -> list[np.ndarray]:
+        return self(self._model.tokenizer.ids_of(texts), mix, lambda _, vectors: POOLINGS[pooling](vectors))
+
+    def _new_runner(self, mix: Mix) -> BatchRunner:
+        top, network = max(layer for layer, _ in mix), self._model.network
+
+        def forward(params: Params, batch: Batch) -> Any:
+            """Every position is a target, in order, so the outputs are already in their slots."""
+            hidden, layers, _ = network.encode(params, batch.tokens, depth=max(top, 1), all_layers=True)
+            assert layers is not None
+            return self._merge([weight * (hidden if layer == top > 0 else layers[layer]) for layer, weight in mix])
+
+        return BatchRunner(forward, "vectors", self._model.mesh, network.architecture.max_positions)
+
+
+def tokens_in(span: Span | str, text: str, offsets: np.ndarray, place: str) -> np.ndarray:
+    """The numbers of the tokens, counting [CLS], that overlap a span of characters or a word's first occurrence."""
+    if isinstance(span, str):
+        found = regex.search(rf"(?<!\w){regex.escape(span)}(?!\w)", text, regex.IGNORECASE)
+        found = found or regex.search(regex.escape(span), text, regex.IGNORECASE)
+        if not found:
+            raise UserError(f"{place} does not hold `{span}`. Give the word as it stands there, or its (start, end).")
+    start, end = found.span() if isinstance(span, str) else span
+    numbers = np.flatnonzero((offsets[:, 0] < end) & (offsets[:, 1] > start))
+    if not 0 <= start < end <= len(text) or not len(numbers):
+        raise UserError(f"{place} has no word from character {start} to {end}. Give a span such as text[start:end].")
+    return numbers + 1

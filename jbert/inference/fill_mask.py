@@ -1,0 +1,59 @@
+"""Predict what stands behind each mask token in a text."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jbert.data.rows.sequences import join, windows
+from jbert.errors import UserError
+from jbert.inference.placed import PlacedModel
+from jbert.tasks.base.labels import softmax
+
+
+class Guess(NamedTuple):
+    """One prediction for a mask."""
+
+    token: str
+    probability: float
+
+
+class MaskFiller:
+    """The likeliest tokens for each mask."""
+
+    def __init__(self, model: PlacedModel) -> None:
+        self._model, self._tokenizer, self._run = model, model.tokenizer, model.head_runner("mlm", "fill masks")
+        self._room = model.network.architecture.max_positions - 2
+        model.tokenizer.require(["mask"])
+
+    def __call__(self, texts: Sequence[tuple[str, str]], top: int) -> list[list[list[Guess]]]:
+        """For each text, given with its place, the predictions for each mask. A long one is read in windows."""
+        sequences, owners, tokenizer = [], [], self._tokenizer
+        mask = tokenizer.special_tokens["mask"]
+        # With byte-level tokens, the space before a word is part of what is predicted.
+        space = " ?" if tokenizer.is_byte_level else ""
+        written = re.compile(rf"{space}(?:\[MASK\]|{re.escape(mask)})")
+        for number, ids in enumerate(tokenizer.ids_of([mask.join(written.split(text)) for _, text in texts])):
+            masks = np.flatnonzero(np.equal(ids, tokenizer.mask_id))
+            if not len(masks):
+                how = "in capitals" if mask == "[MASK]" else "or [MASK]"
+                raise UserError(f"{texts[number][0]} has no {mask}. Write that, {how}, in place of a word.")
+            for start, stop, own in windows(len(ids), self._room, self._room // 2):
+                if len(here := masks[(own.start <= masks) & (masks < own.stop)]):
+                    sequences.append(join(tokenizer, ids[start:stop])._replace(at=here - start + 1))
+                    owners.append(number)
+        predictions: dict[int, Any] = {
+            number: [self._best(probabilities, top) for probabilities in softmax(logits[:, : tokenizer.size])]
+            for number, logits in self._run(self._model.params, sequences)
+        }
+        found: list[list[list[Guess]]] = [[] for _ in texts]
+        for number, owner in enumerate(owners):
+            found[owner] += predictions[number]
+        return found
+
+    def _best(self, probabilities: np.ndarray, top: int) -> list[Guess]:
+        return [
+            Guess(self._tokenizer.decode([index]), float(probabilities[index]))
+            for index in np.argsort(-probabilities)[:top]
+        ]

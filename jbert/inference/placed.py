@@ -1,0 +1,54 @@
+"""A model's weights on this host's devices."""
+
+import functools
+
+import jax
+
+from jbert import sharding
+from jbert.config import Compute, MeshConfig
+from jbert.config.values import Precision
+from jbert.distributed.mesh import make_mesh
+from jbert.errors import UserError
+from jbert.loading.weights import Weights
+from jbert.models.batching import BatchRunner
+from jbert.tasks.base.predictor import Predictor
+from jbert.types import Params
+
+
+class PlacedModel:
+    """What every kind of inference starts from."""
+
+    def __init__(self, weights: Weights, precision: Precision | None = None) -> None:
+        self.mesh = make_mesh(MeshConfig(), jax.local_devices())
+        # By default in float32 everywhere, so that a text's vector does not depend on the machine or its neighbours.
+        compute = Compute(precision or "float32", scan=jax.default_backend() != "cpu")
+        self.name, self.tokenizer, self.network = (
+            weights.name,
+            weights.tokenizer,
+            weights.network.clone(compute=compute),
+        )
+        self.weights = weights._replace(network=self.network)
+        self.params = weights.params
+
+    @property
+    def params(self) -> Params:
+        return self.weights.params
+
+    @params.setter
+    def params(self, params: Params) -> None:
+        self.weights = self.weights._replace(params=jax.device_put(params, sharding.replicated(self.mesh)))
+
+    @functools.cached_property
+    def predictor(self) -> Predictor | None:
+        """None unless the model is fine-tuned."""
+        task = self.weights.task()
+        return Predictor(task, self.mesh) if task else None
+
+    def require_head(self, head: str, purpose: str) -> None:
+        if head not in self.network.head_names:
+            raise UserError(f"{self.name} has no {head.upper()} head, so it cannot {purpose}. Pass one that has.")
+
+    def head_runner(self, head: str, purpose: str) -> BatchRunner:
+        self.require_head(head, purpose)
+        limit = self.network.architecture.max_positions
+        return BatchRunner(lambda params, batch: self.network.logits(params, batch)[head], head, self.mesh, limit)

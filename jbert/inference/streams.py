@@ -1,0 +1,86 @@
+"""Embed or predict for files of any size, a chunk at a time."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jbert.config import FieldConfig
+from jbert.config.values import Precision
+from jbert.data.labelled import TextExample, read_texts
+from jbert.data.sources.file import SourceFile
+from jbert.errors import UserError
+from jbert.inference.chunks import chunks
+from jbert.inference.embed import Vectors, to_mix
+from jbert.inference.ensemble import Ensemble
+from jbert.inference.fill_mask import MaskFiller
+from jbert.inference.placed import PlacedModel
+from jbert.loading.sources import load_weights
+from jbert.storage.outputs import write_records, write_vectors
+
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+
+_PREDICTIONS = 5
+_SECONDS_BETWEEN_LINES = 30
+
+
+def embed_files(
+    source: str,
+    files: Sequence[SourceFile],
+    fields: FieldConfig,
+    output: Path,
+    layers: list[int],
+    pooling: str,
+    precision: Precision | None,
+) -> int:
+    model = PlacedModel(load_weights(source), precision)
+    vectors, mix = Vectors(model), to_mix(layers, model.network.architecture.layers)
+
+    def embedded(examples: list[TextExample]) -> Any:
+        if examples[0].pair is not None:
+            raise UserError(f"{examples[0].place} holds two texts. Name the one to embed with --text-field.")
+        found = vectors.pooled([example.text for example in examples], mix, pooling)
+        return found if pooling == "none" else np.array(found, np.float32)
+
+    batches = chunks(_counted(read_texts(files, fields, labelled=False), files))
+    if output.suffix == ".npy":
+        return write_vectors(output, map(embedded, batches), model.network.architecture.hidden)
+    pairs = (pair for batch in batches for pair in zip(batch, embedded(batch), strict=True))
+    return write_records(output, ({"id": example.id, "embedding": values.tolist()} for example, values in pairs))
+
+
+def predict_files(
+    sources: Sequence[str], files: Sequence[SourceFile], fields: FieldConfig, precision: Precision | None
+) -> Iterator[dict[str, Any]]:
+    weights = list(map(load_weights, sources))
+    if len(weights) == 1 and not weights[0].finetune.task:
+        yield from _fill_masks(
+            MaskFiller(PlacedModel(weights[0], precision)), _counted(read_texts(files, fields, labelled=False), files)
+        )
+        return
+    ensemble = Ensemble(weights, precision=precision)
+    for example, prediction in ensemble.predict(_counted(ensemble.task.read(files, fields, False), files)):
+        yield {"id": example.id} | prediction
+
+
+def _fill_masks(fill: MaskFiller, examples: Iterable[TextExample]) -> Iterator[dict[str, Any]]:
+    for some in chunks(examples):
+        filled = fill([(example.place, example.text) for example in some], _PREDICTIONS)
+        for example, masks in zip(some, filled, strict=True):
+            yield {"id": example.id, "masks": [[guess._asdict() for guess in guesses] for guesses in masks]}
+
+
+def _counted(examples: Iterable[Item], files: Sequence[SourceFile]) -> Iterator[Item]:
+    count, last_line = 0, time.monotonic()
+    for count, example in enumerate(examples, 1):
+        yield example
+        if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            log.info(f"Read {count:,} inputs.")
+            last_line = time.monotonic()
+    if not count:
+        raise UserError(f"{files[0].path} has no inputs. Pass a file with a text on each line, or a table.")

@@ -1,0 +1,76 @@
+"""A model from Hugging Face's files."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jbert.config import FinetuneConfig
+from jbert.config.convert import to_section
+from jbert.errors import UserError
+from jbert.families import FAMILIES
+from jbert.families.family import Family, pad_id_of
+from jbert.families.naming import Naming
+from jbert.interop.tensor_files import read_tensors
+from jbert.loading.weights import Weights
+from jbert.models.network import Network
+from jbert.storage import hub
+from jbert.tasks import finetune_tasks
+from jbert.tasks.base.task import Task
+from jbert.tasks.electra import RTD_HEAD
+from jbert.tasks.mlm import PAIR_HEADS, mlm_head
+from jbert.tokenizer import load_tokenizer
+
+SETTINGS_KEY = "jbert"  # in config.json: what Transformers has no words for
+
+
+def from_hugging_face(name: str, settings: dict[str, Any], find: hub.Finder) -> Weights:
+    family, declared = _family_and_heads(name, settings)
+    architecture = family.read_config(settings, name)
+    naming = Naming(family, architecture, declared, pad_id_of(settings))
+    tensors = {naming.bare(key): value for key, value in read_tensors(find, name).items()}
+    vocab_size, ours = settings.get("vocab_size", 30_522), dict(settings.get(SETTINGS_KEY, {}))
+    seq_len = architecture.max_positions
+    if task := next((finetune_tasks()[head] for head in declared if head in finetune_tasks()), None):
+        biases = tensors.get("classifier.out_proj.bias", tensors.get("classifier.bias"))
+        finetune = to_section(FinetuneConfig, ours | {"task": task.name})
+        finetune = dataclasses.replace(
+            finetune, **task.read_settings(settings, None if biases is None else len(biases))
+        )
+        heads = [task.head(finetune)]
+        seq_len = ours.get("seq_len", min(task.published_seq_len or seq_len, seq_len))
+    else:
+        # Published files often hold more heads than their config names.
+        known = {head.name: head for head in (mlm_head(vocab_size), *PAIR_HEADS.values(), RTD_HEAD)}
+        found = {head for head in known if naming.finds(tensors, head, "dense")}
+        names = next((own for own in family.architectures.values() if own and set(own) == found), declared)
+        finetune, heads = FinetuneConfig(), [known[head] for head in names]
+    has_pooler = naming.finds(tensors, "encoder", "pooler", "dense")
+    network = Network(architecture, vocab_size, tuple(heads), has_pooler=has_pooler)
+    if naming.finds(tensors, "encoder", "layers", str(max(architecture.blocks) + 1), "expand"):
+        raise UserError(
+            f"{name} has more than {architecture.layers} layers, which its config.json contradicts. Mend that."
+        )
+    params = naming.from_tensors(tensors, network.shapes(), name)
+
+    tokenizer = load_tokenizer(name)
+    tokenizer.require(Task.special_tokens)
+    if tokenizer.size > vocab_size:
+        raise UserError(
+            f"{name} has {tokenizer.size:,} pieces in its tokenizer and {vocab_size:,} in its weights. "
+            "Put the model's own tokenizer in its folder, and pass a larger one as data.tokenizer."
+        )
+    return Weights(name, network.clone(separator_id=tokenizer.sep_id), params, tokenizer, finetune, seq_len)
+
+
+def _family_and_heads(name: str, settings: Mapping[str, Any]) -> tuple[Family, tuple[str, ...]]:
+    """The family, and the heads that the config names. The oldest BERTs name neither."""
+    kind = settings.get("model_type", "bert" if "type_vocab_size" in settings else "model of no stated type")
+    if kind not in FAMILIES:
+        raise UserError(f"{name} is a {kind}, and jbert knows only {', '.join(sorted(FAMILIES))}. Pass one of those.")
+    family, (architecture, *_) = FAMILIES[kind], settings.get("architectures") or [None]
+    if architecture and architecture not in family.architectures:
+        raise UserError(
+            f"{name} is a {architecture}, which jbert does not know. To load its encoder alone, set `architectures` "
+            f'to ["{next(iter(family.architectures))}"] in its config.json.'
+        )
+    return family, family.architectures.get(architecture or "", ())

@@ -1,0 +1,33 @@
+"""A model with its weights, wherever it came from."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jbert.config import FinetuneConfig
+from jbert.models.network import Network
+from jbert.tasks import finetune_task
+from jbert.tasks.base.finetune import FinetuneTask
+from jbert.tasks.base.task import Setup
+from jbert.tokenizer import Tokenizer
+from jbert.types import Params
+
+
+class Weights(NamedTuple):
+    """A model at rest. Its network has the default `Compute`."""
+
+    name: str
+    network: Network
+    params: Params
+    tokenizer: Tokenizer
+    finetune: FinetuneConfig  # its `task` is None unless the model is fine-tuned
+    seq_len: int  # the length at which that task is run
+    history: Mapping[str, Any] = {}  # of a work directory: the step, the config, the summary and the metrics
+    companions: Params = {}  # what was trained beside the model, such as its generator
+
+    def task(self) -> FinetuneTask[Any] | None:
+        """The one that the model is fine-tuned for."""
+        if not self.finetune.task:
+            return None
+        network = self.network
+        setup = Setup(network.architecture, self.tokenizer, self.seq_len, network.compute, network.vocab_size)
+        return finetune_task(self.finetune.task)(self.finetune, setup)

@@ -1,0 +1,83 @@
+"""What sits on top of the encoder. Every head returns float32."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jbert.nn.layers import ModelPart, activate, affine
+from jbert.nn.masks import GlobalTokens
+
+
+class Pooler(ModelPart):
+    """What the heads that classify a whole example start with. Under `head_block`, it has a norm and serves all."""
+
+    @nn.compact
+    def __call__(self, hidden: jax.Array) -> jax.Array:
+        architecture = self.architecture
+        hidden = self.make_dense(architecture.hidden, "dense", "head")(hidden).astype(jnp.float32)
+        hidden = activate(architecture.pooler_activation, hidden)
+        return self.make_norm("norm")(hidden).astype(jnp.float32) if architecture.head_block else hidden
+
+
+class HeadModule(ModelPart):
+    """Hidden states, [B, T, H], to logits, [B, T, outputs]."""
+
+    outputs: int
+
+
+class LinearHead(HeadModule):
+    """One dense layer."""
+
+    @nn.compact
+    def __call__(self, hidden: jax.Array, token_embeddings: jax.Array) -> jax.Array:
+        return self.make_dense(self.outputs, "dense")(hidden).astype(jnp.float32)
+
+
+class TwoLayerHead(HeadModule):
+    """A hidden layer and a dense one, as in ELECTRA's discriminator."""
+
+    @nn.compact
+    def __call__(self, hidden: jax.Array, token_embeddings: jax.Array) -> jax.Array:
+        hidden = activate(self.architecture.activation, self.make_dense(self.architecture.hidden, "hidden")(hidden))
+        return self.make_dense(self.outputs, "dense")(hidden).astype(jnp.float32)
+
+
+class VocabularyHead(HeadModule):
+    """Scores the vocabulary with the matrix that embeds it, unless it has its own."""
+
+    @nn.compact
+    def __call__(self, hidden: jax.Array, token_embeddings: jax.Array) -> jax.Array:
+        architecture = self.architecture
+        if not architecture.head_block:
+            hidden = self.make_dense(token_embeddings.shape[1], "dense", "head")(hidden)
+            hidden = self.make_norm("norm")(activate(architecture.mlm_activation or architecture.activation, hidden))
+        if not architecture.tie_embeddings:
+            token_embeddings = self.make_table(self.outputs, "decoder").embedding
+        has_bias = "vocabulary" in architecture.biases
+        bias = self.param("bias", nn.initializers.zeros, (self.outputs,)) if has_bias else None
+        return affine(self.compute.precision, hidden, token_embeddings.T, bias, "float32")
+
+
+class Head(NamedTuple):
+    """How a task describes its head to the network."""
+
+    name: str  # of its parameters, its targets and its term of the loss
+    outputs: int
+    module: type[HeadModule] = LinearHead
+    pooled: bool = False  # it answers once for each example, through the pooler, and not for each token
+    dropout: bool = False  # on its inputs
+    output_name: str = "logits"  # in Transformers
+    global_tokens: GlobalTokens | None = None  # in a model that has them
+
+
+class ScalarMix(nn.Module):
+    """A learnt, weighted mean of some layers."""
+
+    layers: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, every_layer: jax.Array) -> jax.Array:
+        shares = jax.nn.softmax(self.param("logits", nn.initializers.zeros, (len(self.layers),)))
+        return jnp.asarray(sum(share * every_layer[layer] for share, layer in zip(shares, self.layers, strict=True)))

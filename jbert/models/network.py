@@ -1,0 +1,184 @@
+"""An encoder with its heads: the module that every task trains and every loaded model runs."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbert.config import Architecture, Compute
+from jbert.models.encoder import Encoder, Encoding
+from jbert.models.heads import Head, ScalarMix
+from jbert.nn.dropout import dropout, fold_in
+from jbert.nn.layers import gather
+from jbert.nn.masks import GlobalTokens, global_tokens
+from jbert.sharding import by_rows
+from jbert.types import Array, Batch, DropoutKey, Params, Tokens
+
+Positions = Mapping[str, Array | None]  # for each head by name, [B, T]; or None, for every position
+
+
+class Outputs(NamedTuple):
+    """What the network gives for packed rows."""
+
+    logits: dict[str, jax.Array]  # of each head that was asked, [B, T, outputs]
+    hidden: jax.Array | None  # [B, L, H], if it was asked for
+
+
+class Network(nn.Module):
+    """`forward` is the model. Calling the module gives it the inputs and outputs that Transformers has."""
+
+    architecture: Architecture
+    vocab_size: int
+    heads: tuple[Head, ...] = ()
+    compute: Compute = Compute()
+    has_pooler: bool = False  # even if no head needs one
+    feature_layers: tuple[int, ...] = ()  # the heads read a scalar mix of these, in place of the last layer
+    separator_id: int = -1  # by which a model with global tokens tells a pair's texts apart
+
+    def setup(self) -> None:
+        self.encoder = Encoder(self.architecture, self.compute, self.vocab_size)
+        self.mix = ScalarMix(self.feature_layers)
+        for head in self.heads:
+            setattr(self, head.name, head.module(self.architecture, self.compute, head.outputs))
+
+    def forward(
+        self,
+        tokens: Tokens,
+        positions: Positions,
+        key: DropoutKey | None = None,
+        with_hidden: bool = False,
+        is_global: Array | None = None,
+    ) -> Outputs:
+        """The named heads' logits at their positions. A pooled head's are where its examples start."""
+        heads = [self.head_named(name) for name in positions]
+        is_global = self.global_tokens(tokens) if is_global is None else is_global
+        if not with_hidden and (parts := self._few_positions(tokens, positions)):
+            # The last layer does most of its work at these positions only.
+            hidden = self.encoder(tokens, key, is_global, wanted=jnp.concatenate(parts, axis=1)).hidden
+            inputs = jnp.split(hidden, np.cumsum([part.shape[1] for part in parts[:-1]], dtype=int), axis=1)
+        else:
+            hidden = self._last_hidden(tokens, key, is_global)
+            inputs = [self._read(hidden, tokens, positions[head.name], head.pooled) for head in heads]
+        logits = {head.name: self._logits(head, own, key) for head, own in zip(heads, inputs, strict=True)}
+        return Outputs(logits, hidden if with_hidden else None)
+
+    def __call__(
+        self,
+        input_ids: Array,
+        attention_mask: Array | None = None,
+        token_type_ids: Array | None = None,
+        dropout_key: jax.Array | None = None,
+        global_attention_mask: Array | None = None,
+    ) -> dict[str, jax.Array]:
+        """For padded rows of one sequence each. No key means no dropout."""
+        ids = jnp.asarray(input_ids)
+        tokens = Tokens(
+            ids,
+            type_ids=jnp.zeros_like(ids) if token_type_ids is None else token_type_ids,
+            positions=jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape),
+            segment_ids=jnp.ones_like(ids) if attention_mask is None else attention_mask,
+        )
+        is_global = None if global_attention_mask is None else (global_attention_mask > 0) & (tokens.segment_ids > 0)
+        first = jnp.zeros_like(ids[:, :1])
+        positions = {head.name: first if head.pooled else None for head in self.heads}
+        logits, hidden = self.forward(tokens, positions, dropout_key, True, is_global)
+        assert hidden is not None
+        outputs = {"last_hidden_state": hidden}
+        if self.pools:
+            outputs["pooler_output"] = self.encoder.pooler(self._read(hidden, tokens, first, pooled=True))[:, 0]
+        for head in self.heads:
+            outputs[head.output_name] = logits[head.name][:, 0] if head.pooled else logits[head.name]
+        return outputs
+
+    @nn.nowrap
+    def run(
+        self,
+        params: Params,
+        tokens: Tokens,
+        positions: Positions,
+        key: DropoutKey | None = None,
+        with_hidden: bool = False,
+    ) -> Outputs:
+        """`forward`, with these parameters."""
+        outputs: Any = self.apply({"params": params}, tokens, positions, key, with_hidden, method="forward")
+        return outputs
+
+    @nn.nowrap
+    def logits(self, params: Params, batch: Batch, key: DropoutKey | None = None) -> dict[str, jax.Array]:
+        """At the batch's target positions."""
+        return self.run(params, batch.tokens, batch.target_positions, key).logits
+
+    @nn.nowrap
+    def encode(self, params: Params, tokens: Tokens, **options: Any) -> Encoding:
+        """The encoder alone, without dropout. The options are `Encoder`'s."""
+        encoder = Encoder(self.architecture, self.compute, self.vocab_size, parent=None)
+        encoding: Any = encoder.apply({"params": params["encoder"]}, tokens, **options)
+        return encoding
+
+    @nn.nowrap
+    def new_params(self, key: jax.Array) -> Params:
+        return dict(self.init(key, np.zeros((1, 1), np.int32))["params"])
+
+    @nn.nowrap
+    def shapes(self) -> Params:
+        return dict(jax.eval_shape(self.new_params, jax.random.key(0)))
+
+    @nn.nowrap
+    def global_tokens(self, tokens: Tokens) -> jax.Array | None:
+        which = self.which_global_tokens
+        return global_tokens(which, tokens, self.separator_id) if which else None
+
+    @nn.nowrap
+    def head_named(self, name: str) -> Head:
+        return self.heads[self.head_names.index(name)]
+
+    @property
+    def head_names(self) -> tuple[str, ...]:
+        return tuple(head.name for head in self.heads)
+
+    @property
+    def which_global_tokens(self) -> GlobalTokens | None:
+        return self.heads[0].global_tokens if self.architecture.global_tokens and self.heads else None
+
+    @property
+    def pools(self) -> bool:
+        return self.has_pooler or any(head.pooled for head in self.heads)
+
+    @property
+    def config(self) -> Architecture:
+        """The architecture, under the name that Transformers' users look for."""
+        return self.architecture
+
+    def _few_positions(self, tokens: Tokens, positions: Positions) -> list[Array]:
+        """The heads' positions, if the last layer may leave out the others; or else nothing."""
+        parts = [own for own in positions.values() if own is not None]
+        pools_all = self.architecture.pooling == "mean" and any(self.head_named(name).pooled for name in positions)
+        # Under a scan, a last layer of its own would have to be compiled as well, to save 3% of a deep model's work.
+        if pools_all or len(parts) < len(positions) or self.feature_layers or self.compute.scan:
+            return []
+        return parts if sum(part.shape[1] for part in parts) < tokens.ids.shape[1] else []
+
+    def _last_hidden(self, tokens: Tokens, key: DropoutKey | None, is_global: Array | None) -> jax.Array:
+        if not self.feature_layers:
+            return self.encoder(tokens, key, is_global).hidden
+        layers = self.encoder(tokens, None, is_global, all_layers=True).layers
+        assert layers is not None
+        return self.mix(layers)
+
+    def _read(self, hidden: jax.Array, tokens: Tokens, positions: Array | None, pooled: bool) -> jax.Array:
+        """[B, T, H]: the states at these positions, or under mean pooling those of the examples that start there."""
+        if not pooled or self.architecture.pooling == "cls":
+            return gather(hidden, positions)
+        assert positions is not None
+        own = jnp.take_along_axis(tokens.segment_ids, positions, axis=1)[..., None] == tokens.segment_ids[:, None]
+        return jnp.matmul(own / own.sum(axis=-1, keepdims=True), hidden, precision="highest")
+
+    def _logits(self, head: Head, hidden: jax.Array, key: DropoutKey | None) -> jax.Array:
+        if head.pooled or self.architecture.head_block:
+            hidden = self.encoder.pooler(hidden)
+        if head.dropout:
+            hidden = dropout(hidden, self.architecture.dropout, fold_in(key, 2))  # the encoder has taken 0 and 1
+        return by_rows(getattr(self, head.name)(hidden, self.encoder.embeddings.tokens.embedding))

@@ -1,0 +1,45 @@
+"""A model's size and cost by formula. XLA's own count of operations can be many times off."""
+
+from jbert.config import Architecture, Compute
+
+FLOPS_PER_WEIGHT = 6  # a multiplication and an addition, once forward and twice backward
+
+
+def _layer_weights(architecture: Architecture) -> int:
+    return 4 * architecture.hidden**2 + (3 if architecture.gated else 2) * architecture.hidden * architecture.inner_size
+
+
+def matrix_weights(architecture: Architecture, vocab_size: int) -> int:
+    """All of an encoder's parameters but a few in a thousand."""
+    rows = vocab_size + (0 if architecture.rotary_base else architecture.max_positions)
+    return len(set(architecture.blocks)) * _layer_weights(architecture) + rows * (
+        architecture.embedding_size or architecture.hidden
+    )
+
+
+def encoder_flops_per_token(architecture: Architecture, seq_len: int) -> int:
+    """For training, with attention over the whole row or the whole window."""
+    keys = sum(min(window or seq_len, seq_len) for window in architecture.layer_windows)
+    return FLOPS_PER_WEIGHT * (architecture.layers * _layer_weights(architecture) + 2 * keys * architecture.hidden)
+
+
+def vocabulary_flops(architecture: Architecture, vocab_size: int) -> int:
+    """For training the MLM head at one position."""
+    return FLOPS_PER_WEIGHT * (architecture.embedding_size or architecture.hidden) * (architecture.hidden + vocab_size)
+
+
+def activation_bytes_per_token(architecture: Architecture, compute: Compute, seq_len: int) -> int:
+    """Roughly what the layers keep for the backward pass, on a device that holds all of their heads."""
+    size, inner = (
+        2 if compute.precision == "bfloat16" else 4,
+        (2 if architecture.gated else 1) * architecture.inner_size,
+    )
+    layers = [size * (8 * architecture.hidden + inner + architecture.inner_size)] * architecture.layers
+    if compute.attention == "xla":
+        keys = [min(3 * window // 2 or seq_len, seq_len) for window in architecture.layer_windows]
+        # The weights in float32, their dropout mask, and what is left of them.
+        layers = [own + (5 + size) * architecture.heads * count for own, count in zip(layers, keys, strict=True)]
+    if compute.remat == "off":
+        return sum(layers)
+    kept = architecture.hidden if compute.remat == "full" else 7 * architecture.hidden + inner
+    return architecture.layers * size * kept + 2 * max(layers)  # one layer is recomputed, and has its gradients

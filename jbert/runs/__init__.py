@@ -1,0 +1,1 @@
+"""From a config to a run: training it, planning it, and sweeping over many."""

@@ -1,0 +1,165 @@
+"""Choose remat, scan and micro-batches for each phase: the fastest way to run its step that fits in memory."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jbert import sharding
+from jbert.config import Compute, Config
+from jbert.config.values import Kernel, Remat
+from jbert.distributed import memory
+from jbert.distributed.hardware import GIB
+from jbert.distributed.mesh import divisors, platform_of
+from jbert.errors import first_line
+from jbert.models import sizes
+from jbert.runs.kernel_choice import KernelChoice, refusal
+from jbert.tasks.base.task import Task
+from jbert.training.loop import Stage, Step
+from jbert.training.optimizer import make_optimizer, make_schedule
+from jbert.training.phases import Phase, plan_phases
+from jbert.training.step import Trainer
+from jbert.types import Batch
+
+log = logging.getLogger(__name__)
+
+# Down to so many tokens on each device, a micro-batch costs less than recomputing does.
+_SMALLEST_MICRO_BATCH = {"cpu": 1024, "gpu": 4096, "tpu": 4096}
+_USABLE_SHARE = 0.9  # of a device's memory; the rest is for the next batches, evaluation and fragmentation
+
+
+class StepPlan(NamedTuple):
+    """How a phase's step is run."""
+
+    compute: Compute
+    micro_batches: int
+
+    def __str__(self) -> str:
+        compute, passes = self.compute, f", {self.micro_batches} micro-batches" if self.micro_batches > 1 else ""
+        return f"{compute.precision}, layers {'scanned' if compute.scan else 'unrolled'}, remat {compute.remat}{passes}"
+
+
+class Attempt(NamedTuple):
+    """The step as it was last compiled."""
+
+    plan: StepPlan
+    compiled: jax.stages.Compiled | None  # None if the compiler found no way to fit it
+
+
+class StepCompiler:
+    """Compiles a run's steps, for these devices or for those that `jbert plan` names."""
+
+    def __init__(
+        self, config: Config, task: Task, mesh: Mesh, capacity: int, kernels: Mapping[Phase, KernelChoice]
+    ) -> None:
+        self.kernels, self.capacity = kernels, capacity
+        self._config, self._task, self._mesh, self._platform = config, task, mesh, platform_of(mesh)
+        first = self.expected(next(iter(kernels))).compute
+        self.trainer = Trainer(
+            task.with_compute(first),
+            make_optimizer(config.optimizer),
+            make_schedule(config.optimizer, plan_phases(config.train)),
+            mesh,
+            config.train.micro_batches,
+            config.seed,
+            first.precision,
+        )
+        self._trainers = {StepPlan(first, self.trainer.micro_batches): self.trainer}
+
+    def expected(self, phase: Phase) -> StepPlan:
+        """What should fit, by a formula. Compiling has the last word."""
+        return self._first_to_fit(phase, self._candidates(phase, self.kernels[phase].ranked[0]), 1.0)
+
+    def trainer_for(self, plan: StepPlan) -> Trainer:
+        if plan not in self._trainers:
+            self._trainers[plan] = self.trainer.variant(self._task.with_compute(plan.compute), plan.micro_batches)
+        return self._trainers[plan]
+
+    def compile_stages(self, stages: Sequence[Stage]) -> tuple[dict[Phase, Step], dict[int, Kernel]]:
+        """Every phase's step, and each length's kernel. One that cannot run is found today, and not next month."""
+        attempts: dict[tuple[int, int], Attempt] = {}
+        steps = {}
+        for phase, rows, _ in stages:
+            if (shape := (phase.batch_size, phase.seq_len)) not in attempts:
+                attempts[shape] = self.compile_phase(phase, rows(np.arange(1)))
+            plan, compiled = attempts[shape]
+            what = f"A step of {phase.batch_size:,} x {phase.seq_len}, with {plan},"
+            steps[phase] = Step(self.trainer_for(plan), memory.require_fit(compiled, self.capacity, what))
+        return steps, {seq_len: attempt.plan.compute.attention for (_, seq_len), attempt in attempts.items()}
+
+    def compile_phase(self, phase: Phase, row: Batch) -> Attempt:
+        """With the first kernel that compiles. The result may not fit, if nothing does."""
+        *fused, last = self.kernels[phase].ranked
+        for kernel in fused:
+            try:
+                return self._compile_to_fit(phase, row, kernel)
+            except Exception as failure:  # Pallas, cuDNN and XLA each have errors of their own
+                if kernel == "xla":
+                    raise
+                log.warning(f"Going without {kernel} attention, as the step failed with it ({first_line(failure)}).")
+        try:
+            return self._compile_to_fit(phase, row, last)
+        except Exception as failure:
+            if last == "xla":
+                raise
+            raise refusal(last, f"failed to compile ({first_line(failure)})") from failure
+
+    def compile(self, plan: StepPlan, row: Batch, batch_size: int) -> jax.stages.Compiled | None:
+        """The step, unless the compiler finds no way to fit it."""
+        log.info(f"Compiling the step for batches of {batch_size:,} x {row.tokens.ids.shape[1]}.")
+        try:
+            return self.trainer_for(plan).compile(row, batch_size)
+        except jax.errors.JaxRuntimeError as error:
+            if memory.is_exhaustion(error):
+                return None
+            raise
+
+    def _compile_to_fit(self, phase: Phase, row: Batch, kernel: Kernel) -> Attempt:
+        candidates = self._candidates(phase, kernel)
+        plan = self._first_to_fit(phase, candidates, 1.0)
+        while True:
+            compiled = self.compile(plan, row, phase.batch_size)
+            # A TPU's compiler gives up without a figure. Half as much again is a guess that keeps the retries few.
+            needed = memory.bytes_needed(compiled) if compiled else 1.5 * self.capacity
+            candidates = candidates[candidates.index(plan) + 1 :]
+            if needed <= _USABLE_SHARE * self.capacity or not candidates:
+                return Attempt(plan, compiled)
+            plan = self._first_to_fit(phase, candidates, needed / self._estimated_bytes(phase, plan))
+            log.info(f"That leaves no room in a device's {self.capacity / GIB:,.1f} GiB. Trying it with {plan}.")
+
+    def _candidates(self, phase: Phase, kernel: Kernel) -> list[StepPlan]:
+        """From the fastest to the smallest. What the config sets is the same in all."""
+        model, rows = self._config.model, phase.batch_size // sharding.row_shards(self._mesh)
+        splits = divisors(rows)
+        most = max(rows * phase.seq_len // _SMALLEST_MICRO_BATCH[self._platform], 1)
+        cheap = [count for count in splits if count <= most]
+        ways: list[tuple[Remat, int]] = [("off", count) for count in cheap]
+        ways.append(("attention", cheap[-1]))
+        ways.extend(("full", count) for count in splits if count >= cheap[-1])
+        candidates = []
+        for remat, count in ways:
+            remat = model.remat or remat
+            # Unrolled layers are faster, but only a loop makes a CPU free what remat recomputes. A TPU keeps the
+            # loop too: that is the form in which the step has met its compiler.
+            scan = (remat != "off" or self._platform == "tpu") if model.scan is None else model.scan
+            compute = Compute(model.precision_on(self._platform), kernel, scan, remat)
+            candidates.append(StepPlan(compute, self._config.train.micro_batches or count))
+        return list(dict.fromkeys(candidates))
+
+    def _first_to_fit(self, phase: Phase, candidates: list[StepPlan], correction: float) -> StepPlan:
+        room = _USABLE_SHARE * self.capacity / correction
+        return next((own for own in candidates if self._estimated_bytes(phase, own) <= room), candidates[-1])
+
+    def _estimated_bytes(self, phase: Phase, plan: StepPlan) -> float:
+        network, mesh = self._task.network, self._mesh
+        # The weights and two moments, split over all devices; and the copy that the layers read, with its gradient.
+        bytes_per_weight = 12 / mesh.size + 6 / (mesh.shape["fsdp"] * mesh.shape["tensor"])
+        activations = sizes.activation_bytes_per_token(network.architecture, plan.compute, phase.seq_len)
+        bytes_per_token = activations / mesh.shape["tensor"] + 8 * self._task.logits_per_token
+        tokens = phase.batch_size * phase.seq_len / (sharding.row_shards(mesh) * plan.micro_batches)
+        return (
+            sizes.matrix_weights(network.architecture, network.vocab_size) * bytes_per_weight + tokens * bytes_per_token
+        )

@@ -1,0 +1,76 @@
+"""Set the devices up for a config."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
+
+from jbert.config import Config, MeshConfig
+from jbert.distributed import hosts, memory
+from jbert.distributed.hardware import BUSY_TOKENS
+from jbert.distributed.mesh import choose_mesh, make_mesh, platform_of
+from jbert.errors import UserError
+from jbert.models.sizes import matrix_weights
+from jbert.storage.buckets import is_remote
+from jbert.storage.files import cache_folder
+from jbert.training.phases import Phase
+
+_USUAL_VOCABULARY = 32_000
+
+
+def mesh_for(config: Config, devices: Sequence[Any], capacity: int, vocab_size: int = _USUAL_VOCABULARY) -> Mesh:
+    """The mesh that the config sets, or one that suits its model."""
+    sizes = config.mesh
+    if sizes == MeshConfig():
+        train = config.train
+        rows = min(train.batch_size, train.long_batch_size or train.batch_size) // (train.micro_batches or 1)
+        weights = matrix_weights(config.model, vocab_size)
+        sizes = choose_mesh(devices, weights, config.model.heads, max(rows, 1), capacity)
+    return make_mesh(sizes, devices)
+
+
+def checked_mesh(config: Config, vocab_size: int = _USUAL_VOCABULARY) -> Mesh:
+    """The mesh, if these machines can run the config."""
+    if config.train.require_accelerator and jax.default_backend() == "cpu":
+        raise UserError(
+            "train.require_accelerator is set, and JAX found only the CPU. Install the `cuda` or `tpu` extra and "
+            "check that JAX_PLATFORMS does not exclude the device, or pass --config.train.require_accelerator=false."
+        )
+    return mesh_for(config, jax.devices(), smallest_capacity(), vocab_size)
+
+
+def hardware_name() -> str:
+    return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+
+
+def smallest_capacity() -> int:
+    """Of any host's devices, so that all hosts choose alike."""
+    return int(min(hosts.gather(memory.device_capacity())))
+
+
+def idle_chips_warning(mesh: Mesh, phases: Sequence[Phase]) -> str | None:
+    """What to say if a step gives each accelerator too little to do."""
+    tokens = min(phase.batch_size * phase.seq_len for phase in phases)
+    if platform_of(mesh) == "cpu" or tokens >= BUSY_TOKENS * mesh.size:
+        return None
+    advice = "Raise train.batch_size, with a learning rate to match, as the config large_lamb does."
+    if mesh.size > 1:
+        advice += f" Or keep the recipe, and use no more than {max(tokens // BUSY_TOKENS, 1)} chip(s)."
+    return (
+        f"A step gives each chip {tokens // mesh.size:,} tokens, and under {BUSY_TOKENS:,} it spends longer on moving "
+        f"the weights than on computing. {advice}"
+    )
+
+
+def keep_compiled_steps(workdir: Path) -> None:
+    """Spare a restart the compilation, unless the user has a cache of their own."""
+    # On a CPU it is a matter of seconds, and code built for one processor can crash on another.
+    if jax.default_backend() == "cpu" or jax.config.values["jax_compilation_cache_dir"]:
+        return
+    # Only the first host writes to the cache, and a preempted machine loses its disk.
+    shared = jax.process_count() > 1 or is_remote(workdir)
+    compilation_cache.set_cache_dir(str(workdir / ".compiled" if shared else cache_folder() / "compiled"))
+    compilation_cache.reset_cache()

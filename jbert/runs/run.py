@@ -1,0 +1,94 @@
+"""Turn a config into a run that is ready to train, whatever its task."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from jax.sharding import Mesh
+
+from jbert.config import Compute, Config
+from jbert.config.values import Kernel
+from jbert.distributed.mesh import platform_of
+from jbert.families import family_of
+from jbert.runs.compiler import StepCompiler
+from jbert.runs.devices import checked_mesh, hardware_name, smallest_capacity
+from jbert.runs.kernel_choice import checked_kernel
+from jbert.runs.starting_point import StartingPoint
+from jbert.tasks.base.task import Dataset, Setup, Task, TaskData
+from jbert.tokenizer import Tokenizer
+from jbert.training.phases import Phase
+from jbert.training.step import Trainer
+from jbert.training.workdir import Workdir
+
+_ROW_LENGTH_MULTIPLE, _SPLASH_MULTIPLE = 8, 128
+
+
+class Run(NamedTuple):
+    """A task with its data, on these devices."""
+
+    config: Config  # with all that it left to its source model and its data filled in
+    task: Task
+    dataset: Dataset
+    compiler: StepCompiler
+
+    @property
+    def trainer(self) -> Trainer:
+        return self.compiler.trainer
+
+    @property
+    def summary(self) -> list[tuple[str, str]]:
+        """Of the objective and the data."""
+        return [("objective", self.task.describe()), *self.dataset.summary]
+
+
+def build_run(task_type: type[Task], data: TaskData, start: StartingPoint, workdir: Workdir | None = None) -> Run:
+    """What is quick to check comes before what may take hours: learning a vocabulary, and opening the data."""
+    config, tokenizer = start.shape_and_tokenizer(workdir)
+    check_family(task_type, config)
+    data.check_mesh(config, checked_mesh(config))
+    tokenizer = tokenizer or data.tokenizer(config)
+    tokenizer.require(task_type.special_tokens)
+    config = data.complete_config(config, tokenizer)
+    if workdir:
+        workdir.check_config(config)
+
+    mesh = checked_mesh(config, tokenizer.size)
+    data.check_mesh(config, mesh)
+    setup = setup_on(mesh, config, tokenizer, start)
+    dataset = data.open(config, setup, mesh, _length_multiple(config, mesh))
+    dataset = dataset._replace(training_digests=dataset.training_digests + start.digests())
+    task = task_type.from_config(config, dataclasses.replace(setup, log_frequencies=dataset.log_frequencies))
+    earlier_kernels = workdir.kernels(hardware_name()) if workdir else {}
+    phases = [stage.phase for stage in dataset.stages]
+    return Run(config, task, dataset, checked_compiler(config, task, mesh, phases, earlier_kernels))
+
+
+def check_family(task_type: type[Task], config: Config) -> None:
+    """Refuse now a model that could not be exported at the end."""
+    family = family_of(config.model.architecture)
+    for head in task_type.required_heads(config):
+        family.require_head(head)
+
+
+def setup_on(mesh: Mesh, config: Config, tokenizer: Tokenizer, start: StartingPoint) -> Setup:
+    """With plain attention, which takes any length. Each phase's step then gets a `Compute` of its own."""
+    platform = platform_of(mesh)
+    compute = Compute(config.model.precision_on(platform), scan=platform != "cpu")
+    teacher = start.checked_teacher(config, tokenizer)
+    return Setup(config.model.architecture, tokenizer, config.train.seq_len, compute, teacher=teacher)
+
+
+def checked_compiler(
+    config: Config, task: Task, mesh: Mesh, phases: Sequence[Phase], earlier_kernels: Mapping[int, Kernel]
+) -> StepCompiler:
+    """With kernels that have passed their check on these devices."""
+    model, by_length = config.model.with_shape_of(task.network.architecture), {}
+    for _, _, seq_len, rows in phases:
+        if seq_len not in by_length:
+            by_length[seq_len] = checked_kernel(model, mesh, rows, seq_len, earlier_kernels.get(seq_len))
+    return StepCompiler(config, task, mesh, smallest_capacity(), {phase: by_length[phase.seq_len] for phase in phases})
+
+
+def _length_multiple(config: Config, mesh: Mesh) -> int:
+    is_splash_wanted = config.model.attention == "splash" or (not config.model.attention and platform_of(mesh) == "tpu")
+    return _SPLASH_MULTIPLE if is_splash_wanted and not config.model.attention_dropout else _ROW_LENGTH_MULTIPLE

@@ -1,0 +1,136 @@
+"""Start a run from the model that `init` names, grown if the config says so, or from a teacher's layers."""
+
+import functools
+import logging
+import zlib
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from jbert.config import Config
+from jbert.config.sections import PUBLISHED_VOCABULARY
+from jbert.errors import UserError
+from jbert.loading.derived import grown, student_of
+from jbert.loading.sources import load_weights
+from jbert.loading.weights import Weights
+from jbert.tasks.base.task import Part
+from jbert.tokenizer import Tokenizer, load_tokenizer
+from jbert.training.workdir import Workdir
+from jbert.types import Params
+
+log = logging.getLogger(__name__)
+
+
+class StartingPoint:
+    """The models that a run starts from. Each is loaded only if it is needed; on resuming, only a teacher is."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        config = self._config
+        if config.init:
+            return grown(load_weights(config.init), config.grow)
+        assert self.teacher
+        return student_of(self.teacher, config.pretrain.student_layers)
+
+    @functools.cached_property
+    def teacher(self) -> Weights | None:
+        if not (name := self._config.pretrain.teacher):
+            return None
+        if "mlm" not in (teacher := load_weights(name)).network.head_names:
+            raise UserError(
+                f"{name} has no MLM head, so it has no predictions to teach. Pass another pretrain.teacher."
+            )
+        return teacher
+
+    def shape_and_tokenizer(self, workdir: Workdir | None = None) -> tuple[Config, Tokenizer | None]:
+        """The config with the source model's shape, and its tokenizer. A resumed run has both in its work directory."""
+        config = self._config
+        if workdir and workdir.has_checkpoint:
+            before = workdir.config()
+            if (before.source, before.data.tokenizer) == (config.source, config.data.tokenizer):
+                return config.with_shape_of(before.model) if config.source else config, workdir.tokenizer()
+        if config.source:
+            return config.with_shape_of(self.weights.network.architecture), self._tokenizer()
+        return config, None
+
+    def checked_teacher(self, config: Config, tokenizer: Tokenizer) -> Part | None:
+        """The teacher, if it can teach this student."""
+        if not (teacher := self.teacher):
+            return None
+        shape = teacher.network.architecture
+        if teacher.tokenizer.fingerprint != tokenizer.fingerprint:
+            raise UserError(
+                f"The teacher reads {teacher.tokenizer}, and the student {tokenizer}. "
+                "Leave init and data.tokenizer unset."
+            )
+        if config.pretrain.cosine_weight and shape.hidden != config.model.hidden:
+            raise UserError(
+                f"The teacher is {shape.hidden} wide and the student {config.model.hidden}, so their hidden states "
+                "cannot be compared. Pass --config.pretrain.cosine_weight=0."
+            )
+        config.with_shape_of(shape)  # which refuses rows that are too long for it
+        return teacher.network, teacher.params
+
+    def digests(self) -> list[str]:
+        """Of what a resumed run reads again, and must find unchanged."""
+        if not self.teacher:
+            return []
+        total = 0
+        for leaf in jax.tree.leaves(self.teacher.params):
+            total = zlib.crc32(np.ascontiguousarray(leaf).data, total)
+        return [f"teacher:{total:08x}"]
+
+    def _tokenizer(self) -> Tokenizer:
+        """The model's own, or data.tokenizer if that is the same with words added."""
+        own, named, source = self.weights.tokenizer, self._config.data.tokenizer, self._config.source
+        if named in (None, PUBLISHED_VOCABULARY):  # which `base` and `large` name
+            return own
+        extended = load_tokenizer(str(named))
+        if not extended.extends(own):
+            raise UserError(
+                f"data.tokenizer is {extended}, and the weights of {source} go with {own}. "
+                f"Leave data.tokenizer unset, or grow one with `jbert vocab --extend={source}`."
+            )
+        return extended
+
+    def params(self, config: Config, shapes: Params, tokenizer: Tokenizer) -> Params:
+        """Those of a run's parameters that the model supplies."""
+        if not config.source:
+            return {}
+        found, before, now = {**self.weights.companions, **self.weights.params}, self.weights.finetune, config.finetune
+        if (before.labels, before.output, before.feature_layers) != (now.labels, now.output, now.feature_layers):
+            found = {name: part for name, part in found.items() if name not in (before.task, "mix")}
+        wanted, resize = flatten_dict(shapes), _resizer(self.weights.tokenizer, tokenizer)
+        supplied = {
+            path: resize(value) if _spans_vocabulary(path) else value
+            for path, value in flatten_dict(found).items()
+            if path in wanted
+        }
+        # A generator of another size starts anew.
+        unfit = {path[0] for path, value in supplied.items() if value.shape != wanted[path].shape}
+        supplied = {
+            path: value for path, value in supplied.items() if path[0] not in unfit & self.weights.companions.keys()
+        }
+        missing = wanted.keys() - supplied.keys()
+        if new := sorted({path[1] if path[0] == "encoder" else path[0] for path in missing}):
+            log.info(f"New, and so started at random: {', '.join(new)}. All else comes from {config.source}.")
+        if (added := tokenizer.size - self.weights.tokenizer.size) > 0:
+            log.info(f"{added:,} added words start from the mean of their old tokens.")
+        return dict(unflatten_dict(supplied))
+
+
+def _spans_vocabulary(path: tuple[str, ...]) -> bool:
+    return path[-2] in ("tokens", "mlm", "decoder")
+
+
+def _resizer(old: Tokenizer, new: Tokenizer) -> Callable[[np.ndarray], np.ndarray]:
+    """Drops the rows that pad a vocabulary, and gives each added word the mean of its old tokens' rows."""
+    spellings = old.spell(new.pieces[old.size :])
+    return lambda rows: np.concatenate(
+        [rows[: old.size], *(rows[ids or [old.unk_id]].mean(0)[None] for ids in spellings)]
+    )

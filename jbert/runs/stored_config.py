@@ -1,0 +1,51 @@
+"""A run outlives its config: it resumes with the stored one, whatever has become of the shipped ones."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jbert.config import Config
+from jbert.config.convert import flatten, to_config
+from jbert.config.loading import Shipped, read_with_shipped
+from jbert.errors import UserError
+from jbert.storage.files import read_json
+from jbert.training.workdir import Workdir
+
+log = logging.getLogger(__name__)
+
+# The shipped configs as they were before work directories recorded them. It never changes.
+_UNRECORDED = Path(__file__).with_name("unrecorded_configs.json")
+
+
+def config_for(path: Path, name: str | None, overrides: Mapping[str, Any]) -> tuple[Config, Shipped | None]:
+    """The config to train with in this work directory, and the shipped ones that it is made of."""
+    workdir = Workdir(path)
+    if name is None:
+        return _stored(workdir, overrides), None
+    config, shipped = read_with_shipped(name, overrides, {})
+    if not (workdir.has_run and workdir.has_checkpoint):
+        return config, shipped
+
+    recorded = workdir.shipped_configs()
+    earlier, shipped = read_with_shipped(name, overrides, read_json(_UNRECORDED) if recorded is None else recorded)
+    now, then, stored = (flatten(dataclasses.asdict(own)) for own in (config, earlier, workdir.config()))
+    # A value that the run did not use, because a flag or an edited file overruled it, is not brought back.
+    kept = {key: value for key, value in then.items() if value != now[key] and value in (stored[key], None, ())}
+    if kept:
+        listed = "".join(f"\n  {key}: {value} in this run, {now[key]} now" for key, value in kept.items())
+        log.warning(
+            f"{name} has changed since this run began, and the run goes on with its stored values:{listed}\n"
+            "To use a new value, pass it as --config.KEY=VALUE, or pass another --workdir."
+        )
+    return to_config(now | kept), shipped
+
+
+def _stored(workdir: Workdir, overrides: Mapping[str, Any]) -> Config:
+    if not workdir.has_run:
+        raise UserError(f"{workdir.path} holds no run to resume. Pass --config to start one, as in --config=fast_tiny.")
+    values = flatten(dataclasses.asdict(workdir.config()))
+    if "finetune.epochs" in overrides and values["finetune.task"]:
+        values["train.steps"] = None  # the stored steps were counted from the old epochs
+    return to_config({**values, **overrides})

@@ -1,0 +1,91 @@
+"""What a run says about itself on standard error."""
+
+import logging
+from pathlib import Path
+
+import jax
+
+from jbert.config import MeshConfig
+from jbert.distributed.mesh import describe_mesh
+from jbert.families import family_of
+from jbert.progress import Progress, table
+from jbert.runs.devices import idle_chips_warning
+from jbert.runs.run import Run
+from jbert.training.loop import Report
+from jbert.training.records import Line
+
+log = logging.getLogger(__name__)
+
+_PLATEAU_STEPS = 1_000  # the published recipe needs some hundreds of steps to pass the unigram loss
+
+
+def log_summary(run: Run, workdir: Path, step: int) -> None:
+    config, model, compiler = run.config, run.config.model.architecture, run.compiler
+    phases = [stage.phase for stage in run.dataset.stages]
+    sizes = {
+        name: sum(leaf.size for leaf in jax.tree.leaves(part)) for name, part in run.trainer.state_shapes.params.items()
+    }
+    chosen = ", chosen for this model" if config.mesh == MeshConfig() and run.trainer.mesh.size > 1 else ""
+    state = f"resuming from step {step:,}" if step else "new run"
+    if step == config.train.steps:
+        state = "already finished"
+    name = family_of(model).model_type + (f" from {config.source}" if config.source else "")
+    rows = [
+        ("model", f"{name}, {model.layers} layers of {model.hidden}, {model.heads} heads"),
+        ("parameters", f"{sum(sizes.values()):,} ({sizes['encoder']:,} without the heads)"),
+        ("vocabulary", str(run.task.tokenizer)),
+        ("devices", describe_mesh(run.trainer.mesh) + chosen),
+        *by_length("compute", {phase.seq_len: str(compiler.expected(phase)) for phase in phases}),
+        *by_length("attention", {phase.seq_len: compiler.kernels[phase].account for phase in phases}),
+        ("optimizer", f"{config.optimizer.name}, peak learning rate {config.optimizer.learning_rate:g}"),
+        *run.summary,
+        ("workdir", f"{workdir} ({state})"),
+    ]
+    log.info(table(rows) + "\n")
+    # Fine-tuning on one chip is short, and its batch is not worth changing.
+    is_worth_saying = run.trainer.mesh.size > 1 or run.task.section != "finetune"
+    if is_worth_saying and (warning := idle_chips_warning(run.trainer.mesh, phases)):
+        log.warning(warning)
+
+
+def by_length(label: str, texts: dict[int, str]) -> list[tuple[str, str]]:
+    """One row of a table, or one for each length if their texts differ."""
+    if len(set(texts.values())) == 1:
+        return [(label, next(iter(texts.values())))]
+    return [(label, f"at length {length}: {text}") for length, text in texts.items()]
+
+
+class ProgressLog:
+    """Shows each step's report: the progress, the held-out metrics, and warnings."""
+
+    def __init__(self, run: Run, progress: Progress) -> None:
+        config = run.config
+        self._task, self._steps, self._progress = run.task, config.train.last_step, progress
+        self._patience = min(max(_PLATEAU_STEPS, config.optimizer.warmup_fraction * self._steps), self._steps)
+        self._loss = self._speed = self._load = ""
+        self._skipped = 0
+        self._warned_of_plateau = False
+
+    def add(self, report: Report) -> None:
+        line = report.line or {}
+        if report.step:
+            self._show_progress(report, line)
+        if line.get("skipped_updates", 0) > self._skipped:
+            self._skipped = line["skipped_updates"]
+            log.warning(f"{self._skipped:,} update(s) skipped so far because the gradient was not finite.")
+        if any(name.startswith("eval/") for name in line):
+            log.info(f"Held out at step {report.step:,}: {self._task.format_metrics(line)}")
+        is_due = report.step >= self._patience and not self._warned_of_plateau
+        if is_due and (warning := self._task.plateau_warning(line)):
+            self._warned_of_plateau = True
+            log.warning(warning)
+
+    def _show_progress(self, report: Report, line: Line) -> None:
+        if line:
+            self._loss = f"  loss {line['loss']:.3f}"
+            self._load = f"  MFU {line['mfu']:.0%}" if "mfu" in line else f"  {line['teraflops']:.2g} TFLOP/s"
+            self._load += f"  {line['peak_memory_gib']:.1f} GiB  input wait {line['input_wait']:.0%}"
+        if report.tokens_per_second:  # unknown until a step since the last line has finished
+            self._speed = f"  {report.tokens_per_second:,.0f} tokens/s"
+        detail = f"step {report.step:,}/{self._steps:,}{self._loss}{self._speed}{self._load}"
+        self._progress.advance(1, detail, as_line=bool(line))

@@ -1,0 +1,88 @@
+"""Scores for one class, several classes or a number per example."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+
+class ClassRow(NamedTuple):
+    """One class's precision, recall, F1 and support."""
+
+    name: str
+    precision: float
+    recall: float
+    f1: float
+    support: int
+
+
+def ratio(part: float, whole: float) -> float:
+    return float(part / whole) if whole else 0.0
+
+
+def row_from_counts(name: str, right: int, predicted: int, true: int) -> ClassRow:
+    return ClassRow(name, ratio(right, predicted), ratio(right, true), ratio(2 * right, predicted + true), int(true))
+
+
+def confusion(truth: ArrayLike, predicted: ArrayLike, classes: int) -> np.ndarray:
+    """Counts, with a row for each true class and a column for each predicted one."""
+    cells = np.ravel_multi_index(_alike(truth, predicted, np.int64), (classes, classes))
+    return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+
+
+def class_rows(truth: ArrayLike, predicted: ArrayLike, names: Sequence[str]) -> list[ClassRow]:
+    """A row for each name, from class numbers or from boolean [examples, classes] arrays."""
+    if np.ndim(truth) == 2:
+        true, chosen = _alike(truth, predicted, bool)
+        counts = (true & chosen).sum(0), chosen.sum(0), true.sum(0)
+    else:
+        table = confusion(truth, predicted, len(names))
+        counts = table.diagonal(), table.sum(0), table.sum(1)
+    return [row_from_counts(*entry) for entry in zip(names, *counts, strict=True)]
+
+
+def class_scores(
+    truth: ArrayLike, predicted: ArrayLike, names: Sequence[str], positive: int | None = None
+) -> dict[str, float]:
+    """F1 is the positive class's, or else the mean over the classes that are true or predicted at least once."""
+    table = confusion(truth, predicted, len(names)).astype(np.float64)
+    true, chosen, total = table.sum(1), table.sum(0), table.sum()
+    f1 = np.array([row.f1 for row in class_rows(truth, predicted, names)])
+    spread = math.sqrt((total**2 - true @ true) * (total**2 - chosen @ chosen))
+    return {
+        "accuracy": ratio(table.trace(), total),
+        "f1": ratio(f1.sum(), int(np.count_nonzero(true + chosen))) if positive is None else float(f1[positive]),
+        "matthews": ratio(table.trace() * total - true @ chosen, spread),
+    }
+
+
+def multi_label_scores(truth: ArrayLike, predicted: ArrayLike) -> dict[str, float]:
+    """The share of examples whose whole set is right, and F1 over every decision."""
+    true, chosen = _alike(truth, predicted, bool)
+    return {
+        "accuracy": ratio(np.sum((true == chosen).all(-1)), len(true)),
+        "f1": ratio(2 * (true & chosen).sum(), true.sum() + chosen.sum()),
+    }
+
+
+def number_scores(truth: ArrayLike, predicted: ArrayLike) -> dict[str, float]:
+    """Correlations, which are 0 where they are undefined: for constant or non-finite values."""
+    from scipy.stats import rankdata  # takes a second to import
+
+    sides = _alike(truth, predicted, np.float64)
+    if not all(side.size and np.isfinite(side).all() and np.ptp(side) for side in sides):
+        return {"pearson": 0.0, "spearman": 0.0}
+    return {"pearson": _correlation(*sides), "spearman": _correlation(*map(rankdata, sides))}
+
+
+def _correlation(*sides: np.ndarray) -> float:
+    return float(np.corrcoef([(side - side.min()) / np.ptp(side) for side in sides])[0, 1])  # no square overflows
+
+
+def _alike(truth: ArrayLike, predicted: ArrayLike, dtype: DTypeLike) -> tuple[np.ndarray, np.ndarray]:
+    true, chosen = np.asarray(truth).astype(dtype), np.asarray(predicted).astype(dtype)
+    if true.shape != chosen.shape:
+        raise ValueError(f"The truth has shape {true.shape} and the predictions have {chosen.shape}.")
+    return true, chosen

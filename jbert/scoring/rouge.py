@@ -1,0 +1,75 @@
+"""Precision, recall and F of shared words, and ROUGE, by rouge-score."""
+
+import functools
+import importlib.metadata
+from collections import Counter
+from collections.abc import Callable
+from types import SimpleNamespace
+
+import regex
+
+from jbert.scoring.classes import row_from_counts
+from jbert.scoring.scores import Scores
+from jbert.scoring.texts import Candidates, References, lined_up, reference_count, warn_of
+from jbert.scoring.word_tokenizers import chosen_tokenizer, splitter
+
+PARTS = ("precision", "recall", "f1")
+
+_ROUGES = ("rouge1", "rouge2", "rougeL")
+_FOREIGN_LETTER = regex.compile(r"[^\P{L}a-zA-Z]")
+_LONGEST_UNSTEMMED = 3  # as in rouge-score
+
+
+def words(
+    candidates: Candidates, references: References, *, tokenize: str | None = None, lowercase: bool = False
+) -> Scores:
+    """Words in any order, each matched once, against the reference that gives the best F."""
+    texts, groups = lined_up(candidates, references)
+    tokenize = chosen_tokenizer(tokenize, "none", texts)
+    split, segments = splitter(tokenize, lowercase), []
+    for text, group in zip(texts, groups, strict=True):
+        ours, bags = Counter(split(text)), (Counter(split(reference)) for reference in group)
+        rows = (row_from_counts("", (ours & theirs).total(), ours.total(), theirs.total()) for theirs in bags)
+        best = max(rows, key=lambda row: row.f1)
+        segments.append([best.precision, best.recall, best.f1])
+    settings = {"metric": "words", "references": reference_count(groups), "tokenize": tokenize, "lowercase": lowercase}
+    return Scores(settings, PARTS, segments)
+
+
+def rouge(candidates: Candidates, references: References, *, tokenize: str | None = None, stem: bool = False) -> Scores:
+    """The F of ROUGE-1, -2 and -L, then each one's precision and recall. Case and punctuation do not count."""
+    from rouge_score.rouge_scorer import RougeScorer
+    from rouge_score.tokenizers import DefaultTokenizer
+
+    texts, groups = lined_up(candidates, references)
+    if tokenize is None:
+        warn_of(
+            [any(map(_FOREIGN_LETTER.search, [text, *group])) for text, group in zip(texts, groups, strict=True)],
+            "letters beyond a to z, which ROUGE drops. To keep them, set `tokenize` to intl, zh or char",
+        )
+        tokenizer = DefaultTokenizer(stem)
+    else:
+        tokenizer = SimpleNamespace(tokenize=_in_any_script(chosen_tokenizer(tokenize, "", texts), stem))
+    scorer, segments = RougeScorer(_ROUGES, tokenizer=tokenizer), []
+    for text, group in zip(texts, groups, strict=True):
+        best = scorer.score_multi(group, text)
+        segments.append([best[name].fmeasure for name in _ROUGES] + [x for name in _ROUGES for x in best[name][:2]])
+    settings = {
+        "metric": "rouge",
+        "references": reference_count(groups),
+        "tokenize": tokenize or "a-z0-9",
+        "stem": stem,
+        "rouge-score": importlib.metadata.version("rouge-score"),
+    }
+    return Scores(settings, [*_ROUGES, *(f"{name}_{part}" for name in _ROUGES for part in PARTS[:2])], segments)
+
+
+def _in_any_script(tokenize: str, stem: bool) -> Callable[[str], list[str]]:
+    from nltk.stem import PorterStemmer
+
+    split, stem_of = splitter(tokenize, lowercase=True), functools.cache(PorterStemmer().stem)
+    return lambda text: [
+        stem_of(word) if stem and len(word) > _LONGEST_UNSTEMMED else word
+        for word in split(text)
+        if regex.search(r"\w", word)
+    ]

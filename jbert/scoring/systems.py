@@ -1,0 +1,130 @@
+"""Score several systems with several metrics, and say how far the scores can be trusted."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jbert.data.labelled.segments import Segments
+from jbert.scoring.bertscore import bertscores
+from jbert.scoring.best_layers import chosen_layer
+from jbert.scoring.bleu import bleu, chrf
+from jbert.scoring.cider import cider
+from jbert.scoring.meteor import meteor
+from jbert.scoring.moverscore import moverscores
+from jbert.scoring.perplexity import pseudo_perplexity
+from jbert.scoring.rouge import rouge, words
+from jbert.scoring.scores import Scores, checked_ratings
+from jbert.scoring.texts import lined_up
+
+
+class Metric(NamedTuple):
+    """One choice of `--metric`."""
+
+    function: Callable[..., Any]
+    options: tuple[str, ...]  # the flags that it heeds
+
+
+METRICS = {
+    "words": Metric(words, ("tokenize", "lowercase")),
+    "bleu": Metric(bleu, ("tokenize", "lowercase", "smooth", "brevity")),
+    "chrf": Metric(chrf, ("lowercase", "word_order")),
+    "rouge": Metric(rouge, ("tokenize", "stem")),
+    "meteor": Metric(meteor, ("tokenize", "stages", "wordnet")),
+    "cider": Metric(cider, ("tokenize", "lowercase")),
+    "bertscore": Metric(bertscores, ("model", "layer", "idf", "baseline")),
+    "moverscore": Metric(moverscores, ("model",)),
+    "pseudo-perplexity": Metric(pseudo_perplexity, ("model",)),
+}
+
+
+class Result(NamedTuple):
+    """One system's scores under one metric."""
+
+    scores: Scores
+    layers: Sequence[Scores] = ()  # BERTScore's at each, where there are ratings to compare them with
+
+
+def score_systems(names: Sequence[str], segments: Segments, options: Mapping[str, Any]) -> dict[str, list[Result]]:
+    """For each metric, each system's result. The metrics without a model go first, as they fail soonest."""
+    for ratings in segments.ratings:
+        checked_ratings(ratings, len(segments.systems[0]))
+    results = {}
+    with _said_once():
+        for name in sorted(names, key=list(METRICS).index):
+            own = {option: options[option] for option in METRICS[name].options if option in options}
+            results[name] = _score(name, segments, own)
+    return {name: results[name] for name in names}
+
+
+def _score(name: str, segments: Segments, options: dict[str, Any]) -> list[Result]:
+    function = METRICS[name].function
+    if name == "pseudo-perplexity":
+        return [Result(function(texts, **options)) for texts in segments.systems]
+    if "model" not in options:
+        return [Result(function(texts, segments.references, **options)) for texts in segments.systems]
+    # All systems go through the model together, so that what they share is encoded once.
+    systems, (groups, *_) = zip(*(lined_up(texts, segments.references) for texts in segments.systems), strict=True)
+    model = options["model"]
+    if name == "moverscore":
+        return list(map(Result, moverscores(systems, groups, model, idf=True)))
+    layer = chosen_layer(model, options.get("layer"))
+    layers = range(model.layers + 1) if segments.ratings else [layer]
+    found = bertscores(systems, groups, model, layers, options.get("idf", False), options.get("baseline"))
+    return [Result(each[layer], each) if segments.ratings else Result(each[0]) for each in found]
+
+
+def reports(
+    results: Mapping[str, Sequence[Result]], systems: Sequence[str], ratings: Sequence[Sequence[float]], resamples: int
+) -> Iterator[dict[str, Any]]:
+    """What `--json` prints for each metric and system. A later system is tested against the first."""
+    for metric, own in results.items():
+        for number, (scores, layers) in enumerate(own):
+            count = len(next(iter(scores.segments.values())))
+            report = {"metric": metric, "system": systems[number], "segments": count, **scores}
+            if resamples and count > 1:
+                report |= {"resamples": resamples, "intervals": scores.intervals(resamples)}
+                if number:
+                    report |= {"compared_with": systems[0], "p_values": scores.p_values(own[0].scores, resamples)}
+            if ratings:
+                report["correlations"] = scores.correlations(ratings[number])
+            if layers:
+                report["layers"] = [
+                    {"layer": layer, **each, "correlations": each.correlations(ratings[number])}
+                    for layer, each in enumerate(layers)
+                ]
+            yield report | {"settings": scores.settings}
+
+
+def segment_records(
+    results: Mapping[str, Sequence[Result]], systems: Sequence[str], segments: Segments
+) -> Iterator[dict[str, Any]]:
+    for number, (system, texts) in enumerate(zip(systems, segments.systems, strict=True)):
+        columns = {
+            f"{metric}_{name}" if name in ("precision", "recall", "f1") else name: values.tolist()
+            for metric, own in results.items()
+            for name, values in own[number].scores.segments.items()
+        }
+        for place, text in enumerate(texts):
+            row = {name: values[place] for name, values in columns.items()}
+            yield {"system": system, "segment": place + 1, **row, "candidate": text}
+
+
+@contextlib.contextmanager
+def _said_once() -> Iterator[None]:
+    """Every metric looks at the same texts, and would repeat what it finds wrong with them."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        known = record.getMessage() in said
+        said.add(record.getMessage())
+        return not known
+
+    loggers = [logging.getLogger(f"jbert.scoring.{name}") for name in ("texts", "word_tokenizers", "idf")]
+    for logger in loggers:
+        logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_new)

@@ -1,0 +1,69 @@
+"""Result files of any size, written as the results come, and in place only once whole."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jbert.errors import UserError
+from jbert.storage.files import new_file, to_path
+
+_FORMULA_OPENINGS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def output_file(name: str, suffixes: Sequence[str]) -> Path:
+    path = to_path(name)
+    if path.suffix not in suffixes:
+        raise UserError(f"The name {name} does not say what to write. End it with one of: {', '.join(suffixes)}.")
+    if path.exists():
+        raise UserError(f"{name} already exists. Pass another --output, or remove it.")
+    return path
+
+
+def write_vectors(path: Path, blocks: Iterable[np.ndarray], width: int) -> int:
+    """One .npy array. NumPy leaves room in the header for any number of rows, so that is filled in last."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with new_file(path) as file:
+
+        def write_header(rows: int) -> None:
+            file.seek(0)
+            np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})
+
+        write_header(0)
+        count = sum(file.write(block.astype("<f4").tobytes()) for block in blocks) // (4 * width)
+        write_header(count)
+    return count
+
+
+def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> int:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    count, is_table, is_array = 0, path.suffix in (".csv", ".tsv"), path.suffix == ".json"
+    with new_file(path) as raw:
+        # Spreadsheets take a file for UTF-8 only if it has the mark.
+        file = io.TextIOWrapper(raw, "utf-8-sig" if path.suffix == ".csv" else "utf-8", newline="")
+        rows = csv.writer(file, "excel-tab" if path.suffix == ".tsv" else "excel")
+        if is_array:
+            file.write("[")
+        for count, record in enumerate(records, 1):
+            if is_table:
+                if count == 1:
+                    rows.writerow(record)
+                rows.writerow(map(_cell, record.values()))
+            else:
+                file.write("," * (is_array and count > 1) + json.dumps(record, ensure_ascii=False) + "\n")
+        if is_array:
+            file.write("]\n")
+        file.detach()
+    return count
+
+
+def _cell(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_OPENINGS)
+    return f"'{value}" if is_formula and not value.removeprefix("-").replace(".", "", 1).isdecimal() else value

@@ -1,0 +1,87 @@
+"""The data of a pre-training task: corpora, as packed rows."""
+
+import logging
+import zlib
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jbert import sharding
+from jbert.config import Config
+from jbert.data.corpus.corpora import Corpora, choose_tokenizer, find_inputs, open_corpora
+from jbert.data.rows.mixing import MixedRows
+from jbert.data.rows.packing import PackedRows
+from jbert.tasks.base.held_out import HeldOut
+from jbert.tasks.base.task import Dataset, Setup, TaskData
+from jbert.tokenizer import Tokenizer
+from jbert.training.loop import Stage
+from jbert.training.phases import Phase, check_batch_sizes, plan_phases
+
+log = logging.getLogger(__name__)
+
+_HIGH_UNKNOWN_RATE = 0.01
+_DIGESTED_TOKENS = 2**22
+
+
+class CorpusData(TaskData):
+    """Text files or token stores, mixed by weight."""
+
+    def __init__(self, config: Config) -> None:
+        self._inputs = find_inputs(config)
+
+    def check_mesh(self, config: Config, mesh: Mesh) -> None:
+        check_batch_sizes(config.train, sharding.row_shards(mesh))
+
+    def tokenizer(self, config: Config) -> Tokenizer:
+        return choose_tokenizer(config, self._inputs)
+
+    def open(self, config: Config, setup: Setup, mesh: Mesh, length_multiple: int) -> Dataset:
+        return corpus_dataset(config, open_corpora(config, self._inputs, setup.tokenizer))
+
+
+def corpus_dataset(config: Config, corpora: Corpora) -> Dataset:
+    phases, stages = plan_phases(config.train), []
+    for phase_number, phase in enumerate(phases):
+        sources = [
+            PackedRows(
+                part.corpus, corpora.tokenizer, config.pretrain, phase.seq_len, (config.seed, phase_number, index)
+            )
+            for index, part in enumerate(corpora.train)
+        ]
+        rows = MixedRows(sources, [part.weight for part in corpora.train])
+        stages.append(Stage(phase, rows, HeldOut(corpora, config, phase)))
+    _warn_of_unknown_tokens(config, corpora)
+    held_out = [corpus for _, corpus in corpora.held_out.values()]
+    return Dataset(
+        stages,
+        _summary(corpora, phases),
+        training_digests=[part.identity for part in corpora.train],
+        held_out_digests=[f"{len(own.ids)}:{zlib.crc32(own.ids[:_DIGESTED_TOKENS].tobytes()):08x}" for own in held_out],
+        log_frequencies=corpora.log_frequencies(),
+        held_out_text=held_out[0],
+    )
+
+
+def _warn_of_unknown_tokens(config: Config, corpora: Corpora) -> None:
+    if (unknown := corpora.tokenizer.special.unk) is None:
+        return
+    for part in corpora.train:
+        if (rate := part.counts[unknown] / np.sum(part.counts)) > _HIGH_UNKNOWN_RATE:
+            fix = "Start from a model" if config.source else "Pass --config.data.tokenizer=None to learn one"
+            log.warning(f"{rate:.1%} of {part.name} is [UNK] under this vocabulary. {fix} that fits the text.")
+
+
+def _summary(corpora: Corpora, phases: list[Phase]) -> list[tuple[str, str]]:
+    rows = []
+    for start, stop, seq_len, batch_size in phases:
+        rows.append(("steps", f"{start + 1:,} to {stop:,} with batches of {batch_size:,} x {seq_len}"))
+    tokens = sum(phase.steps * phase.batch_size * phase.seq_len for phase in phases)
+    rows.append(("tokens", f"{tokens:,} in the whole run"))
+    for part in corpora.train:
+        epochs = tokens * part.weight / sum(other.weight for other in corpora.train) / len(part.corpus.ids)
+        digits = ",.0f" if epochs >= 100 else ".3g"
+        size = f"{len(part.corpus.ids):,} tokens in {part.corpus.document_count:,} documents"
+        rows.append(("corpus", f"{part.name}: {size}, about {epochs:{digits}} epochs"))
+    for name, (_, corpus) in corpora.held_out.items():
+        rows.append(("held out", f"{name}: {len(corpus.ids):,} tokens in {corpus.document_count:,} documents"))
+    return rows

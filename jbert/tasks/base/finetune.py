@@ -1,0 +1,169 @@
+"""What the fine-tuning tasks share."""
+
+import abc
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import path_aware_map
+
+from jbert.config import Config, FieldConfig, TuningConfig
+from jbert.data.rows.sequences import SequenceGroup, TokenSequence, cut_to_fit, join
+from jbert.data.sources.file import SourceFile
+from jbert.errors import UserError
+from jbert.models import sizes
+from jbert.models.heads import Head
+from jbert.models.network import Network
+from jbert.scoring.classes import ClassRow
+from jbert.tasks.base.labelled_data import LabelledData
+from jbert.tasks.base.losses import weighted
+from jbert.tasks.base.task import Setup, Task, TaskData
+from jbert.types import Batch, DropoutKey, Params, Stats
+
+log = logging.getLogger(__name__)
+
+Example = TypeVar("Example")
+Prediction = dict[str, Any]
+
+# The sequences that a model must see for one example, and what turns its logits into something to average.
+Query = tuple[list[TokenSequence], Callable[[list[np.ndarray]], Any]]
+
+
+class TaskScores(NamedTuple):
+    """A model's metrics on labelled examples, with a row for each class where the task has classes."""
+
+    metrics: dict[str, float]
+    classes: Sequence[ClassRow] = ()
+    confusion: tuple[Sequence[str], np.ndarray] | None = None  # the names, and counts with a row for each true one
+
+
+class FinetuneTask(Task, Generic[Example]):
+    """A task on labelled examples. docs/design.md shows how to write one."""
+
+    section = "finetune"
+    config_type: ClassVar[type] = TuningConfig
+    published_seq_len: ClassVar[int | None] = None  # for a model that does not say; None is the model's limit
+
+    def __init__(self, config: Any, setup: Setup) -> None:
+        super().__init__(config, setup)
+        self.seq_len = setup.seq_len
+        self.network = Network(
+            setup.architecture,
+            setup.vocab_size,
+            (self.head(self.config),),
+            setup.compute,
+            feature_layers=config.feature_layers,
+            separator_id=setup.tokenizer.sep_id,
+        )
+        self._notes: Counter[str] = Counter()
+
+    @classmethod
+    def find_data(cls, config: Config) -> TaskData:
+        return LabelledData(cls, config)
+
+    @staticmethod
+    @abc.abstractmethod
+    def read(files: Sequence[SourceFile], config: FieldConfig, labelled: bool) -> Iterator[Example]: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def example(given: Any, place: str) -> Example:
+        """From what a caller of `Model.predict` passes."""
+
+    @staticmethod
+    def complete_config(config: Any, examples: Sequence[Example]) -> Any:
+        """The task's config, with what it leaves open taken from the training examples."""
+        return config
+
+    @classmethod
+    @abc.abstractmethod
+    def head(cls, config: Any) -> Head:
+        """It has the task's name."""
+
+    @abc.abstractmethod
+    def metrics(self) -> tuple[str, ...]:
+        """Their names, with the one that picks the best checkpoint first."""
+
+    @abc.abstractmethod
+    def training_sequences(self, examples: Sequence[Example]) -> list[SequenceGroup]:
+        """What to train on, with targets."""
+
+    @abc.abstractmethod
+    def losses(self, logits: jax.Array, targets: jax.Array, batch: Batch) -> jax.Array:
+        """[B, T], for each target."""
+
+    @abc.abstractmethod
+    def queries(self, examples: Sequence[Example]) -> list[Query]: ...
+
+    @abc.abstractmethod
+    def predict(self, example: Example, outputs: Sequence[Any]) -> Prediction:
+        """From what each model of an ensemble made of the example's query."""
+
+    @abc.abstractmethod
+    def score(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> TaskScores: ...
+
+    def check(self, examples: Sequence[Example]) -> None:
+        """Refuse labels that could not be scored."""
+
+    @staticmethod
+    def read_settings(settings: Mapping[str, Any], outputs: int | None) -> dict[str, Any]:
+        """The task's config keys, from a Hugging Face config.json and the size of the head beside it."""
+        return {}
+
+    def write_settings(self) -> dict[str, Any]:
+        """What the task adds to an export's config.json."""
+        return {}
+
+    def forward(self, params: Params, batch: Batch, key: DropoutKey | None = None) -> jax.Array:
+        return self.network.logits(params, batch, key)[self.name]
+
+    def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
+        losses = self.losses(self.forward(params, batch, key), jnp.asarray(batch.targets[self.name]), batch)
+        return {f"{self.name}_loss": weighted(losses, batch.weights[self.name])}
+
+    def describe(self) -> str:
+        config = self.config
+        if config.feature_layers:
+            return f"{self.name}; on frozen layers {', '.join(map(str, config.feature_layers))}"
+        if config.frozen_layers is not None:
+            return f"{self.name}; with the embeddings and {config.frozen_layers} layer(s) frozen"
+        return self.name
+
+    def rate_scales(self, params: Params) -> Any:
+        """Each parameter's share of the learning rate: 0 if it is frozen, and less for lower layers if they decay."""
+        layers = self.network.architecture.layers
+        frozen = layers if self.config.feature_layers else self.config.frozen_layers
+
+        def scale(path: tuple[Any, ...], _: object) -> float:
+            if path[0] != "encoder" or path[1] == "pooler":
+                return 1.0
+            depth = int(path[2]) + 1 if path[1] == "layers" else {"norm": layers}.get(path[1], 0)
+            return 0.0 if frozen is not None and depth <= frozen else self.config.layer_decay ** (layers + 1 - depth)
+
+        return path_aware_map(scale, params)
+
+    def flops_per_token(self, seq_len: int) -> float:
+        model = self.network.architecture
+        frozen = model.layers if self.config.feature_layers else self.config.frozen_layers or 0
+        return sizes.encoder_flops_per_token(model, seq_len) * (1 - 2 / 3 * frozen / model.layers)
+
+    def joined(self, first: list[int], second: list[int] | None) -> TokenSequence:
+        kept = cut_to_fit(first, second, self.seq_len, self.tokenizer.pair_separators)
+        self.note(f"text(s) cut to {self.seq_len} pieces", kept != (first, second))
+        return join(self.tokenizer, *kept)
+
+    def note(self, what: str, count: int) -> None:
+        self._notes[what] += count
+
+    def log_notes(self) -> None:
+        for what, count in (+self._notes).items():
+            log.warning(f"{count:,} {what}.")
+        self._notes.clear()
+
+
+def wrong_input(given: Any, place: str, wanted: str) -> UserError:
+    return UserError(f"{place} is {repr(given)[:60]}, and this model takes {wanted}. Pass that, or a list of them.")

@@ -1,0 +1,64 @@
+"""Held-out rows with fixed masks, and a model's metrics on them."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jbert.config import Config
+from jbert.data.corpus.corpora import Corpora
+from jbert.data.rows.packing import PackedRows
+from jbert.distributed.feed import place
+from jbert.training.phases import Phase
+from jbert.training.step import Trainer
+from jbert.types import Batch, Params, Stat, Stats, add_stats, means
+
+# The run's seed plays no part, so that runs can be compared on the same text with the same masks.
+_ROWS_SEED, _MASK_SEED = (-1,), 0
+_MAX_ROWS = 16_384
+
+
+class HeldOut:
+    """Evaluates one phase's held-out rows, corpus by corpus."""
+
+    def __init__(self, corpora: Corpora, config: Config, phase: Phase) -> None:
+        self._corpora, self._config, self._phase = corpora, config, phase
+        self._log_frequencies = corpora.log_frequencies()
+        self.batches = functools.cache(self._all_batches)
+
+    def _all_batches(self, trainer: Trainer) -> dict[str, list[Batch]]:
+        return {name: list(self._masked_batches(trainer, name)) for name in self._corpora.held_out}
+
+    def __call__(self, trainer: Trainer, params: Params) -> dict[str, float]:
+        metrics = {}
+        for name, batches in self.batches(trainer).items():
+            placed = (place(trainer.mesh, batch.take, np.arange(batch.size)) for batch in batches)
+            # One at a time: programs that do not depend on each other may start their collectives in any order.
+            stats = [jax.device_get(trainer.evaluate(params, batch)) for batch in placed]
+            metrics[name] = means(functools.reduce(add_stats, [*stats, *map(self._unigram, batches)], {}))
+
+        # The overall metrics weigh each corpus as training does.
+        overall: Stats = {}
+        for name, (weight, _) in self._corpora.held_out.items():
+            overall = add_stats(overall, {key: Stat(weight * value, weight) for key, value in metrics[name].items()})
+        line = {f"eval/{key}": value for key, value in means(overall).items()}
+        if len(metrics) > 1:
+            line |= {f"eval/{name}/{key}": value for name in metrics for key, value in metrics[name].items()}
+        return line
+
+    def _masked_batches(self, trainer: Trainer, name: str) -> Iterator[Batch]:
+        batch_size = self._phase.batch_size // trainer.micro_batches
+        _, corpus = self._corpora.held_out[name]
+        rows = PackedRows(corpus, self._corpora.tokenizer, self._config.pretrain, self._phase.seq_len, _ROWS_SEED)
+        count = min(rows.rows_per_epoch, self._config.train.eval_batches * self._phase.batch_size, _MAX_ROWS)
+        # Rows of zeros are padding with no targets, which fills the last batch without touching any metric.
+        padding = ((0, -count % batch_size), (0, 0))
+        batch = jax.tree.map(lambda array: np.pad(array, padding), rows(np.arange(count)))
+        batch = jax.device_get(jax.jit(trainer.task.prepare)(batch, jax.random.key(_MASK_SEED)))
+        for start in range(0, count, batch_size):
+            yield batch.take(slice(start, start + batch_size))
+
+    def _unigram(self, batch: Batch) -> Stats:
+        weights, losses = np.asarray(batch.weights["mlm"]), -self._log_frequencies[batch.targets["mlm"]]
+        return {"unigram_loss": Stat((losses * weights).sum(), weights.sum())}

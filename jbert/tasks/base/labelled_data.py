@@ -1,0 +1,136 @@
+"""The data of a fine-tuning task: labelled examples, as packed rows."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from jax.sharding import Mesh
+
+from jbert import sharding
+from jbert.config import Architecture, Config
+from jbert.config.convert import part_of
+from jbert.data.labelled.splits import read_splits
+from jbert.data.rows.example_rows import ExampleRows, steps_per_epoch
+from jbert.data.rows.sequences import SequenceGroup
+from jbert.errors import UserError
+from jbert.models.sizes import encoder_flops_per_token
+from jbert.tasks.base.predictor import Predictor
+from jbert.tasks.base.task import Dataset, Setup, TaskData
+from jbert.tokenizer import Tokenizer
+from jbert.training.loop import Stage
+from jbert.training.phases import Phase
+from jbert.training.step import Trainer
+from jbert.types import Params
+
+if TYPE_CHECKING:
+    from jbert.tasks.base.finetune import FinetuneTask
+
+# The smaller the model, the higher the rate and the longer the run that it wants: up to this width, this rate.
+_RATES = {128: 3e-4, 256: 1e-4, 512: 5e-5, 768: 3e-5}
+_LARGE_RATE, _FEATURES_RATE = 2e-5, 3e-3
+_EPOCHS, _SMALL_EPOCHS, _BASE_WIDTH = 3, 4, 768
+
+
+def default_rate(model: Architecture) -> float:
+    return next((rate for width, rate in _RATES.items() if model.hidden <= width), _LARGE_RATE)
+
+
+class LabelledData(TaskData):
+    """Training and held-out examples, read whole."""
+
+    def __init__(self, task_type: type["FinetuneTask[Any]"], config: Config) -> None:
+        self._task_type, self._splits = task_type, read_splits(task_type.read, config.data)
+        self._groups: list[SequenceGroup] = []  # the training examples as tokens, once there is a tokenizer
+
+    def tokenizer(self, config: Config) -> Tokenizer:
+        raise UserError("Fine-tuning needs a model to start from. Pass --config.init=MODEL.")
+
+    def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
+        _check_layers(config)
+        own: Any = part_of(config.finetune, self._task_type.config_type)
+        own = self._task_type.complete_config(own, self._splits.given_for_training)
+        task = self._task_type(own, Setup(config.model.architecture, tokenizer, config.train.seq_len))
+        for examples in self._splits.held_out.values():
+            task.check(examples)
+        self._groups = task.training_sequences(self._splits.train)
+        task.log_notes()
+        config = dataclasses.replace(config, finetune=dataclasses.replace(config.finetune, **vars(own)))
+        return _with_defaults(config, task.metrics(), len(self._groups))
+
+    def open(self, config: Config, setup: Setup, mesh: Mesh, length_multiple: int) -> Dataset:
+        splits, groups, train = self._splits, self._groups, config.train
+        rows = ExampleRows(groups, self._task_type.name, train.batch_size, train.last_step, config.seed)
+        attention_cost = encoder_flops_per_token(config.model, 1) / encoder_flops_per_token(config.model, 0) - 1
+        shape = rows.lay_out(sharding.row_shards(mesh) * (train.micro_batches or 1), length_multiple, attention_cost)
+        predictor = Predictor(self._task_type.from_config(config, setup), mesh)
+
+        def evaluate(_: Trainer, params: Params) -> dict[str, float]:
+            """The first held-out set's metrics, and if there are several, each one's under its name."""
+            line: dict[str, float] = {}
+            for number, (name, examples) in enumerate(splits.held_out.items()):
+                metrics = predictor.task.score(examples, predictor.predict(params, examples)).metrics
+                if number == 0:
+                    line |= {f"eval/{key}": value for key, value in metrics.items()}
+                if len(splits.held_out) > 1:
+                    line |= {f"eval/{name}/{key}": value for key, value in metrics.items()}
+            return line
+
+        steps, tokens = train.last_step, sum(len(sequence.ids) for group in groups for sequence in group)
+        epochs = steps / steps_per_epoch(len(groups), train.batch_size)
+        fill = tokens * epochs / (steps * shape.rows * shape.length)
+        summary = [
+            ("steps", f"{steps:,} of {train.batch_size} sequences, in {shape.rows} x {shape.length} ({fill:.0%} full)"),
+            ("examples", f"{len(splits.train):,} ({len(groups):,} sequences, {tokens:,} tokens), {epochs:.3g} epochs"),
+            *(("held out", f"{name}: {len(examples):,} examples") for name, examples in splits.held_out.items()),
+            ("best by", f"held-out {config.finetune.metric}"),
+        ]
+        return Dataset(
+            [Stage(Phase(0, steps, shape.length, shape.rows), rows, evaluate)],
+            summary,
+            training_digests=[_digest(splits.train)],
+            held_out_digests=list(map(_digest, splits.held_out.values())),
+            metric=config.finetune.metric,
+        )
+
+
+def _check_layers(config: Config) -> None:
+    layers, finetune = config.model.layers, config.finetune
+    if (finetune.frozen_layers or 0) > layers:
+        raise UserError(f"finetune.frozen_layers={finetune.frozen_layers} is too many. Set it to {layers} or fewer.")
+    if config.model.layer_groups and (finetune.frozen_layers not in (None, 0, layers) or finetune.layer_decay != 1):
+        raise UserError(
+            "The model's layers share their parameters, so they cannot be treated apart. "
+            f"Leave finetune.layer_decay at 1, and set finetune.frozen_layers to 0, {layers} or None."
+        )
+    if not all(-layers - 1 <= layer <= layers for layer in finetune.feature_layers):
+        raise UserError(
+            f"The model has {layers} layers. Keep finetune.feature_layers between {-layers - 1} and {layers}."
+        )
+
+
+def _with_defaults(config: Config, metrics: Sequence[str], groups: int) -> Config:
+    finetune, train = config.finetune, config.train
+    if finetune.metric not in (None, *metrics):
+        raise UserError(f"finetune.metric cannot be {finetune.metric} here. Choose from: {', '.join(metrics)}.")
+    epoch = steps_per_epoch(groups, train.batch_size)
+    epochs = finetune.epochs or (_SMALL_EPOCHS if config.model.hidden < _BASE_WIDTH else _EPOCHS)
+    steps = train.steps or max(round(epochs * epoch), 1)
+    rate = config.optimizer.learning_rate
+    if rate is None:
+        rate = _FEATURES_RATE if finetune.feature_layers else default_rate(config.model)
+    # After each epoch; but an epoch of a few examples is not worth a checkpoint.
+    every = epoch * max(steps // epoch // 10, 1)
+    return dataclasses.replace(
+        config,
+        finetune=dataclasses.replace(finetune, metric=finetune.metric or metrics[0]),
+        optimizer=dataclasses.replace(config.optimizer, learning_rate=rate),
+        train=dataclasses.replace(train, steps=steps, eval_every=min(train.eval_every, every), long_fraction=0),
+    )
+
+
+def _digest(examples: Sequence[Any]) -> str:
+    digest = hashlib.sha256()
+    for example in examples:
+        digest.update(ascii([value for name, value in example._asdict().items() if name != "place"]).encode())
+    return digest.hexdigest()[:24]

@@ -1,0 +1,35 @@
+"""Run a fine-tuned model on examples, and turn the outputs of one model or several into predictions."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from jax.sharding import Mesh
+
+from jbert.models.batching import BatchRunner
+from jbert.types import Params
+
+if TYPE_CHECKING:
+    from jbert.tasks.base.finetune import FinetuneTask, Prediction
+
+
+class Predictor:
+    """For each example, what its query makes of the model's logits."""
+
+    def __init__(self, task: "FinetuneTask[Any]", mesh: Mesh) -> None:
+        self.task = task
+        self._run = BatchRunner(task.forward, task.name, mesh, task.seq_len)
+
+    def __call__(self, params: Params, examples: Sequence[Any]) -> list[Any]:
+        queries = self.task.queries(examples)
+        distinct = {id(tokens): tokens for sequences, _ in queries for tokens in sequences}
+        keys = list(distinct)
+        logits = {keys[number]: values for number, values in self._run(params, list(distinct.values()))}
+        return [to_output([logits[id(tokens)] for tokens in sequences]) for sequences, to_output in queries]
+
+    def predict(self, params: Params, examples: Sequence[Any]) -> list["Prediction"]:
+        return combine(self.task, examples, [self(params, examples)])
+
+
+def combine(task: "FinetuneTask[Any]", examples: Sequence[Any], outputs: Sequence[Sequence[Any]]) -> list["Prediction"]:
+    """`outputs` has a list for each model."""
+    return [task.predict(example, theirs) for example, *theirs in zip(examples, *outputs, strict=True)]

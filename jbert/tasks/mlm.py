@@ -1,0 +1,132 @@
+"""Masked language modelling, alone or with next-sentence or sentence-order prediction."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jbert.config import Config, MlmConfig
+from jbert.data.rows.masking import Masker
+from jbert.models import sizes
+from jbert.models.derive import adapted
+from jbert.models.heads import Head, VocabularyHead
+from jbert.models.network import Network
+from jbert.tasks.base.corpus_data import CorpusData
+from jbert.tasks.base.losses import class_stats
+from jbert.tasks.base.showcase import fill_some_masks
+from jbert.tasks.base.task import Dataset, FilledMask, Part, Setup, Task, TaskData
+from jbert.training.records import Line, Plot
+from jbert.types import Batch, DropoutKey, Params, Stats
+
+PAIR_HEADS = {
+    "nsp": Head("nsp", 2, pooled=True, output_name="seq_relationship_logits"),
+    "sop": Head("sop", 2, pooled=True, output_name="sop_logits"),
+}
+
+_PLATEAU_MARGIN = 0.1  # in nats under the unigram loss
+_OTHER_TERMS = {"nsp": "NSP", "sop": "SOP", "rtd": "detection", "soft": "soft-target", "cosine": "cosine"}
+
+
+def mlm_head(vocab_size: int) -> Head:
+    return Head("mlm", vocab_size, VocabularyHead)
+
+
+class Mlm(Task):
+    """BERT's pre-training. The other masked tasks build on it."""
+
+    name = "mlm"
+    section = "pretrain"
+    config_type: ClassVar[type] = MlmConfig
+    special_tokens = ("pad", "cls", "sep", "mask")
+    pipeline = "fill-mask"
+    plot = Plot("MLM loss", "mlm_loss", "eval/mlm_loss", "eval/unigram_loss", "unigram loss")
+
+    def __init__(self, config: MlmConfig, setup: Setup) -> None:
+        super().__init__(config, setup)
+        heads = [mlm_head(setup.vocab_size)]
+        if config.pair_head:
+            heads.append(PAIR_HEADS[config.pair_head])
+        # Pre-training has no global tokens. Their projections start as copies of the others, in `parts`.
+        architecture = dataclasses.replace(setup.architecture, global_tokens=False)
+        self.network = Network(architecture, setup.vocab_size, tuple(heads), setup.compute)
+        self.loss_weights = {"mlm": config.mlm_weight}
+        self.logits_per_token = config.mask_rate * setup.vocab_size
+        self._masker = Masker(self.config, setup.tokenizer)
+
+    @classmethod
+    def find_data(cls, config: Config) -> TaskData:
+        return CorpusData(config)
+
+    @classmethod
+    def required_heads(cls, config: Config) -> list[str]:
+        return ["mlm", config.pretrain.pair_head] if config.pretrain.pair_head else ["mlm"]
+
+    def init(self, key: jax.Array) -> Params:
+        return self._new_masked_model(self.network, key)
+
+    def _new_masked_model(self, network: Network, key: jax.Array) -> Params:
+        params = network.new_params(key)
+        if self.config.unigram_bias and self.setup.log_frequencies is not None:
+            params["mlm"]["bias"] = jnp.asarray(self.setup.log_frequencies, jnp.float32)
+        return params
+
+    def prepare(self, batch: Batch, key: jax.Array) -> Batch:
+        return self._masker(batch, key)
+
+    def logits(self, params: Params, batch: Batch, key: DropoutKey | None = None) -> dict[str, jax.Array]:
+        return self.network.logits(params, batch, key)
+
+    def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
+        return class_stats(self.logits(params, batch, key), batch)
+
+    def flops_per_token(self, seq_len: int) -> float:
+        return masked_model_flops(self.network, seq_len, self.config.mask_rate)
+
+    def parts(self, params: Params) -> dict[str, Part]:
+        architecture = self.setup.architecture
+        return {"encoder": (self.network.clone(architecture=architecture), adapted(params, architecture))}
+
+    def masked_model(self, params: Params) -> Part:
+        """The model that has the MLM head."""
+        return self.network, params
+
+    def describe(self) -> str:
+        config = self.config
+        text = f"MLM on {config.mask_rate:.0%} of {'whole words' if config.whole_word else 'tokens'}"
+        if config.max_ngram > 1:
+            text += f" in runs of up to {config.max_ngram}"
+        return f"{text}, and {config.pair_head.upper()}" if config.pair_head else text
+
+    def format_metrics(self, line: Line) -> str:
+        def metric(name: str, style: str) -> str:
+            value = line.get(f"eval/{name}")
+            return "none" if value is None else format(value, style)
+
+        text = f"MLM loss {metric('mlm_loss', '.3f')} (unigram {metric('unigram_loss', '.3f')}), "
+        text += f"accuracy {metric('mlm_accuracy', '.1%')}"
+        for term, title in _OTHER_TERMS.items():
+            if f"eval/{term}_loss" in line:
+                text += f"; {title} loss {metric(f'{term}_loss', '.3f')}"
+            if f"eval/{term}_accuracy" in line:
+                text += f", accuracy {metric(f'{term}_accuracy', '.1%')}"
+        corpora = [name.split("/")[1] for name in line if name.count("/") == 2 and name.endswith("/mlm_loss")]
+        return text + "".join(f"; {name} {metric(f'{name}/mlm_loss', '.3f')}" for name in corpora)
+
+    def plateau_warning(self, line: Line) -> str | None:
+        if "eval/mlm_loss" not in line or not line["eval/mlm_loss"] > line["eval/unigram_loss"] - _PLATEAU_MARGIN:
+            return None
+        return (
+            f"After {line['step']:,} steps the held-out loss is not clearly under the unigram loss, so the model knows "
+            "little more than how common each token is. Try more train.steps; if it stays there, a lower "
+            "optimizer.learning_rate, a longer optimizer.warmup_fraction or a larger train.batch_size."
+        )
+
+    def showcase(self, params: Params, dataset: Dataset) -> list[FilledMask]:
+        assert dataset.held_out_text
+        return fill_some_masks(*self.masked_model(params), self.tokenizer, dataset.held_out_text)
+
+
+def masked_model_flops(network: Network, seq_len: int, scored_share: float) -> float:
+    head = sizes.vocabulary_flops(network.architecture, network.vocab_size)
+    return sizes.encoder_flops_per_token(network.architecture, seq_len) + scored_share * head

@@ -1,0 +1,142 @@
+"""Remat, scan and micro-batches follow the memory, and change nothing that is learnt."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from jbert.config import Compute
+from jbert.config.loading import read_config
+from jbert.distributed import memory
+from jbert.distributed.hardware import GIB
+from jbert.errors import UserError
+from jbert.nn.kernels import flash
+from jbert.runs import compiler as compiler_module
+from jbert.runs.compiler import StepCompiler, StepPlan
+from jbert.runs.devices import idle_chips_warning
+from jbert.training.phases import plan_phases
+from jbert.training.records import read_metrics
+from tests.helpers import jbert
+from tests.models import (
+    assert_trees_close,
+    compiler_for,
+    gradients_of,
+    make_task,
+    make_trainer,
+    masked_rows,
+    packed_rows,
+    random_params,
+)
+from tests.workdirs import unfinished_copy
+
+
+def plan(scan, remat, micro_batches, attention="xla", precision="float32"):
+    return StepPlan(Compute(precision, attention, scan, remat), micro_batches)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gib", "short", "long"),
+    [
+        ({}, 60, (False, "off", 1), (False, "off", 4)),
+        ({"train.micro_batches": 1}, 60, (False, "off", 1), (True, "full", 1)),
+        ({"model.remat": "full", "model.scan": False}, 60, (False, "full", 1), (False, "full", 1)),
+        ({"model.remat": "off"}, 7, (False, "off", 64), (False, "off", 256)),
+        ({}, 7, (True, "attention", 32), (True, "attention", 128)),
+    ],
+)
+def test_each_phase_of_large_gets_the_fastest_way_that_fits_and_settings_win(settings, gib, short, long):
+    compiler, phases = compiler_for(
+        "large", settings | {"model.precision": "bfloat16"}, gib * GIB, ["pallas_gpu"], vocab_size=30_522
+    )
+    assert [compiler.expected(phase) for phase in phases] == [
+        plan(*own, "pallas_gpu", "bfloat16") for own in (short, long)
+    ]
+
+
+SMALL = {"model.layers": 1, "model.hidden": 16, "train.batch_size": 64, "train.seq_len": 48}
+
+
+def test_the_compiler_overrules_the_formula(monkeypatch, caplog):
+    monkeypatch.setattr(StepCompiler, "_estimated_bytes", lambda self, phase, own: 1 / own.micro_batches)
+    compiler, (phase,) = compiler_for("tiny", SMALL, GIB)
+    roomy = compiler.compile_phase(phase, packed_rows(1))
+    compiler.capacity = 0.7 * memory.bytes_needed(roomy.compiled)
+    tight = compiler.compile_phase(phase, packed_rows(1))
+    assert (roomy.plan, tight.plan) == (plan(False, "off", 1), plan(False, "off", 2))
+    assert memory.bytes_needed(tight.compiled) < compiler.capacity
+    assert "Trying it with float32, layers unrolled, remat off, 2 micro-batches" in caplog.text
+
+
+def test_a_kernel_that_fails_in_the_step_costs_a_warning_unless_it_was_named(monkeypatch, caplog):
+    def overflow(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem")
+
+    monkeypatch.setattr(flash, "attend", overflow)
+    compiler, (phase,) = compiler_for("tiny", SMALL, GIB, ["pallas_tpu", "xla"])
+    assert compiler.compile_phase(phase, packed_rows(1)).plan == plan(False, "off", 1)
+    assert "Going without pallas_tpu attention" in caplog.text
+    with pytest.raises(UserError, match="pallas_tpu failed to compile"):
+        compiler_for("tiny", SMALL, GIB, ["pallas_tpu"])[0].compile_phase(phase, packed_rows(1))
+
+
+def test_micro_batches_that_jbert_chooses_keep_the_dropout_masks():
+    task = make_task(dropout=0.1, attention_dropout=0.1, windows=(0, 8))
+    inputs = random_params(task), masked_rows(), jax.random.key(3)
+    whole = make_trainer(task, micro_batches=None)
+    assert_trees_close(gradients_of(whole.variant(task, 4), *inputs)[0], gradients_of(whole, *inputs)[0])
+
+
+def test_micro_batches_that_the_config_sets_keep_the_masks_that_stored_runs_have():
+    task, batch, key = make_task(layers=1, dropout=0.1), masked_rows(), jax.random.key(3)
+    params, loss = random_params(task), jax.jit(task.loss)
+    parts = [loss(params, batch.take(slice(n, None, 2)), own) for n, own in enumerate(jax.random.split(key))]
+    _, stats = gradients_of(make_trainer(task, micro_batches=2), params, batch, key)
+    assert stats["mlm_loss"].total == pytest.approx(float(sum(part["mlm_loss"].total for part in parts)), rel=1e-6)
+
+
+def losses(workdir):
+    return [value for line in read_metrics(workdir) for name, value in line.items() if name.endswith("loss")]
+
+
+@pytest.mark.slow
+def test_with_little_memory_each_phase_splits_its_batch_and_learns_the_same(
+    small_flags, finished_run, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(compiler_module._SMALLEST_MICRO_BATCH, "cpu", 16)
+    monkeypatch.setattr(memory, "device_capacity", lambda: GIB)
+    monkeypatch.setattr(
+        StepCompiler, "_estimated_bytes", lambda _, phase, own: phase.seq_len * GIB / 48 / own.micro_batches
+    )
+    outcome = jbert("train", *small_flags, f"--workdir={tmp_path}")
+    assert outcome.status == 0, outcome.err
+    assert "at length 32: float32, layers unrolled, remat off\n" in outcome.err
+    assert "at length 64: float32, layers unrolled, remat off, 2 micro-batches" in outcome.err
+    assert losses(tmp_path) == pytest.approx(losses(finished_run[0]), abs=1e-4)
+
+
+@pytest.mark.parametrize("kernel", ["pallas_gpu", pytest.param("pallas_tpu", marks=pytest.mark.slow)])
+def test_a_run_goes_on_with_a_kernel_as_it_would_without_and_keeps_it(small_flags, finished_run, tmp_path, kernel):
+    workdir = unfinished_copy(finished_run[0], tmp_path / "run")
+    command = ["train", *small_flags, f"--workdir={workdir}"]
+    outcome = jbert(*command, f"--config.model.attention={kernel}")
+    assert f"{kernel}, interpreted on the CPU" in outcome.err
+    assert losses(workdir) == pytest.approx(losses(finished_run[0]), abs=1e-4)
+
+    assert f"at length 64: {kernel}, interpreted on the CPU, which is slow; kept from" in jbert(*command).err
+    record = json.loads((workdir / "run.json").read_text())
+    assert record["attention"] == {"hardware": "4 x cpu", "kernels": {"32": "xla", "64": kernel}}
+    record["attention"]["hardware"] = "8 x NVIDIA H200"
+    (workdir / "run.json").write_text(json.dumps(record))
+    assert kernel not in jbert(*command).err.replace(str(workdir), "")
+
+
+def test_chips_with_too_few_tokens_get_advice():
+    def warning(chips, platform, name="large"):
+        device = dataclasses.make_dataclass("Device", ["platform"])(platform)
+        mesh = dataclasses.make_dataclass("Mesh", ["devices", "size"])(np.array([device]), chips)
+        return idle_chips_warning(mesh, plan_phases(read_config(name, {}).train))
+
+    assert all(fact in warning(256, "tpu") for fact in ("128 tokens", "large_lamb", "no more than 16 chip"))
+    assert warning(16, "tpu") is warning(256, "tpu", "large_lamb") is warning(256, "cpu") is None
