@@ -2,7 +2,8 @@
 
     python -m jbert.train --config=configs/tiny.py
 
-As it stands, it trains on Python's own documentation. Pass --config.data.train=CORPUS for your text.
+As it stands, it trains on Python's own documentation, and stops before BERT's recipe leaves its first plateau;
+fast_tiny.py learns far more in as little time. Pass --config.data.train=CORPUS for your text.
 """
 
 from ml_collections import ConfigDict

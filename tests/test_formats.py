@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from jbert.cli.flags import take_overrides
-from jbert.config.loading import read_config
+from jbert.config.loading import read_config_file
 from jbert.runs.stored_config import config_for
 from jbert.training.records import read_metrics
 from jbert.training.workdir import Workdir
@@ -44,5 +44,6 @@ def test_a_stored_run_outlives_its_config(name, how, tmp_path, monkeypatch, ship
         assert config_for(Path("run"), None, {})[0] == stored
     else:
         (config_flag,), overrides = take_overrides(flags)
-        assert read_config(config_flag.removeprefix("--config="), overrides).seed == 7
-        assert config_for(Path("run"), config_flag.removeprefix("--config="), overrides)[0].seed == stored.seed == 0
+        file = read_config_file(config_flag.removeprefix("--config="), overrides)
+        assert file.config.seed == 7
+        assert config_for(Path("run"), file, overrides)[0].seed == stored.seed == 0

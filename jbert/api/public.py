@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from jbert.api.model import Model
 from jbert.config.convert import to_config
+from jbert.config.loading import read_config_file
 from jbert.config.values import Precision
 from jbert.errors import UserError
 from jbert.loading.sources import load_weights
@@ -34,7 +35,8 @@ def fit(
 
     with logging_shown():
         if config is None or isinstance(config, str | os.PathLike):
-            checked, shipped = config_for(to_path(workdir), None if config is None else os.fspath(config), {})
+            file = None if config is None else read_config_file(os.fspath(config), {})
+            checked, shipped = config_for(to_path(workdir), file, {})
         else:
             checked, shipped = to_config(config.to_dict() if isinstance(config, ConfigDict) else config), None
         checked.require_inputs()

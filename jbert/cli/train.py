@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jbert.cli.flags import add_config_flags, positive
-from jbert.config.loading import read_config
+from jbert.config.loading import read_config_file
 from jbert.data.sources.file import PYTHON_DOCS
 from jbert.errors import UserError
 from jbert.storage.files import to_path
@@ -35,8 +35,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    if flags.config:
-        read_config(flags.config, flags.overrides).require_inputs()
+    file = read_config_file(flags.config, flags.overrides) if flags.config else None
+    if file:
+        file.config.require_inputs()
     elif not flags.workdir:
         raise UserError("There is nothing to train. Pass --config to start a run, or --workdir to resume one.")
     workdir = to_path(flags.workdir or f"runs/{Path(flags.config).stem}")
@@ -52,7 +53,7 @@ def run(flags: argparse.Namespace) -> None:
         from jbert.runs.stored_config import config_for
 
         with hosts.ending_together():
-            config, shipped = config_for(workdir, flags.config, flags.overrides)
+            config, shipped = config_for(workdir, file, flags.overrides)
         result = fit(config, workdir, shipped)
     if hosts.is_first():
         _print_result(result, workdir)

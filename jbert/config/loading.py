@@ -7,7 +7,7 @@ import runpy
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -17,7 +17,7 @@ from jbert.errors import UserError, first_line
 
 Shipped = Mapping[str, Mapping[str, Any]]  # shipped configs by name, each as dotted keys
 
-# A user's file calls `load_config` itself, so `read_with_shipped` cannot hand its two tables down as arguments.
+# A user's file calls `load_config` itself, so `read_config_file` cannot hand its two tables down as arguments.
 _watching: contextvars.ContextVar[tuple[Shipped, dict[str, Mapping[str, Any]]] | None]
 _watching = contextvars.ContextVar("watching", default=None)
 
@@ -36,12 +36,20 @@ def read_config(name_or_path: str, overrides: Mapping[str, Any]) -> Config:
     return to_config({**_values(_find(name_or_path)), **overrides})
 
 
-def read_with_shipped(name_or_path: str, overrides: Mapping[str, Any], earlier: Shipped) -> tuple[Config, Shipped]:
-    """The config as it would be if the shipped ones had their `earlier` values, and those that it is made of."""
+class ConfigFile(NamedTuple):
+    """A config, and what it was made of."""
+
+    name: str
+    config: Config
+    shipped: Shipped  # the file itself if it is a shipped one, or else those that it loaded
+
+
+def read_config_file(name_or_path: str, overrides: Mapping[str, Any], earlier: Shipped | None = None) -> ConfigFile:
+    """With `earlier`, as it would be if those shipped configs still had those values."""
     used: dict[str, Mapping[str, Any]] = {}
-    token = _watching.set((earlier, used))
+    token = _watching.set((earlier or {}, used))
     try:
-        return read_config(name_or_path, overrides), used
+        return ConfigFile(name_or_path, read_config(name_or_path, overrides), used)
     finally:
         _watching.reset(token)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from jbert.config import Config
 from jbert.config.convert import flatten, to_config
-from jbert.config.loading import Shipped, read_with_shipped
+from jbert.config.loading import ConfigFile, Shipped, read_config_file
 from jbert.errors import UserError
 from jbert.storage.files import read_json
 from jbert.training.workdir import Workdir
@@ -19,27 +19,29 @@ log = logging.getLogger(__name__)
 _UNRECORDED = Path(__file__).with_name("unrecorded_configs.json")
 
 
-def config_for(path: Path, name: str | None, overrides: Mapping[str, Any]) -> tuple[Config, Shipped | None]:
+def config_for(path: Path, file: ConfigFile | None, overrides: Mapping[str, Any]) -> tuple[Config, Shipped | None]:
     """The config to train with in this work directory, and the shipped ones that it is made of."""
     workdir = Workdir(path)
-    if name is None:
+    if file is None:
         return _stored(workdir, overrides), None
-    config, shipped = read_with_shipped(name, overrides, {})
     if not (workdir.has_run and workdir.has_checkpoint):
-        return config, shipped
+        return file.config, file.shipped
+    if (recorded := workdir.shipped_configs()) is None:
+        recorded = read_json(_UNRECORDED)
+    if all(to_config(recorded.get(name, values)) == to_config(values) for name, values in file.shipped.items()):
+        return file.config, file.shipped
 
-    recorded = workdir.shipped_configs()
-    earlier, shipped = read_with_shipped(name, overrides, read_json(_UNRECORDED) if recorded is None else recorded)
-    now, then, stored = (flatten(dataclasses.asdict(own)) for own in (config, earlier, workdir.config()))
+    earlier = read_config_file(file.name, overrides, recorded)
+    now, then, stored = (flatten(dataclasses.asdict(own)) for own in (file.config, earlier.config, workdir.config()))
     # A value that the run did not use, because a flag or an edited file overruled it, is not brought back.
     kept = {key: value for key, value in then.items() if value != now[key] and value in (stored[key], None, ())}
     if kept:
         listed = "".join(f"\n  {key}: {value} in this run, {now[key]} now" for key, value in kept.items())
         log.warning(
-            f"{name} has changed since this run began, and the run goes on with its stored values:{listed}\n"
+            f"{file.name} has changed since this run began, and the run goes on with its stored values:{listed}\n"
             "To use a new value, pass it as --config.KEY=VALUE, or pass another --workdir."
         )
-    return to_config(now | kept), shipped
+    return to_config(now | kept), earlier.shipped
 
 
 def _stored(workdir: Workdir, overrides: Mapping[str, Any]) -> Config:

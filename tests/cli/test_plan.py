@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import PartitionSpec
 
+from jbert.distributed.hardware import CHIPS
+from jbert.distributed.topologies import Topology
 from jbert.runs.hlo import collectives
 from jbert.runs.plan import largest_that_fits
-from tests.helpers import python, refusal
+from tests.helpers import jbert, python, refusal
 from tests.models import make_task, make_trainer, masked_rows, random_params
 
 
@@ -73,6 +75,19 @@ def test_the_formula_counts_the_products_in_the_step():
     task, batch = make_task(scan=True), masked_rows(rows=2)  # as on accelerators
     counted = flops(jax.make_jaxpr(make_trainer(task).gradients)(random_params(task), batch, None).jaxpr)
     assert task.flops_per_token(48) * batch.tokens.ids.size == pytest.approx(counted, rel=0.02)
+
+
+def test_without_a_cost_model_the_share_is_assumed_and_falls_with_the_tokens(monkeypatch, tmp_path):
+    """With a CPU in the place of a TPU, whose compiler may not be here."""
+    monkeypatch.setattr(
+        "jbert.runs.plan.find_topology", lambda *_: Topology(CHIPS["v5e"], "cpu", jax.devices()[:1], 2**34)
+    )
+    settings = ["model.layers=1", "model.hidden=16", "train.batch_size=4", "train.seq_len=32"]
+    flags = ["--config=tiny", "--topology=v5e-1", "--quick", f"--hlo={tmp_path / 'hlo'}"]
+    outcome = jbert("plan", *flags, *(f"--config.{setting}" for setting in settings))
+    assert "at 6% of the peak: an assumption, not a timing" in outcome.out
+    assert "float32, layers unrolled, remat off" in outcome.out
+    assert (tmp_path / "hlo" / "4x32.txt").read_text().startswith("HloModule jit__train_step")
 
 
 PLAN = "import sys; from jbert.cli import main; sys.exit(main(['plan', '--json', '--quick', *sys.argv[1:]]))"

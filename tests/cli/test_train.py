@@ -141,12 +141,14 @@ def test_a_terminal_gets_a_bar():
 def test_the_first_run_learns_from_the_text_on_the_machine(tmp_path):
     plain = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_"))}
     plain |= {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1", "JBERT_CACHE": str(tmp_path / "cache")}
-    command = [sys.executable, "-m", "jbert.train", f"--config={ROOT / 'configs' / 'tiny.py'}"]
+    first_config = re.search(r"--config=(\S+)", (ROOT / "README.md").read_text())[1]
+    command = [sys.executable, "-m", "jbert.train", f"--config={ROOT / first_config}"]
     started = time.monotonic()
     outcome = subprocess.run(command, cwd=tmp_path, env=plain, capture_output=True, text=True, check=True)
     print(f"The first run took {time.monotonic() - started:.0f} s.")
-    first, *_, last = read_metrics(tmp_path / "runs" / "tiny")
+    first, *_, last = read_metrics(tmp_path / "runs" / Path(first_config).stem)
     assert last["eval/mlm_loss"] < first["eval/mlm_loss"] - 1.5
-    assert last["eval/mlm_loss"] < last["eval/unigram_loss"] - 0.1
+    assert last["eval/mlm_loss"] < last["eval/unigram_loss"] - 1
     assert "[MASK]" in outcome.stdout
+    assert len(set(re.findall(r"\n    (\S+) \d+%, ", outcome.stdout))) > 2  # the best predictions differ
     assert "warning" not in outcome.stderr

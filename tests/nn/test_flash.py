@@ -10,7 +10,7 @@ from jbert.config import Compute
 from jbert.nn.attention import attend
 from jbert.nn.kernels import flash, pallas_tpu
 from jbert.nn.masks import Mask, Projections
-from tests.models import assert_trees_close, equations, make_mesh
+from tests.models import assert_trees_close, equations, make_mesh, make_task, make_trainer, packed_rows
 
 KERNELS = ["pallas_gpu", "pallas_tpu"]
 
@@ -133,3 +133,12 @@ def test_the_tpu_kernel_lowers_and_its_buffers_are_within_the_count_of_vmem(monk
     buffers = 2 * sum(map(tiled_bytes, double_buffered)) + tiled_bytes(key_sum) + tiled_bytes(value_sum)
     tiles = 8 * min(length, 256) ** 2 * 4
     assert buffers + tiles == pallas_tpu.vmem_bytes(length, jnp.dtype(dtype)) < pallas_tpu.VMEM_BYTES
+
+
+def test_the_whole_step_lowers_for_tpus_on_a_mesh(monkeypatch):
+    monkeypatch.setattr(sharding, "compiles_for_cpu", lambda: False)
+    compute = dict(precision="bfloat16", attention="pallas_tpu", scan=True, remat="attention")
+    task = make_task(hidden=256, heads=4, max_positions=128, attention_dropout=0.1, dropout=0.1, **compute)
+    trainer = make_trainer(task, mesh=(2, 1, 2))
+    lowered = trainer.step.trace(trainer.state_shapes, packed_rows(4, 128)).lower(lowering_platforms=("tpu",))
+    assert lowered.as_text().count("@tpu_custom_call") == 2

@@ -6,6 +6,7 @@ import pytest
 
 import jbert as api
 from jbert.cli.flags import take_overrides
+from jbert.config.loading import read_config_file
 from jbert.runs.stored_config import config_for
 from tests.helpers import change_shipped, jbert, refusal
 from tests.workdirs import assert_same_run, unfinished_copy
@@ -56,7 +57,8 @@ def test_a_user_s_file_keeps_what_it_took_from_a_shipped_config_and_no_more(
     mine.write_text("import jbert\ndef get_config():\n    config = jbert.load_config('tiny')\n    return config\n")
     change_shipped(shipped_folder, "tiny", "config.optimizer.beta2 = 0.5")
     change_shipped(tmp_path, "mine", "config.seed = 3")
-    config, _ = config_for(finished_run[0], str(mine), take_overrides(small_flags)[1])
+    _, overrides = take_overrides(small_flags)
+    config, _ = config_for(finished_run[0], read_config_file(str(mine), overrides), overrides)
     assert (config.optimizer.beta2, config.seed) == (0.999, 3)
 
 
