@@ -69,9 +69,17 @@ def _trial_inputs(weights: Weights) -> trials.Arrays:
 
 
 def _difference(found: np.ndarray, expected: Any, real: np.ndarray) -> float:
+    """The largest error of any row, relative to the largest output, less the worst twentieth of a long row's tokens.
+
+    ModernBERT magnifies float32's rounding fifty times at a rare token, but a wrong window moves nearly all of them.
+    """
     expected = np.asarray(expected)
-    found, rows = found.reshape(expected.shape), real > 0 if expected.ndim == 3 else slice(None)
-    return float(np.nan_to_num(np.abs(found - expected)[rows].max() / max(np.abs(expected[rows]).max(), 1), nan=np.inf))
+    errors = np.abs(found.reshape(expected.shape) - expected)
+    if expected.ndim == 3:
+        rows = [row[is_real].max(axis=-1) for row, is_real in zip(errors, real > 0, strict=True)]
+        errors = np.array([np.quantile(row, 0.95, method="higher") for row in rows])
+        expected = expected[real > 0]
+    return float(np.nan_to_num(errors.max() / max(np.abs(expected).max(), 1), nan=np.inf))
 
 
 def _settings(weights: Weights) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 
 import jbert
+from jbert.export.folder import _difference
 from jbert.families import naming
 from jbert.interop import onnx_graph
 from tests.helpers import jbert as command
@@ -107,6 +108,17 @@ def test_the_trial_notices_an_export_without_its_window(tmp_path, monkeypatch):
     assert "differ from the model's" in refusal(
         "export", f"--model={tmp_path / 'in'}", f"--output={tmp_path / 'out'}", "--format=onnx"
     )
+
+
+@pytest.mark.parametrize(
+    ("row", "count", "slip", "expected"),
+    [(0, 1, 0.01, 0), (0, 15, 0.01, 0.01), (1, 1, 0.01, 0.01), (0, 1, np.nan, np.inf)],
+)
+def test_the_trial_forgives_rounding_at_a_rare_token_of_a_long_row_and_nothing_else(row, count, slip, expected):
+    outputs, real = np.zeros((2, 144, 3)), np.arange(144) < np.array([[144], [16]])
+    found = outputs.copy()
+    found[row, :count, 0] = slip
+    assert _difference(found, outputs, real) == expected
 
 
 @pytest.mark.parametrize("architecture", ["LongformerForMaskedLM", "LongformerForQuestionAnswering"])
