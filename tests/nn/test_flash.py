@@ -140,5 +140,9 @@ def test_the_whole_step_lowers_for_tpus_on_a_mesh(monkeypatch):
     compute = dict(precision="bfloat16", attention="pallas_tpu", scan=True, remat="attention")
     task = make_task(hidden=256, heads=4, max_positions=128, attention_dropout=0.1, dropout=0.1, **compute)
     trainer = make_trainer(task, mesh=(2, 1, 2))
-    lowered = trainer.step.trace(trainer.state_shapes, packed_rows(4, 128)).lower(lowering_platforms=("tpu",))
-    assert lowered.as_text().count("@tpu_custom_call") == 2
+    traced = trainer.step.trace(trainer.state_shapes, packed_rows(4, 128))
+    found = list(equations(traced.jaxpr.jaxpr))
+    calls = [equation for equation in found if equation.primitive.name == "pallas_call"]
+    assert traced.lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call") == len(calls)
+    read = {id(value) for equation in found for value in equation.invars}  # XLA drops a call that nothing reads
+    assert sum(id(call.outvars[0]) in read for call in calls) == 2  # forward and backward
