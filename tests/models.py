@@ -107,5 +107,12 @@ def equations(jaxpr):
                 yield from equations(inner)
 
 
+def live_primitives(jaxpr):
+    """The name of each equation whose results are read. XLA drops the others."""
+    found = list(equations(jaxpr))
+    read = {id(value) for equation in found for value in equation.invars}
+    return [equation.primitive.name for equation in found if read & set(map(id, equation.outvars))]
+
+
 def assert_trees_close(left, right, tolerance=1e-5):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=0, atol=tolerance, equal_nan=False), left, right)

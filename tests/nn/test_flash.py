@@ -10,7 +10,7 @@ from jbert.config import Compute
 from jbert.nn.attention import attend
 from jbert.nn.kernels import flash, pallas_tpu
 from jbert.nn.masks import Mask, Projections
-from tests.models import assert_trees_close, equations, make_mesh, make_task, make_trainer, packed_rows
+from tests.models import assert_trees_close, equations, live_primitives, make_mesh, make_task, make_trainer, packed_rows
 
 KERNELS = ["pallas_gpu", "pallas_tpu"]
 
@@ -141,8 +141,6 @@ def test_the_whole_step_lowers_for_tpus_on_a_mesh(monkeypatch):
     task = make_task(hidden=256, heads=4, max_positions=128, attention_dropout=0.1, dropout=0.1, **compute)
     trainer = make_trainer(task, mesh=(2, 1, 2))
     traced = trainer.step.trace(trainer.state_shapes, packed_rows(4, 128))
-    found = list(equations(traced.jaxpr.jaxpr))
-    calls = [equation for equation in found if equation.primitive.name == "pallas_call"]
+    calls = [equation for equation in equations(traced.jaxpr.jaxpr) if equation.primitive.name == "pallas_call"]
     assert traced.lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call") == len(calls)
-    read = {id(value) for equation in found for value in equation.invars}  # XLA drops a call that nothing reads
-    assert sum(id(call.outvars[0]) in read for call in calls) == 2  # forward and backward
+    assert live_primitives(traced.jaxpr.jaxpr).count("pallas_call") == 2  # forward and backward

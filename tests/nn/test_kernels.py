@@ -13,8 +13,8 @@ from jbert.runs import kernel_choice
 from tests.models import (
     MODEL,
     assert_trees_close,
-    equations,
     gradients_of,
+    live_primitives,
     make_mesh,
     make_task,
     make_trainer,
@@ -114,9 +114,7 @@ def test_remat_does_not_run_a_kernel_s_forward_pass_again(monkeypatch, kernel):
     def calls(remat):
         task = make_task(layers=1, hidden=32, attention=kernel, precision="bfloat16", remat=remat)
         traced = jax.make_jaxpr(make_trainer(task).gradients)(random_params(task), masked_rows(2), None)
-        found = list(equations(traced.jaxpr))
-        read = {id(value) for equation in found for value in equation.invars}  # XLA drops a call that nothing reads
-        names = [equation.primitive.name for equation in found if read & set(map(id, equation.outvars))]
+        names = live_primitives(traced.jaxpr)
         return sum(name == "pallas_call" or name.startswith("dot_product_attention") for name in names)
 
     assert [calls(remat) for remat in ("off", "attention", "full")] == [2, 2, 3]
