@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import jax
 
+from jbert.distributed.hardware import GIB
 from jbert.errors import UserError, first_line
 
 _MALLOC_SETTINGS = [(-1, -1), (-4, 0)]  # never trim the heap, and map no block by itself
@@ -51,8 +52,8 @@ def require_fit(step: jax.stages.Compiled | None, capacity: int, what: str) -> j
     """Refuse now what would otherwise fail days later, or on a CPU be killed without a word."""
     if step and bytes_needed(step) <= capacity:
         return step
-    needed = f"{bytes_needed(step) / 2**30:,.1f} GiB" if step else "more than there is"
-    raise UserError(f"{what} needs {needed} on a device with {capacity / 2**30:,.1f} GiB. {_ADVICE}")
+    needed = f"{bytes_needed(step) / GIB:,.1f} GiB" if step else "more than there is"
+    raise UserError(f"{what} needs {needed} on a device with {capacity / GIB:,.1f} GiB. {_ADVICE}")
 
 
 def is_exhaustion(error: Exception) -> bool:
