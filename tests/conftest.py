@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import shutil
+import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -24,6 +25,10 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):  # later ones have 
 
 # Tracing makes many objects, and each full collection would walk all of PyTorch's and JAX's.
 gc.set_threshold(50_000, 20, 20)
+
+# uv compiles no bytecode, and where Python may not save any, each process that a test starts would compile JAX anew.
+sys.dont_write_bytecode = False
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # Set before JAX is imported, and inherited by the commands that tests start.
 # The workers of a parallel run inherit the folder too, and so share what they compile.

@@ -1,5 +1,6 @@
 """Flags and printing. Commands import their heavy parts when they run, so that `--help` answers at once."""
 
+import gc
 import importlib.metadata
 import io
 import logging
@@ -30,6 +31,7 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     _log_to_stderr()
+    gc.set_threshold(50_000, 20, 20)  # importing and tracing make millions of objects, which each collection walks
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # results quote the corpus, whatever the locale
     try:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import regex
-import scipy.sparse
+import scipy  # which imports `sparse` only when it is used
 
 from jbert.scoring.nearest import BLOCK
 
@@ -44,7 +44,7 @@ class Bm25:
         for first in range(0, self._queries.shape[0], BLOCK):
             yield (self._queries[first : first + BLOCK] @ counts.T).toarray().astype(np.float32)
 
-    def _counts(self, texts: Sequence[str]) -> tuple[scipy.sparse.csr_array, np.ndarray]:
+    def _counts(self, texts: Sequence[str]) -> tuple["scipy.sparse.csr_array", np.ndarray]:
         """[texts, the queries' terms], and each text's length."""
         columns, ends, lengths = [], [0], []
         for terms in map(terms_of, texts):

@@ -66,6 +66,9 @@ class Records(contextlib.AbstractContextManager["Records"]):
         self._uploaded: dict[str, tuple[int, int]] = {}  # each file's time and size
         self._uploader = concurrent.futures.ThreadPoolExecutor(1, "jbert-records") if self._bucket else None
         self._upload: concurrent.futures.Future[None] | None = None
+        # Drawing takes a second, for which the devices should not wait.
+        self._plotter = concurrent.futures.ThreadPoolExecutor(1, "jbert-plot")
+        self._plotting: concurrent.futures.Future[None] | None = None
         self._is_behind = False
         self._curves, self._last_upload = curves, time.monotonic()
         self.lines = [line for line in read_metrics(folder) if 0 < resumed_step >= line["step"]]
@@ -86,7 +89,8 @@ class Records(contextlib.AbstractContextManager["Records"]):
             board.write(_as_event(line))
         self.lines.append(line)
         if line["step"] and any(name.startswith("eval/") for name in line):
-            self._plot()
+            self._finish_plot()
+            self._plotting = self._plotter.submit(self._plot, list(self.lines))
         if self._uploader and time.monotonic() - self._last_upload > _SECONDS_BETWEEN_UPLOADS:
             self._start_upload()
 
@@ -120,7 +124,12 @@ class Records(contextlib.AbstractContextManager["Records"]):
         status = (self._folder / name).stat()
         return status.st_mtime_ns, status.st_size
 
-    def _plot(self) -> None:
+    def _finish_plot(self) -> None:
+        if plotting := self._plotting:
+            self._plotting = None
+            plotting.result()
+
+    def _plot(self, lines: list[Line]) -> None:
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(7, 4), dpi=110, layout="constrained")
@@ -133,7 +142,7 @@ class Records(contextlib.AbstractContextManager["Records"]):
         for name, style in curves.items():
             if not name:
                 continue
-            points = [(line["step"], line[name]) for line in self.lines if line.get(name) is not None]
+            points = [(line["step"], line[name]) for line in lines if line.get(name) is not None]
             axes.plot([step for step, _ in points], [value for _, value in points], **style)
         axes.set(xlabel="step", ylabel=self._curves.title)
         axes.spines[["top", "right"]].set_visible(False)
@@ -143,6 +152,9 @@ class Records(contextlib.AbstractContextManager["Records"]):
         write_bytes(self._folder / "loss.png", image.getvalue())
 
     def __exit__(self, kind: object, *_: object) -> None:
+        self._plotter.shutdown()
+        if not kind:
+            self._finish_plot()
         if not self._uploader:
             return
         # A run that has failed must not keep the other hosts waiting.
