@@ -143,7 +143,7 @@ def word_senses(data: Path) -> list[bool]:
 def fine_tuned(data: Path) -> list[bool]:
     held = []
     for name, (file, expected) in FINE_TUNED.items():
-        figures = Ensemble([name]).evaluate(find_files([str(data / file)]), FieldConfig())[1].metrics
+        figures = Ensemble([name]).evaluate(find_files([str(data / file)]), FieldConfig()).report
         for key, (value, margin) in expected.items():
             is_close = abs(figures[key] - value) <= margin
             held.append(

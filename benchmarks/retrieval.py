@@ -24,7 +24,7 @@ from jbert.data.retrieval.beir import Beir, find_beir
 from jbert.data.retrieval.documents import read_documents
 from jbert.data.retrieval.matches import Match, read_matches
 from jbert.data.sources.find import find_files
-from jbert.inference.search import Settings, retrieval_report, similarity_report
+from jbert.inference.search import Settings, search_report
 from jbert.loading.sources import load_weights
 from jbert.training.records import read_metrics
 
@@ -89,7 +89,7 @@ def vectors(flags: argparse.Namespace) -> list[bool]:
 
 def scores(flags: argparse.Namespace) -> list[bool]:
     started = time.perf_counter()
-    ours = retrieval_report(load_weights(MINI_LM), [str(flags.data / "scifact")], FieldConfig(), Settings())
+    ours = search_report(load_weights(MINI_LM), [str(flags.data / "scifact")], FieldConfig(), Settings())
     report(f"jbert, in {time.perf_counter() - started:.0f} s", json.dumps(ours))
     queries, relevance, documents = (beir := scifact(flags.data)).collection(beir.qrels.test, FieldConfig())
     judged = {query.id: set(own) for query, own in zip(queries, relevance, strict=True)}
@@ -104,11 +104,11 @@ def training(flags: argparse.Namespace) -> list[bool]:
     """Both train on every example, and their last weights are scored. jbert also evaluates and saves each epoch."""
     beir, held = scifact(flags.data), []
     cases = {
-        "snli": (triplets(flags.data), similarity_report, "glue/STS-B/dev.tsv", "spearman"),
-        "scifact": (beir.matches(beir.qrels.train, FieldConfig()).examples, retrieval_report, "scifact", "ndcg@10"),
+        "snli": (triplets(flags.data), "glue/STS-B/dev.tsv", "spearman"),
+        "scifact": (beir.matches(beir.qrels.train, FieldConfig()).examples, "scifact", "ndcg@10"),
     }
     for name in flags.cases:
-        examples, score, scored_on, metric = cases[name]
+        examples, scored_on, metric = cases[name]
         found: dict[str, list[tuple[float, float]]] = {"jbert": [], "sentence-transformers": []}
         for seed, program in itertools.product(range(flags.rounds), found):
             with tempfile.TemporaryDirectory() as scratch:
@@ -121,7 +121,9 @@ def training(flags: argparse.Namespace) -> list[bool]:
                 else:
                     recipe = RATE, EPOCHS, BATCH_SIZE, LENGTH, seed
                     seconds, _ = measured("benchmarks.retrieval_peer", TINY, rows, output, *recipe)
-                metrics = score(load_weights(output, step), [str(flags.data / scored_on)], FieldConfig(), Settings())
+                metrics = search_report(
+                    load_weights(output, step), [str(flags.data / scored_on)], FieldConfig(), Settings()
+                )
             found[program].append((metrics[metric], seconds))
             report(f"{name}, {program}, seed {seed}", f"{metrics[metric]:.4f} in {seconds:.0f} s")
         (ours, our_time), (theirs, their_time) = (

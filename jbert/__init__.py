@@ -8,10 +8,11 @@ from jbert.errors import UserError
 
 if TYPE_CHECKING:
     from jbert import metrics
+    from jbert.api.curves import plot
     from jbert.api.model import Model
-    from jbert.api.public import fit, load
+    from jbert.api.public import Task, fit, load
 
-__all__ = ["Model", "UserError", "fit", "load", "load_config", "metrics"]
+__all__ = ["Model", "Task", "UserError", "fit", "load", "load_config", "metrics", "plot"]
 
 
 def __getattr__(name: str) -> Any:
@@ -20,7 +21,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'jbert' has no attribute {name!r}")
     if name == "metrics":
         return importlib.import_module("jbert.metrics")
-    return getattr(importlib.import_module("jbert.api.public"), name)
+    return getattr(importlib.import_module("jbert.api.curves" if name == "plot" else "jbert.api.public"), name)
 
 
 def __dir__() -> list[str]:

@@ -41,6 +41,17 @@ def logging_shown() -> Iterator[None]:
         logger.setLevel(logging.NOTSET)
 
 
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    logger = logging.getLogger("jbert")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def table(rows: Sequence[tuple[str, str]]) -> str:
     """Labels, and their texts in a column."""
     width = max(len(label) for label, _ in rows) + 2

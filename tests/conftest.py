@@ -48,6 +48,13 @@ os.environ.update(
     GOOGLE_APPLICATION_CREDENTIALS=f"{SCRATCH}/none",  # so that no client can reach the real service
     TPU_SKIP_MDS_QUERY="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    **{f"WANDB_{kind}_DIR": f"{SCRATCH}/wandb" for kind in ("CACHE", "CONFIG", "DATA")},
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_TRACKING_URI=f"file://{SCRATCH}/mlflow",
+    MLFLOW_ALLOW_FILE_STORE="true",
+    RAY_USAGE_STATS_ENABLED="0",
 )
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=50, suppress_health_check=list(hypothesis.HealthCheck)
@@ -113,6 +120,15 @@ def finished_run(small_flags):
     outcome = Outcome(*json.loads(printed.read_text()))
     assert outcome.status == 0, outcome.err
     return workdir, outcome
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """A published BERT of one layer."""
+    from tests.published import publish
+
+    publish(folder := tmp_path_factory.mktemp("encoder"), num_hidden_layers=1)
+    return folder
 
 
 @pytest.fixture

@@ -95,7 +95,7 @@ def unpack(batch):
 
 def gradients_of(trainer, params, batch, key=None):
     return jax.device_get(
-        jax.jit(trainer.gradients)(params, place(trainer.mesh, batch.take, np.arange(len(batch.tokens.ids))), key)
+        jax.jit(trainer.gradients)(params, place(trainer.mesh, batch.take, np.arange(batch.size)), key)
     )
 
 

@@ -14,14 +14,31 @@ import uv
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.slow
-def test_the_notebook_runs(tmp_path, monkeypatch):
-    for name in ("XLA_FLAGS", "JAX_NUM_CPU_DEVICES"):
-        monkeypatch.delenv(name)
-    notebook = nbformat.read(ROOT / "notebooks" / "tour.ipynb", as_version=4)
-    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+def run_notebook(name, folder, monkeypatch):
+    """Its outputs, and what they show."""
+    monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
+    monkeypatch.delenv("XLA_FLAGS")
+    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    shown = [output.get("data", {}) for output in outputs]
+    return outputs, [output.get("data", {}) for output in outputs]
+
+
+@pytest.mark.slow
+def test_the_research_notebook_runs_and_finds_that_pre_training_helps(tmp_path, monkeypatch):
+    outputs, shown = run_notebook("research", tmp_path, monkeypatch)
+    printed, pages = "".join(own.get("text", "") for own in outputs), "".join(own.get("text/html", "") for own in shown)
+    assert "/random: better." in printed
+    assert "mlm_loss" in printed.rpartition("masked_tokens")[0][-200:]
+    assert "has failed" not in printed
+    assert sum("image/png" in data for data in shown) == 2
+    assert "2 encoder layers" in pages
+    assert "<mark" in pages
+
+
+@pytest.mark.slow
+def test_the_tour_runs(tmp_path, monkeypatch):
+    outputs, shown = run_notebook("tour", tmp_path, monkeypatch)
     assert any("Held out at step 60" in output.get("text", "") for output in outputs)
     assert sum("image/png" in data for data in shown) == 3
     assert any('<progress value="60" max="60">' in data.get("text/html", "") for data in shown)

@@ -4,10 +4,13 @@ import shutil
 
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 from etils import epath
 from jax import tree
 
 from jbert.training.records import read_metrics
+from tests.helpers import flags, succeeds
+from tests.processes import host_flags
 
 
 def saved(workdir, step=20):
@@ -34,3 +37,21 @@ def unfinished_copy(finished, workdir):
     shutil.copytree(finished, workdir)
     shutil.rmtree(workdir / "checkpoints" / "20")
     return workdir
+
+
+def assert_resumes_alone_and_on_two_hosts(run, command, start, mesh, keys):
+    """From the checkpoint before the last of six steps: bit for bit alone, and with the same `keys` on two hosts."""
+
+    def halfway(name):
+        shutil.rmtree(shutil.copytree(run, run.parent / name) / "checkpoints" / "6")
+        return [*command, f"--workdir={run.parent / name}"]
+
+    succeeds("train", *halfway("resumed"))
+    assert_same_run(run.parent / "resumed", run, step=6)
+    sharded = [*halfway("sharded"), *flags(mesh)]
+    for host in [start([*sharded, *own], devices=2) for own in host_flags(2)]:
+        outcome = host.outcome(400)
+        assert outcome.status == 0, outcome.err
+    for found, expected in zip(*(read_metrics(own)[-3:] for own in (run.parent / "sharded", run)), strict=True):
+        for key in expected.keys() & keys:
+            assert found[key] == pytest.approx(expected[key], rel=1e-4)

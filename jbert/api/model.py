@@ -5,11 +5,12 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from jbert.api.display import Attention, Tagged, TaggedList, model_picture
 from jbert.config.values import Precision
 from jbert.data.rows.sequences import Shape, TokenSequence, join, to_batch
 from jbert.errors import UserError
@@ -22,7 +23,7 @@ from jbert.inference.generation_settings import Request
 from jbert.inference.likelihood import Likelihoods
 from jbert.inference.placed import PlacedModel
 from jbert.inference.scoring_model import LoadedScoringModel
-from jbert.loading.weights import Weights
+from jbert.loading.weights import Weights, checksum
 from jbert.models.batching import BatchRunner
 from jbert.progress import logging_shown
 from jbert.storage.files import to_path
@@ -35,13 +36,6 @@ Item = TypeVar("Item")
 Use = tuple[str, Span | str]  # a text, and a word in it
 
 
-class Attention(NamedTuple):
-    """A text's tokens, and how much each attends to each."""
-
-    pieces: list[str]
-    weights: np.ndarray  # [layers, heads, from, to]
-
-
 class Model:
     """A loaded model, from `jbert.load` or `jbert.fit`."""
 
@@ -49,11 +43,14 @@ class Model:
         self._model = PlacedModel(weights, precision)
         self.module, self.tokenizer, self.labels = self._model.network, weights.tokenizer, weights.finetune.labels
         self.codes, self._vectors = weights.codes, Vectors(self._model)
-        self._has_named_recipe = False
+        self._has_named_recipe, self._checksum_when_loaded = False, checksum(weights.params)
 
     def __repr__(self) -> str:
         shape, heads = self.module.architecture, ", ".join(self.module.head_names)
         return f"<jbert.Model {self._model.name}: {shape.depth} layers of {shape.hidden}; heads: {heads or 'none'}>"
+
+    def _repr_html_(self) -> str:
+        return model_picture(self._model.weights)
 
     @property
     def params(self) -> Params:
@@ -198,13 +195,18 @@ class Model:
         found = in_chunks("Predicting", examples, lambda some: predictor.predict(self.params, some))
         with logging_shown():
             task.log_notes()
-        return found
+        return TaggedList(map(Tagged, found)) if task.name == "tag" else found
 
     def export(self, output: str | os.PathLike[str], format: str = "hf") -> None:
         from jbert.export.folder import export
 
         with logging_shown():
-            export(self._model.weights._replace(params=jax.device_get(self.params)), to_path(output), format)
+            export(self._weights(), to_path(output), format)
+
+    def _weights(self) -> Weights:
+        """As they are now. An entry of `params` can be replaced in place, so only their values tell of a change."""
+        params = jax.device_get(self.params)
+        return self._model.weights._replace(params=params, is_changed=checksum(params) != self._checksum_when_loaded)
 
     def _directions(self, uses: Sequence[Use], layer: Layers) -> np.ndarray:
         vectors = self.embed([text for text, _ in uses], layer, spans=[span for _, span in uses])

@@ -1,46 +1,184 @@
 """`jbert.fit` and `jbert.load`."""
 
+import dataclasses
+import inspect
+import logging
 import os
-from collections.abc import Mapping
-from typing import Any, get_args
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Any, get_args
 
+import optax
 from ml_collections import ConfigDict
 
 from jbert.api.model import Model
-from jbert.config.convert import to_config
-from jbert.config.loading import read_config_file
+from jbert.config import Config, OptimizerConfig
+from jbert.config.convert import flatten, to_config
+from jbert.config.loading import chosen_keys, read_config_file
 from jbert.config.values import Precision
 from jbert.errors import UserError
 from jbert.loading.sources import load_weights
+from jbert.loading.weights import checksum
+from jbert.models.network import Network
 from jbert.progress import logging_shown
+from jbert.storage import in_memory
 from jbert.storage.files import to_path
+from jbert.tasks import TASKS
+from jbert.tasks.base.finetune import FinetuneTask as Task
+
+if TYPE_CHECKING:
+    from jbert.training.optimizer import CustomOptimizer
+
+log = logging.getLogger(__name__)
+
+Path = str | os.PathLike[str]
+Tasks = type[Task[Any]] | Sequence[type[Task[Any]]]
+
+_TAKEN_NAMES = {*TASKS, *dir(Network), "encoder", "decoder", "mix", "nsp", "sop", "rtd"}
+_METHODS = ("head", "target", "losses", "predict", "metrics", "score")
+_SCHEDULE_KEYS = ("learning_rate", "warmup_fraction", "steady_fraction", "decay")
 
 
 def load(
-    model: str | os.PathLike[str], step: int | None = None, part: str | None = None, precision: Precision | None = None
+    model: Path,
+    step: int | None = None,
+    part: str | None = None,
+    precision: Precision | None = None,
+    *,
+    task: Tasks | None = None,
 ) -> Model:
     """A work directory's best or newest checkpoint, or that of `step`; or a Hugging Face folder or hub name."""
     if precision not in (None, *get_args(Precision)):
         raise UserError(f"precision cannot be {precision!r}. Choose from: {', '.join(get_args(Precision))}.")
-    with logging_shown():
-        return Model(load_weights(model, step, part), precision)
+    with logging_shown(), in_memory.holding(tasks := _named_tasks(task)):
+        weights = load_weights(model, step, part)
+    if len(tasks) == 1 and not isinstance(task, Sequence) and not weights.task_type:
+        raise UserError(f"{model} was not trained for the task `{task.name}`. Leave out `task`.")  # type: ignore[union-attr]
+    return Model(weights, precision)
 
 
 def fit(
-    config: ConfigDict | Mapping[str, Any] | str | os.PathLike[str] | None, workdir: str | os.PathLike[str]
+    config: ConfigDict | Mapping[str, Any] | Path | None,
+    workdir: Path,
+    *,
+    train: Any = None,
+    eval: Any = None,
+    init: Model | Path | None = None,
+    callbacks: Iterable[Callable[[dict[str, Any]], Any]] = (),
+    task: Tasks | None = None,
+    optimizer: "CustomOptimizer | None" = None,
 ) -> Model:
     """Train, or resume, as `jbert train` does. `config` is what `load_config` gives or takes, or None."""
     from jbert.runs import fit as training
     from jbert.runs.stored_config import config_for, config_from_values
     from jbert.training.workdir import Workdir
 
-    with logging_shown():
+    path, objects, callbacks = to_path(workdir), _named_tasks(task), _checked_callbacks(callbacks)
+
+    def read(overrides: Mapping[str, Any]) -> tuple[Config, Any, frozenset[str]]:
         if config is None or isinstance(config, str | os.PathLike):
-            file = None if config is None else read_config_file(os.fspath(config), {})
-            checked, shipped = config_for(to_path(workdir), file, {})
-        else:
-            checked = to_config(config.to_dict() if isinstance(config, ConfigDict) else config)
-            checked, shipped = config_from_values(checked, Workdir(to_path(workdir))), None
+            file = None if config is None else read_config_file(os.fspath(config), overrides)
+            return *config_for(path, file, overrides), file.chosen if file else frozenset()
+        values = flatten(config.to_dict() if isinstance(config, ConfigDict) else config)
+        return config_from_values(to_config(values | dict(overrides)), Workdir(path)), None, chosen_keys(config)
+
+    with logging_shown():
+        overrides = _init_keys(init, objects) | _optimizer_keys(optimizer)
+        given = read(overrides)[0]
+        overrides |= _task_keys(given, task) | _data_keys(given, "train", train, objects)
+        checked, shipped, chosen = read(overrides | _data_keys(given, "eval", eval, objects))
         checked.require_inputs()
-        training.fit(checked, to_path(workdir), shipped)
-    return load(workdir)
+        if optimizer:
+            _warn_of_optimizer_keys(checked, optimizer)
+        with in_memory.holding(objects):
+            training.fit(checked, path, shipped, chosen, callbacks, optimizer)
+    return load(workdir, task=_listed(task))
+
+
+def _listed(task: Tasks | None) -> list[type[Task[Any]]]:
+    return list(task) if isinstance(task, list | tuple) else [] if task is None else [task]  # type: ignore[list-item]
+
+
+def _named_tasks(task: Tasks | None) -> dict[str, Any]:
+    named = {}
+    for own in _listed(task):
+        if not (inspect.isclass(own) and issubclass(own, Task)):
+            raise UserError(f"`task` is {repr(own)[:60]}. Pass a subclass of jbert.Task: the class itself.")
+        name = getattr(own, "name", None)
+        if not (isinstance(name, str) and name.isidentifier()) or name in _TAKEN_NAMES or f"task:{name}" in named:
+            raise UserError(
+                f"{own.__name__}.name cannot be {name!r}. Give it a word of its own, as in "
+                f'`name = "my_{own.__name__.lower()}"`.'
+            )
+        if missing := [method for method in _METHODS if getattr(own, method) is getattr(Task, method)]:
+            raise UserError(f"{own.__name__} lacks `{missing[0]}`. Define all of: {', '.join(_METHODS)}.")
+        named[f"task:{name}"] = own
+    return named
+
+
+def _task_keys(config: Config, task: Tasks | None) -> dict[str, Any]:
+    names = [own.name for own in _listed(task)]
+    if config.tasks:
+        if unused := set(names) - {own.task for own in config.tasks.values()}:
+            raise UserError(f"None of the config's tasks is `{min(unused)}`. Set one's `task` to that.")
+        return {}
+    if len(names) > 1:
+        raise UserError("Several tasks need the config finetune/multitask, with an entry in `tasks` for each.")
+    if names and not config.finetune.task:
+        raise UserError(
+            "A task of your own fine-tunes a model. Pass the config finetune/classify, or one made from it."
+        )
+    return {"finetune.task": names[0]} if names else {}
+
+
+def _data_keys(config: Config, argument: str, rows: Any, objects: dict[str, Any]) -> dict[str, Any]:
+    """The keys that point at these rows, which are added to the objects."""
+    from jbert.data.readers.objects import as_file
+
+    if rows is None:
+        return {}
+    if config.tasks and not (isinstance(rows, Mapping) and rows.keys() <= config.tasks.keys()):
+        raise UserError(f"With several tasks, make `{argument}` a dict by their names: {', '.join(config.tasks)}.")
+    keys = {}
+    for task, own in rows.items() if config.tasks else [(None, rows)]:
+        key = f"tasks.{task}.data.{argument}" if task else f"data.{argument}"
+        if isinstance(own, str | os.PathLike):
+            keys[key] = os.fspath(own)
+        else:
+            name = keys[key] = in_memory.PREFIX + (f"{task}:{argument}" if task else argument)
+            objects[name] = as_file(own, name, argument)
+    return keys
+
+
+def _init_keys(init: Model | Path | None, objects: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(init, Model):
+        return {} if init is None else {"init": init}
+    weights = init._weights()
+    # With the checksum in its name, a run refuses to resume as that of another model.
+    name = f"{in_memory.PREFIX}{PurePosixPath(weights.name).name}:{checksum(weights.params)}"
+    objects[name] = weights._replace(network=weights.network.clone(compute=Network.compute))
+    return {"init": name}
+
+
+def _checked_callbacks(callbacks: Any) -> list[Callable[[dict[str, Any]], Any]]:
+    listed = [callbacks] if callable(callbacks) else list(callbacks)
+    if not all(map(callable, listed)):
+        raise UserError("A callback cannot be called. Pass functions that take a logged line, a dict.")
+    return listed
+
+
+def _optimizer_keys(optimizer: Any) -> dict[str, Any]:
+    if optimizer is None:
+        return {}
+    if not (isinstance(optimizer, optax.GradientTransformation) or callable(optimizer)):
+        raise UserError(f"`optimizer` is {repr(optimizer)[:60]}. Pass one of Optax's, such as optax.lion(1e-4).")
+    return {"optimizer.name": "custom"}
+
+
+def _warn_of_optimizer_keys(config: Config, optimizer: Any) -> None:
+    used = ("name", *(() if isinstance(optimizer, optax.GradientTransformation) else _SCHEDULE_KEYS))
+    # Fine-tuning's own defaults are nobody's choice.
+    usual = OptimizerConfig(learning_rate=None, warmup_fraction=0.1) if config.finetune.task else OptimizerConfig()
+    values, usual_values = dataclasses.asdict(config.optimizer), dataclasses.asdict(usual)
+    if unused := [key for key in values if key not in used and values[key] != usual_values[key]]:
+        log.warning(f"The optimizer that was passed has no use for optimizer.{', optimizer.'.join(unused)}.")

@@ -7,7 +7,21 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from jbert.cli import embed, evaluate, export, generate, plan, predict, prepare, score, search, sweep, train, vocab
+from jbert.cli import (
+    compare,
+    embed,
+    evaluate,
+    export,
+    generate,
+    plan,
+    predict,
+    prepare,
+    score,
+    search,
+    sweep,
+    train,
+    vocab,
+)
 from jbert.cli.flags import Parser, take_overrides
 from jbert.errors import message_and_status
 from jbert.progress import StderrHandler
@@ -25,6 +39,7 @@ _COMMANDS = {
     "search": search,
     "evaluate": evaluate,
     "score": score,
+    "compare": compare,
     "sweep": sweep,
 }
 
@@ -53,7 +68,7 @@ def _run(arguments: list[str]) -> None:
     for name, command in _COMMANDS.items():
         command.add_flags(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     overrides: dict[str, str] = {}
-    if arguments[:1] in (["train"], ["plan"], ["sweep"]):
+    if arguments[:1] in (["train"], ["plan"], ["compare"], ["sweep"]):
         arguments, overrides = take_overrides(arguments)
     flags = parser.parse_args(arguments)
     flags.overrides = overrides

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jbert.cli.flags import positive
 from jbert.config.loading import ConfigFile
+from jbert.config.model import DROPOUT_KEYS, Architecture
 from jbert.errors import UserError
 from jbert.progress import table
 
@@ -38,7 +39,11 @@ def run(flags: argparse.Namespace, file: ConfigFile | None, workdir: str) -> Non
     target = Target(flags.topology, flags.slices or 1, flags.elsewhere, flags.on_workers or (), flags.offline)
     findings = check_run(file, flags.overrides, workdir, target)
     if flags.emit:
-        values = pprint.pformat(dataclasses.asdict(findings.config), sort_dicts=False)
+        whole = dataclasses.asdict(findings.config)
+        if findings.config.source and file:  # each key of the shape that stays in then counts as the user's choice
+            unset = vars(Architecture()).keys() - {*file.chosen, *DROPOUT_KEYS}
+            whole["model"] = {key: value for key, value in whole["model"].items() if key not in unset}
+        values = pprint.pformat(whole, sort_dicts=False)
         source = f"from ml_collections import ConfigDict\n\n\ndef get_config():\n    return ConfigDict({values})\n"
         Path(flags.emit).mkdir(parents=True, exist_ok=True)
         Path(flags.emit, "launched.py").write_text(source, "utf-8")

@@ -11,7 +11,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", required=True, metavar="DIR", help="the folder to create")
     parser.add_argument("--format", choices=["hf", "onnx", "stablehlo"], default="hf", help="default: hf")
     parser.add_argument("--step", type=positive, metavar="N", help="default: the best checkpoint, or else the newest")
-    parser.add_argument("--part", metavar="NAME", help="of an ELECTRA run: discriminator, the default, or generator")
+    parser.add_argument(
+        "--part", metavar="NAME", help="one task of several; or ELECTRA's discriminator, the default, or generator"
+    )
 
 
 def run(flags: argparse.Namespace) -> None:

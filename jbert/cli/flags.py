@@ -6,7 +6,9 @@ from typing import Any, NoReturn, get_args
 from jbert.config import FieldConfig, ReadConfig
 from jbert.config.convert import as_list, to_section
 from jbert.config.values import Decimal, Layout, Precision
+from jbert.data.parallel.files import find_with_prefixes
 from jbert.errors import UserError
+from jbert.progress import silenced
 
 _OVERRIDE = "--config."
 
@@ -84,6 +86,33 @@ def add_precision_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision", choices=get_args(Precision), help="default: float32; bfloat16 suits accelerators, and is coarser"
     )
+
+
+def add_resamples_flag(parser: Any) -> None:
+    parser.add_argument(
+        "--resamples", type=count, default=1000, metavar="N", help="for intervals and tests; 0 for none; default: 1000"
+    )
+
+
+def count(text: str) -> int:
+    return 0 if text == "0" else positive(text)
+
+
+def add_seed_flags(parser: argparse.ArgumentParser, seeds: int, rates: str) -> None:
+    parser.add_argument("--learning-rates", type=_rates, default=[], metavar="RATES", help=f"default: {rates}")
+    parser.add_argument("--seeds", type=positive, default=seeds, metavar="N", help="default: %(default)s")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.epilog = "--config.KEY=VALUE applies to every run."
+
+
+def _rates(text: str) -> list[float]:
+    return list(dict.fromkeys(float(rate) for rate in text.split(",")))
+
+
+def require_found(paths: list[str]) -> None:
+    """Before a model is loaded. What there is to say of the files is said when they are read."""
+    with silenced():
+        find_with_prefixes(paths)
 
 
 def add_stream_flags(parser: argparse.ArgumentParser, output: str) -> None:

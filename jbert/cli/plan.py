@@ -6,7 +6,7 @@ from typing import Any
 
 from jbert.cli.flags import add_config_flags, positive
 from jbert.config import Compute
-from jbert.config.loading import read_config
+from jbert.config.loading import read_config_file
 from jbert.progress import table
 from jbert.storage.files import to_path
 
@@ -36,14 +36,14 @@ def _share(text: str) -> float:
 
 
 def run(flags: argparse.Namespace) -> None:
-    config = read_config(flags.config, flags.overrides)
+    _, config, _, chosen = read_config_file(flags.config, flags.overrides)
     import jax
 
     jax.config.update("jax_platforms", "cpu")
     from jbert.runs.plan import plan
 
     hlo_folder = to_path(flags.hlo) if flags.hlo else None
-    report = plan(config, flags.topology, flags.slices, flags.utilization, not flags.quick, hlo_folder)
+    report = plan(config, flags.topology, flags.slices, flags.utilization, not flags.quick, hlo_folder, chosen)
     print(json.dumps(report) if flags.json else _as_text(report))
 
 

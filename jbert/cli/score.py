@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jbert.cli.flags import add_decimal_flag, add_field_flags, add_precision_flag, positive
+from jbert.cli.flags import add_decimal_flag, add_field_flags, add_precision_flag, add_resamples_flag, count, positive
 from jbert.cli.score_table import as_text
 from jbert.config import ReadConfig
 from jbert.config.convert import as_list
@@ -48,9 +48,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     comparing = parser.add_argument_group("comparing")
     comparing.add_argument("--human", metavar="FILE", help="for each system, ratings to correlate with", **several)
-    comparing.add_argument(
-        "--resamples", type=_count, default=1000, metavar="N", help="for intervals and tests; 0 for none; default: 1000"
-    )
+    add_resamples_flag(comparing)
     bert = parser.add_argument_group("bertscore")
     bert.add_argument("--layer", type=int, metavar="N", help="default: the best that is known for the model")
     bert.add_argument("--idf", help="weigh pieces by how rare they are among the references", **switch)
@@ -62,15 +60,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     classic.add_argument("--lowercase", help="ignore case, as rouge and meteor always do", **switch)
     classic.add_argument("--smooth", metavar="NAME", help="bleu: exp, the default, none, floor or add-k")
     classic.add_argument("--brevity", metavar="NAME", help="bleu's penalty: exponential, the default, or linear")
-    classic.add_argument("--word-order", type=_count, metavar="N", help="chrf: 2 gives chrF++; default: 0")
+    classic.add_argument("--word-order", type=count, metavar="N", help="chrf: 2 gives chrF++; default: 0")
     classic.add_argument("--stem", help="rouge: match Porter stems", **switch)
     classic.add_argument("--stages", type=_names, metavar="NAMES", help="meteor; default: exact,stem,synonym")
     classic.add_argument("--wordnet", metavar="DIR", help="meteor; default: NLTK's copy, or the system's")
     add_decimal_flag(add_field_flags(parser, "candidate-field", "reference-field", "human-field", "id-field"))
-
-
-def _count(text: str) -> int:
-    return 0 if text == "0" else positive(text)
 
 
 def _names(text: str) -> list[str]:

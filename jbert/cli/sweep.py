@@ -5,7 +5,7 @@ import json
 import statistics
 from typing import Any
 
-from jbert.cli.flags import add_model_flags, positive
+from jbert.cli.flags import add_model_flags, add_seed_flags
 from jbert.config.convert import as_list
 from jbert.errors import UserError
 from jbert.progress import grid
@@ -19,16 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", required=True, metavar="DIR", help="the folder that holds SST-2/, MRPC/ and the rest")
     parser.add_argument("--workdir", default="runs/sweep", metavar="DIR", help="default: %(default)s")
     parser.add_argument("--tasks", type=as_list, default=[], metavar="NAMES", help="default: all that are in --data")
-    parser.add_argument(
-        "--learning-rates", type=_rates, default=[], metavar="RATES", help="default: three that suit the model"
-    )
-    parser.add_argument("--seeds", type=positive, default=3, metavar="N", help="default: %(default)s")
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.epilog = "--config.KEY=VALUE applies to every run."
-
-
-def _rates(text: str) -> list[float]:
-    return [float(rate) for rate in text.split(",")]
+    add_seed_flags(parser, 3, "three that suit the model")
 
 
 def run(flags: argparse.Namespace) -> None:

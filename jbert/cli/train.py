@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from jbert.cli import check
 from jbert.cli.flags import add_config_flags, positive
-from jbert.config.loading import read_config_file
+from jbert.config.loading import chosen_keys, read_config_file
 from jbert.data.sources.file import PYTHON_DOCS
 from jbert.errors import UserError
 from jbert.storage.files import to_path
@@ -59,14 +59,16 @@ def run(flags: argparse.Namespace) -> None:
 
     with hosts.ending_together():
         config, shipped = config_for(workdir, file, flags.overrides)
-    result = fit(config, workdir, shipped)
+    result = fit(config, workdir, shipped, file.chosen if file else chosen_keys(flags.overrides))
     if hosts.is_first():
         _print_result(result, workdir)
 
 
 def _print_result(result: Result, workdir: Path) -> None:
     run, key = result.run, f"eval/{result.run.dataset.metric}"
-    if best := max((line for line in result.lines if key in line), key=lambda line: line[key], default=None):
+    if best := max(
+        (line for line in result.lines if line.get(key) is not None), key=lambda line: line[key], default=None
+    ):
         print(f"\nThe best checkpoint is of step {best['step']:,}. Held out: {run.task.format_metrics(best)}")
     elif result.lines:
         last = result.lines[-1]
@@ -97,6 +99,8 @@ def _print_result(result: Result, workdir: Path) -> None:
         hints["Use it"] = f"{jbert} search {models}{quoted(workdir)} --corpus=FILE --queries=FILE --output=hits.jsonl"
     elif run.dataset.metric:
         hints["Use it"] = f"{jbert} predict --model={quoted(workdir)} --input=FILE --output=predictions.jsonl"
+    for name in run.config.tasks:
+        hints[f"Take the task `{name}` by this name"] = quoted(f"{workdir}@{name}")
     if run.config.task == "lm":
         code = f" --code={quoted(run.config.data.codes[0])}" if run.config.data.codes else ""
         hints["Generate"] = f"{jbert} generate --model={quoted(workdir)} --input=FILE --output=texts.jsonl{code}"

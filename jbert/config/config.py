@@ -6,6 +6,7 @@ from typing import Annotated
 
 from jbert.config.model import Architecture, GrowConfig, ModelConfig
 from jbert.config.sections import (
+    MULTITASK,
     PUBLISHED_VOCABULARY,
     REQUIRED,
     CausalConfig,
@@ -19,12 +20,15 @@ from jbert.config.sections import (
     PretrainConfig,
     Seq2SeqConfig,
     SpanCorruptionConfig,
+    SubtaskConfig,
     TrainConfig,
     TuningConfig,
     VocabConfig,
 )
 from jbert.config.values import Range, Template
 from jbert.errors import UserError
+
+RUN_KEYS = ("task", "metric", "epochs", "patience")  # of `finetune`, those that the run reads, whatever its task
 
 _LEARNERS = {"lm": "a decoder", "plm": "an XLNet", "span_corruption": "a T5", "seq2seq": "an encoder-decoder"}
 
@@ -45,12 +49,15 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
+    tasks: dict[str, SubtaskConfig] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.finetune.task and None in (self.train.steps, self.optimizer.learning_rate):
             raise UserError("Only fine-tuning can choose train.steps and optimizer.learning_rate. Set them both.")
         if not self.init and self.grow != GrowConfig():
             raise UserError("There is no model to grow. Pass --config.init=MODEL, or set the keys in `model` instead.")
+        if self.tasks and self.task != MULTITASK:
+            raise UserError("Only --config=finetune/multitask trains several tasks. Pass that, or unset `tasks`.")
         if not self.source:  # whose shape is not known yet
             self.check_shape()
 
@@ -108,7 +115,7 @@ class Config:
                 "There are no pairs to train on. Pass --config.data.train=PREFIX with --config.data.directions=en-de "
                 "for the files PREFIX.en and PREFIX.de, or --config.data.train=TABLE."
             )
-        if not self.data.train:
+        if not self.data.train and self.task != MULTITASK:
             raise UserError(
                 "There is no text to train on. Pass --config.data.train=PATH: a file, folder, glob or token store."
             )
@@ -139,6 +146,10 @@ class Config:
             )
         if self.finetune.lm_weight and not self.model.causal:
             raise UserError("Only a decoder has a language-model loss in fine-tuning. Unset finetune.lm_weight.")
+        if self.finetune.patience and not self.finetune.task and self.task != "seq2seq":
+            raise UserError("Pre-training has no metric to stop by. Unset finetune.patience.")
+        if self.finetune.class_weights and self.task not in ("classify", "tag"):
+            raise UserError("Only `classify` and `tag` have classes to weigh. Unset finetune.class_weights.")
         if self.pretrain.memory and self.task != "plm":
             raise UserError("Only XLNet's pre-training has a memory. Set pretrain.memory=0.")
         if self.pretrain.mean_span != PretrainConfig.mean_span and self.task != "span_corruption":
@@ -177,7 +188,7 @@ class Config:
         if not self.is_translation:
             unused["seq2seq.max_ratio"] = self.seq2seq.max_ratio, Seq2SeqConfig.max_ratio
         for key, (value, neutral) in unused.items():
-            if value != neutral and key not in ("finetune.task", "finetune.metric", "finetune.epochs"):
+            if value != neutral and key.removeprefix("finetune.") not in RUN_KEYS:
                 hint = " The target's column is data.pair_field." if key == "data.label_field" else ""
                 raise UserError(f"{key} has no meaning for these pairs of texts. Leave it unset.{hint}")
 

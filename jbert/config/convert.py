@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from jbert.config.config import Config
+from jbert.config.sections import SubtaskConfig
 from jbert.errors import UserError
 
 Section = TypeVar("Section")
@@ -29,7 +30,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def to_config(values: Mapping[str, Any]) -> Config:
     """Build a `Config` from nested or dotted keys. Those left out take their defaults."""
     flat = flatten(values)
-    known = flatten(dataclasses.asdict(Config()))
+    tasks = dict.fromkeys(_entry_names(flat, "tasks."), SubtaskConfig())
+    known = flatten(dataclasses.asdict(Config()) | {"tasks": {n: dataclasses.asdict(own) for n, own in tasks.items()}})
     for key in flat:
         if key not in known:
             raise UserError(f"There is no config key {key}. Did you mean {_nearest_key(key, list(known))}?")
@@ -42,9 +44,17 @@ def to_section(section: type[Section], flat: Mapping[str, Any], prefix: str = ""
         key = prefix + name
         if isinstance(hint, type) and dataclasses.is_dataclass(hint):
             fields[name] = to_section(hint, flat, f"{key}.")
+        elif get_origin(hint) is dict:
+            entries = _entry_names(flat, f"{key}.")
+            fields[name] = {own: to_section(get_args(hint)[1], flat, f"{key}.{own}.") for own in entries}
         elif key in flat:
             fields[name] = _convert(key, flat[key], hint)
     return section(**fields)
+
+
+def _entry_names(flat: Mapping[str, Any], prefix: str) -> list[str]:
+    """In alphabetical order, since a `ConfigDict` keeps no other."""
+    return sorted({key.removeprefix(prefix).partition(".")[0] for key in flat if key.startswith(prefix)})
 
 
 def part_of(section: Any, part: type[Section]) -> Section:

@@ -17,23 +17,51 @@ from jbert.errors import UserError, first_line
 
 Shipped = Mapping[str, Mapping[str, Any]]  # shipped configs by name, each as dotted keys
 
+_IN_EVERY_WHOLE_SECTION = {"family", "layers", "hidden", "heads", "pooling", "norm_epsilon", "biases", "scan", "remat"}
+
 # A user's file calls `load_config` itself, so `read_config_file` cannot hand its two tables down as arguments.
 _watching: contextvars.ContextVar[tuple[Shipped, dict[str, Mapping[str, Any]]] | None]
 _watching = contextvars.ContextVar("watching", default=None)
+
+
+class _WatchedSection(ConfigDict):
+    """It knows which of its keys have been set since it was made, even to the values that they had."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        object.__setattr__(self, "assigned", set())
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        vars(self).get("assigned", set()).add(key)
+
+
+def chosen_keys(values: ConfigDict | Mapping[str, Any]) -> frozenset[str]:
+    """The keys of `model` that the user set. Of a section that lists them all, as a stored one does, none is known."""
+    if isinstance(section := values.get("model"), _WatchedSection):
+        return frozenset(vars(section)["assigned"])
+    flat = flatten(values.to_dict() if isinstance(values, ConfigDict) else values)
+    named = frozenset(key.removeprefix("model.") for key in flat if key.startswith("model."))
+    return frozenset() if named >= _IN_EVERY_WHOLE_SECTION else named
 
 
 def load_config(name_or_path: str | os.PathLike[str]) -> ConfigDict:
     """A shipped config such as "base", or the config in a file, with every key present and free to change."""
     values = dataclasses.asdict(read_config(os.fspath(name_or_path), {}))
     # Values are checked when the config is used, with better messages than ConfigDict's own.
-    sections = {
-        name: ConfigDict(value, type_safe=False) if isinstance(value, dict) else value for name, value in values.items()
-    }
+    sections = {name: _unchecked(value) for name, value in values.items()}
+    sections["model"] = _WatchedSection(values["model"], type_safe=False)
     return ConfigDict(sections, type_safe=False)
 
 
+def _unchecked(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return ConfigDict({name: _unchecked(own) for name, own in value.items()}, type_safe=False)
+
+
 def read_config(name_or_path: str, overrides: Mapping[str, Any]) -> Config:
-    return to_config({**_values(_find(name_or_path)), **overrides})
+    return to_config({**_values(_find(name_or_path))[0], **overrides})
 
 
 class ConfigFile(NamedTuple):
@@ -42,6 +70,7 @@ class ConfigFile(NamedTuple):
     name: str
     config: Config
     shipped: Shipped  # the file itself if it is a shipped one, or else those that it loaded
+    chosen: frozenset[str]  # the keys of `model` that the user set, and no shipped config
 
 
 def read_config_file(name_or_path: str, overrides: Mapping[str, Any], earlier: Shipped | None = None) -> ConfigFile:
@@ -49,20 +78,23 @@ def read_config_file(name_or_path: str, overrides: Mapping[str, Any], earlier: S
     used: dict[str, Mapping[str, Any]] = {}
     token = _watching.set((earlier or {}, used))
     try:
-        return ConfigFile(name_or_path, read_config(name_or_path, overrides), used)
+        values, chosen = _values(_find(name_or_path))
+        return ConfigFile(name_or_path, to_config({**values, **overrides}), used, chosen | chosen_keys(overrides))
     finally:
         _watching.reset(token)
 
 
-def _values(path: Path) -> Mapping[str, Any]:
+def _values(path: Path) -> tuple[Mapping[str, Any], frozenset[str]]:
+    """With the chosen keys."""
     watching, folder = _watching.get(), _shipped_folder().resolve()
     if not watching or not path.resolve().is_relative_to(folder):
-        return flatten(_run(path))
+        config = _run(path)
+        return flatten(config.to_dict()), chosen_keys(config)
     (earlier, used), name = watching, path.resolve().relative_to(folder).with_suffix("").as_posix()
     # In an empty context, so that the shipped configs that this one builds on are not recorded as well.
-    values = earlier[name] if name in earlier else flatten(contextvars.Context().run(_run, path))
+    values = earlier[name] if name in earlier else flatten(contextvars.Context().run(_run, path).to_dict())
     used[name] = {key: os.fspath(value) if isinstance(value, Path) else value for key, value in values.items()}
-    return used[name]
+    return used[name], frozenset()
 
 
 def _shipped_folder() -> Path:
@@ -85,7 +117,7 @@ def _find(name_or_path: str) -> Path:
     raise UserError(f"There is no config {name_or_path}. Pass a Python file, or one of: {', '.join(shipped_names())}.")
 
 
-def _run(path: Path) -> dict[str, Any]:
+def _run(path: Path) -> ConfigDict:
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config() if get_config else None
@@ -97,4 +129,4 @@ def _run(path: Path) -> dict[str, Any]:
         raise UserError(f"{place}: {type(error).__name__}: {first_line(error)}. Correct the config file.") from None
     if not isinstance(config, ConfigDict):
         raise UserError(f"{path} must define get_config() and return a ConfigDict from it, as configs/large.py does.")
-    return dict(config.to_dict())
+    return config

@@ -1,6 +1,6 @@
 """Every setting, with its type, range and default. docs/configuration.md says what each one means."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from jbert.config.directions import parse_directions
@@ -11,6 +11,7 @@ from jbert.config.values import (
     Decimal,
     Layout,
     Length,
+    OptimizerName,
     Output,
     Range,
     Share,
@@ -21,6 +22,7 @@ from jbert.errors import UserError
 
 PUBLISHED_VOCABULARY = "google-bert/bert-base-uncased"
 REQUIRED = "required"  # as `init`, in a config that makes no sense without one
+MULTITASK = "multitask"  # as `finetune.task`, in a config that has `tasks`
 DATA_VERSION = 2  # of the rules by which files become examples; a run keeps the one that it began with
 
 
@@ -222,6 +224,30 @@ class FinetuneConfig(EmbeddingConfig, TuningConfig):
     window_step: Count | None = None
     no_answer: bool | None = None
     context: bool = False
+    class_weights: tuple[str, ...] = ()
+    patience: Count | None = None
+
+
+@dataclass(frozen=True)
+class MaskConfig:
+    """The keys of `pretrain` that masked language modelling has beside other tasks."""
+
+    mask_rate: Annotated[float, Range(0.01, 1)] = 0.15
+    whole_word: bool = False
+    max_ngram: Count = 1
+
+
+@dataclass(frozen=True)
+class SubtaskConfig:
+    """An entry of `tasks`: one of several that train one encoder."""
+
+    task: str | None = None
+    weight: Amount = 1.0
+    batch_size: Count | None = None
+    seq_len: Length | None = None
+    data: DataConfig = field(default_factory=DataConfig)
+    finetune: FinetuneConfig = field(default_factory=FinetuneConfig)
+    pretrain: MaskConfig = MaskConfig()
 
 
 @dataclass(frozen=True)
@@ -240,7 +266,7 @@ class Seq2SeqConfig:
 class OptimizerConfig:
     """The `optimizer` section: the update rule and its learning-rate schedule."""
 
-    name: Literal["adamw", "adamw_uncorrected", "stable_adamw", "lamb", "lamb_uncorrected", "muon", "adagrad"] = "adamw"
+    name: OptimizerName = "adamw"
     learning_rate: Amount | None = 1e-4
     warmup_fraction: Share = 0.01
     steady_fraction: Share = 0.0
@@ -286,6 +312,8 @@ class TrainConfig:
     require_accelerator: bool = False
     peak_teraflops: Weight | None = None
     profile_step: Count | None = None
+    wandb: str | None = None
+    mlflow: str | None = None
 
     @property
     def last_step(self) -> int:

@@ -19,6 +19,9 @@ Layout = Literal["paragraphs", "lines", "wrapped"]
 Kernel = Literal["xla", "splash", "cudnn", "pallas_gpu", "pallas_tpu"]
 Precision = Literal["float32", "bfloat16"]
 Remat = Literal["off", "attention", "full"]
+OptimizerName = Literal[
+    "adamw", "adamw_uncorrected", "stable_adamw", "lamb", "lamb_uncorrected", "muon", "adagrad", "custom"
+]
 Output = Literal["class", "labels", "number"]
 ChoiceLabels = Literal["from_0", "from_1", "letter", "text"]
 Decimal = Literal["point", "comma"]

@@ -7,6 +7,7 @@ import re
 from jbert.config.convert import flatten
 from jbert.families import family_of
 from jbert.loading.weights import Weights
+from jbert.storage.in_memory import PREFIX
 from jbert.tasks import TASKS, task_of
 from jbert.tasks.base.task import Task
 
@@ -33,6 +34,10 @@ def model_card(weights: Weights, format: str) -> str:
         parts.append(f"Begin a text with the language to write, one of: {_text(languages)}")
     if prefix := weights.inputs.get("prefix"):
         parts.append(f"It was trained with this before each text: {_text(prefix)}")
+    if weights.is_changed:
+        origin = _text(_last_part(weights.name))
+        parts.append(f"Changed in Python after it was loaded from {origin}, whose figures no longer hold.")
+        return "\n\n".join(parts) + "\n"
     if not history:
         parts.append(f"Converted by jbert from {_text(_last_part(weights.name))}, whose card and licence apply.")
         return "\n\n".join(parts) + "\n"
@@ -40,8 +45,10 @@ def model_card(weights: Weights, format: str) -> str:
     run = history["config"]
     origin = _text(_last_part(run.source)) if run.source else "random weights"
     which = f"the mean of {history['averaged']} checkpoints up to" if history["averaged"] > 1 else "the weights of"
+    if name := re.fullmatch(rf"{PREFIX}(.*):\w+", run.source or ""):
+        origin = f"a model in memory, first loaded from {_text(name[1])}"
     parts.append(f"Trained with jbert from {origin}. These are {which} step {history['step']:,}.")
-    sections = (*_RECIPE, "model.attention_dropout", f"{task_of(run).section}.")
+    sections = (*_RECIPE, "model.attention_dropout", "finetune." if run.finetune.task else f"{task_of(run).section}.")
     recipe = [
         (key, _last_part(value) if key in ("pretrain.teacher", "finetune.miner") else value)
         for key, value in flatten(dataclasses.asdict(run)).items()

@@ -14,7 +14,7 @@ from jbert.data.rows.sequences import Shape, join, to_batch
 from jbert.errors import UserError
 from jbert.export import trials
 from jbert.export.card import model_card
-from jbert.families import family_of, naming
+from jbert.families import family_of, keeps_pooling, naming
 from jbert.interop import stablehlo
 from jbert.loading import generation
 from jbert.loading.huggingface import SETTINGS_KEY
@@ -136,7 +136,13 @@ def _write_hugging_face(weights: Weights, folder: Path) -> None:
         )
     if unknown := [head for head in weights.network.head_names if not family_of(config).has_head(head)]:
         kind = family_of(config).model_type
-        raise UserError(f"Transformers has no {kind} model with a `{unknown[0]}` head. {_other_formats(config)}")
+        fix = "Pass --format=stablehlo, or load it without `task` for its encoder." if weights.task_type else ""
+        raise UserError(f"Transformers has no {kind} model with a `{unknown[0]}` head. {fix or _other_formats(config)}")
+    if not keeps_pooling(config):
+        lack = f"In Transformers, a {family_of(config).model_type} cannot have model.pooling={config.pooling}"
+        if any(head.pooled for head in weights.network.heads):
+            raise UserError(f"{lack}. {_other_formats(config)}")
+        log.warning(f"{lack}, so the export does not record that.")
     params = {name: part for name, part in weights.params.items() if name != "mix"}
     names = naming.Naming(family_of(config), config, weights.network.head_names, _pad_id(weights) or 0)
     naming.write_weights(folder, names.to_tensors(params))

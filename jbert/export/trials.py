@@ -22,7 +22,12 @@ def in_transformers(folder: Path, inputs: Arrays) -> tuple[str, Arrays]:
     settings = read_json(folder / "config.json")
     kind = getattr(transformers, settings["architectures"][0])
     with contextlib.redirect_stderr(io.StringIO()):  # its progress bar
-        model = kind.from_pretrained(folder)
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()  # it reports a pooler that the model does not have
+        try:
+            model = kind.from_pretrained(folder)
+        finally:
+            transformers.logging.set_verbosity(verbosity)
     takes_choices = kind.__name__.endswith(("MultipleChoice", "DoubleHeadsModel"))
     shape = (1, *inputs["input_ids"].shape) if takes_choices else inputs["input_ids"].shape
     given = {name: torch.tensor(rows).long().reshape(shape) for name, rows in inputs.items()}

@@ -56,11 +56,12 @@ def family_named(name: str) -> Family:
 
 
 def family_of(config: Architecture) -> Family:
-    """The one that the config names, or else the first that has its shape."""
+    """The one that the config names, or else the first that has its shape. jbert can give any the mean pooling."""
     candidates = [family_named(config.family)] if config.family else list(FAMILIES.values())
-    for family in candidates:
-        if not family.unsupported_setting(config):
-            return family
+    for pooling in (config.pooling, *(("cls", "last") if config.pooling == "mean" else ())):
+        for family in candidates:
+            if not family.unsupported_setting(dataclasses.replace(config, pooling=pooling)):
+                return family
     family = next((own for own in candidates if own.is_of_kind(config)), candidates[0])
     key, value = family.unsupported_setting(config) or ("", None)
     spelt = ",".join(map(str, value)) if isinstance(value, tuple) else value
@@ -68,6 +69,11 @@ def family_of(config: Architecture) -> Family:
         f"Transformers has no {family.model_type} with this model.{key}, so the model could not be exported. "
         f"Set model.{key}={spelt}, or choose another model.family."
     )
+
+
+def keeps_pooling(config: Architecture) -> bool:
+    """Whether Transformers can pool as this model does."""
+    return not family_of(config).unsupported_setting(config)
 
 
 def moved_to(config: Architecture, name: str) -> Architecture:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jbert.config import FieldConfig, FinetuneConfig
 from jbert.config.values import Precision
@@ -16,10 +16,18 @@ from jbert.inference.placed import PlacedModel
 from jbert.loading.sources import load_weights
 from jbert.loading.weights import Weights
 from jbert.progress import Progress
-from jbert.tasks.base.finetune import Prediction, TaskScores
+from jbert.scoring.intervals import with_intervals
+from jbert.tasks.base.finetune import Breakdown, Prediction
 from jbert.tasks.base.predictor import Predictor, combine
 
 log = logging.getLogger(__name__)
+
+
+class Evaluation(NamedTuple):
+    """What `evaluate` prints."""
+
+    report: dict[str, Any]  # as JSON
+    breakdown: Breakdown = Breakdown()
 
 
 class Ensemble:
@@ -57,7 +65,7 @@ class Ensemble:
             yield from zip(some, combine(self.task, some, outputs), strict=True)
         self.task.log_notes()
 
-    def evaluate(self, files: Sequence[SourceFile], fields: FieldConfig) -> tuple[int, TaskScores]:
+    def evaluate(self, files: Sequence[SourceFile], fields: FieldConfig, resamples: int = 0) -> Evaluation:
         examples, _ = read_examples(self.task.read, one_split(files), fields, self._inputs)
         predictions = []
         self.task.check(examples)
@@ -65,7 +73,9 @@ class Ensemble:
             for _, prediction in self.predict(examples):
                 predictions.append(prediction)
                 progress.advance(1, f"{len(predictions):,}/{len(examples):,}")
-        return len(examples), self.task.score(examples, predictions)
+        report: dict[str, Any] = {**self.task.score(examples, predictions), "examples": len(examples)}
+        report |= with_intervals(self.task.resampled_scores(examples, predictions), len(examples), resamples)
+        return Evaluation(report, self.task.breakdown(examples, predictions))
 
 
 def _warn_of_other_inputs(first: Weights, other: Weights) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jbert.data.parallel.encoding import with_prefix
 from jbert.data.rows.causal import opening
+from jbert.data.rows.sequences import cut_warning
 from jbert.errors import UserError
 from jbert.inference.generation_settings import Request, decoding_for
 from jbert.inference.placed import PlacedModel
@@ -98,7 +99,7 @@ class Generator:
                     raise UserError(f"{place} needs a language to go into. Choose `to` from: {', '.join(languages)}.")
         found = tokenizer.first_ids_of(sources, room)
         if cut := [place for (place, _), ids in zip(texts, found, strict=True) if len(ids) > room]:
-            log.warning(f"{len(cut):,} text(s) cut to the model's {model.weights.seq_len:,} tokens, first {cut[0]}.")
+            log.warning(f"{cut_warning(len(cut), len(texts), model.weights.seq_len)} The first is {cut[0]}.")
         start = self._prompt("The start token", [start_id(model.network.architecture, tokenizer)])
         return [start._replace(source=[*frame.before, *ids[:room], *frame.after]) for ids in found]
 

@@ -18,6 +18,7 @@ from jbert.inference.likelihood import Likelihoods
 from jbert.inference.placed import PlacedModel
 from jbert.inference.scoring_model import LoadedScoringModel
 from jbert.progress import Progress
+from jbert.scoring.intervals import means_of, with_intervals
 from jbert.scoring.perplexity import log_likelihoods
 
 
@@ -51,7 +52,9 @@ def text_perplexity(
     }
 
 
-def minimal_pairs(model: PlacedModel, files: Sequence[SourceFile], config: FieldConfig) -> dict[str, Any]:
+def minimal_pairs(
+    model: PlacedModel, files: Sequence[SourceFile], config: FieldConfig, resamples: int = 0
+) -> dict[str, Any]:
     """The share of pairs whose acceptable sentence is the likelier, in all and in each file. A tie is wrong."""
     fields = dataclasses.replace(
         config, text_field=config.text_field or "sentence_good", pair_field=config.pair_field or "sentence_bad"
@@ -67,9 +70,11 @@ def minimal_pairs(model: PlacedModel, files: Sequence[SourceFile], config: Field
     scoring = LoadedScoringModel(model)
     found = log_likelihoods(sentences, scoring)
     right = {name: [found[good][0] > found[bad][0] for good, bad in own] for name, own in pairs.items() if own}
+    is_right = np.concatenate(list(right.values()))
     return {
-        "accuracy": float(np.concatenate(list(right.values())).mean()),
+        "accuracy": float(is_right.mean()),
         "examples": len(sentences) // 2,
         "scored_by": "likelihood" if scoring.is_decoder else "pseudo-likelihood",
         "files": {name: float(np.mean(own)) for name, own in right.items()},
+        **with_intervals(means_of({"accuracy": is_right}), len(is_right), resamples),
     }

@@ -14,15 +14,21 @@ from jbert.data.sources.file import SourceFile
 from jbert.inference.generate import Generator
 from jbert.inference.generation_settings import Request
 from jbert.inference.placed import PlacedModel
-from jbert.scoring.generated import generated_scores
+from jbert.scoring.generated import generated_metrics, main_scores
 from jbert.tasks.base.pair_data import scorable
 
 
 def pair_scores(
-    model: PlacedModel, files: Sequence[SourceFile], config: FieldConfig, directions: Sequence[str], request: Request
+    model: PlacedModel,
+    files: Sequence[SourceFile],
+    config: FieldConfig,
+    directions: Sequence[str],
+    request: Request,
+    resamples: int = 0,
 ) -> dict[str, Any]:
     """In the model's own directions, unless others are given. The overall metrics are the means over them."""
     inputs, found, count = model.weights.inputs, {}, 0
+    intervals: dict[str, dict[str, Any]] = {}
     for own in by_direction(one_split(files), parse_directions(directions or inputs.get("directions", ()))):
         pairs, language = scorable(own, list(Pairs(own, config, inputs))), own.direction and own.direction.target
         # A prefix that the user gives to a published model takes the place of the one that asks for a language.
@@ -30,8 +36,18 @@ def pair_scores(
         generate = Generator(model, request._replace(to=language) if is_chosen else request)
         texts = generate([(pair.place, pair.source) for pair in pairs])
         with_rouge = not (language or inputs.get("translates"))
-        found[own.name] = generated_scores(texts, [pair.targets for pair in pairs], language, with_rouge)
+        metrics = generated_metrics(texts, [pair.targets for pair in pairs], language, with_rouge)
+        found[own.name] = main_scores(metrics)
+        if resamples and len(pairs) > 1:
+            intervals[own.name] = main_scores(each.intervals(resamples) for each in metrics)
         count += len(pairs)
     overall = {name: float(np.mean([own[name] for own in found.values()])) for name in next(iter(found.values()))}
-    each = {f"{direction}/{name}": value for direction, own in found.items() for name, value in own.items()}
-    return overall | {"examples": count} | (each if len(found) > 1 else {})
+
+    def by_name(values: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        return {
+            f"{direction}/{name}" if len(found) > 1 else name: value
+            for direction, own in values.items()
+            for name, value in own.items()
+        }
+
+    return overall | {"examples": count} | by_name(found) | ({"intervals": by_name(intervals)} if intervals else {})

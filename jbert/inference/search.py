@@ -4,13 +4,15 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jbert.config import FieldConfig
 from jbert.config.recipe import DOCUMENT, QUERY
 from jbert.config.values import Precision
 from jbert.data.labelled.splits import one_split
 from jbert.data.retrieval.beir import Collection, collection_of, find_beir
 from jbert.data.retrieval.documents import Document
-from jbert.data.retrieval.matches import read_matches
+from jbert.data.retrieval.matches import Matches, read_matches
 from jbert.data.sources.find import find_files
 from jbert.errors import UserError
 from jbert.inference.chunks import CHUNK, counted, in_chunks
@@ -21,8 +23,9 @@ from jbert.loading.weights import Weights
 from jbert.progress import Progress
 from jbert.scoring.bm25 import Bm25
 from jbert.scoring.classes import number_scores
+from jbert.scoring.intervals import means_of, with_intervals
 from jbert.scoring.nearest import Hit, nearest, paired_similarities
-from jbert.scoring.retrieval import DEPTH, retrieval_scores, trec_eval
+from jbert.scoring.retrieval import DEPTH, each_querys_scores, trec_eval
 from jbert.tasks.rerank import pair_scores, reranked
 
 log = logging.getLogger(__name__)
@@ -108,13 +111,38 @@ def search(
             yield ids | {"query": query.text, "text": document.text}
 
 
-def retrieval_report(weights: Weights, paths: Sequence[str], config: FieldConfig, settings: Settings) -> dict[str, Any]:
+def search_report(
+    weights: Weights,
+    paths: Sequence[str],
+    config: FieldConfig,
+    settings: Settings,
+    task: str | None = None,
+    resamples: int = 0,
+) -> dict[str, Any]:
+    """For the task `retrieval` or `similarity`; without one, for that which the data suits."""
+    if task != "similarity" and (beir := find_beir(paths)):
+        qrels = beir.qrels.test or beir.qrels.dev or beir.qrels.other or beir.qrels.train
+        log.info(f"Scoring by the judgements in {', '.join(file.path for file in qrels)}.")
+        return _retrieval_report(weights, beir.collection(qrels, config), settings, resamples)
+    matches = read_matches(one_split(find_files(paths)), config)
+    if matches.is_scored and task == "retrieval":
+        raise UserError(f"{paths[0]} holds scored pairs. Pass --task=similarity, or a BEIR folder or matching pairs.")
+    if not matches.is_scored and task == "similarity":
+        raise UserError(
+            f"{paths[0]} has no scores that differ. Name their column with --label-field, or pass --task=retrieval."
+        )
+    if matches.is_scored:
+        return _similarity_report(weights, matches, settings, resamples)
+    return _retrieval_report(weights, collection_of(matches), settings, resamples)
+
+
+def _retrieval_report(weights: Weights, collection: Collection, settings: Settings, resamples: int) -> dict[str, Any]:
     """The metrics of the last stage, and under their names those of the stages before it and of BM25."""
     trec_eval()  # before the corpus is read
     if is_reranker(weights):
         _refuse_for_reranker(weights, settings._replace(candidates=None))
     reranker = Reranker(weights, settings.precision) if is_reranker(weights) else _reranker(settings)
-    queries, relevance, documents = _collection(paths, config)
+    queries, relevance, documents = collection
     depth, count = settings.candidates or DEPTH, 0
 
     def texts() -> Iterator[str]:
@@ -133,8 +161,8 @@ def retrieval_report(weights: Weights, paths: Sequence[str], config: FieldConfig
             for query, own, judged in zip(queries, hits, relevance, strict=True)
         ]
 
-    def scores(hits: Hits, prefix: str = "") -> dict[str, float]:
-        found = retrieval_scores([[hit.document.id for hit in own] for own in hits], relevance)
+    def scores(hits: Hits, prefix: str = "") -> dict[str, list[float]]:
+        found = each_querys_scores([[hit.document.id for hit in own] for own in hits], relevance)
         return {prefix + name: value for name, value in found.items()}
 
     top = max(depth, DEPTH) + 1
@@ -145,32 +173,18 @@ def retrieval_report(weights: Weights, paths: Sequence[str], config: FieldConfig
         hits = without_queries(_by_vectors(weights, queries, documents(), top, settings))
         others = scores(hits, "retriever/") | others if reranker else others
     hits = reranker(queries, hits, depth) if reranker else hits
-    return scores(hits) | others | {"queries": len(queries), "documents": count}
+    means = means_of(scores(hits) | others)
+    sizes = {"queries": len(queries), "documents": count}
+    return {**means(np.arange(len(queries))), **sizes, **with_intervals(means, len(queries), resamples)}
 
 
 def _is_same(query: Document, document: Document) -> bool:
     return query.id == document.id and document.text.endswith(query.text)  # after a title
 
 
-def _collection(paths: Sequence[str], config: FieldConfig) -> Collection:
-    if beir := find_beir(paths):
-        qrels = beir.qrels.test or beir.qrels.dev or beir.qrels.other or beir.qrels.train
-        log.info(f"Scoring by the judgements in {', '.join(file.path for file in qrels)}.")
-        return beir.collection(qrels, config)
-    if (matches := read_matches(one_split(find_files(paths)), config)).is_scored:
-        raise UserError(f"{paths[0]} holds scored pairs. Pass --task=similarity, or a BEIR folder or matching pairs.")
-    return collection_of(matches)
-
-
-def similarity_report(
-    weights: Weights, paths: Sequence[str], config: FieldConfig, settings: Settings
-) -> dict[str, Any]:
+def _similarity_report(weights: Weights, matches: Matches, settings: Settings, resamples: int) -> dict[str, Any]:
     if settings.rerank or settings.candidates:
         raise UserError("Scored pairs are not ranked. Leave out --rerank and --candidates.")
-    if not (matches := read_matches(one_split(find_files(paths)), config)).is_scored:
-        raise UserError(
-            f"{paths[0]} has no scores that differ. Name their column with --label-field, or pass --task=retrieval."
-        )
     _, texts, pairs, _, scores = zip(*matches.examples, strict=True)
     if is_reranker(weights):
         _refuse_for_reranker(weights, settings)
@@ -183,7 +197,9 @@ def similarity_report(
         prompt = encoder.prompt(DOCUMENT if matches.has_queries else None, settings.document_prompt)
         found = paired_similarities(first, encoder(pairs, prompt, settings.size), encoder.recipe.similarity)
         encoder.log_cuts()
-    return dict(reversed(number_scores(scores, found).items())) | {"examples": len(scores)}
+    truth, predicted = np.array(scores), np.array(found)
+    intervals = with_intervals(lambda rows: number_scores(truth[rows], predicted[rows]), len(scores), resamples)
+    return {**dict(reversed(number_scores(truth, predicted).items())), "examples": len(scores), **intervals}
 
 
 def _refuse_for_reranker(weights: Weights, settings: Settings) -> None:

@@ -186,7 +186,7 @@ class _Model(_Graph):
         if head.module is TwoLayerHead:
             return self.dense(self.activate(config.activation, self.dense(hidden, own["hidden"])), own["dense"])
         if head.module not in (VocabularyHead, LmHead):
-            raise UserError(f"jbert cannot write a {head.module.__name__} as ONNX. Pass --format=stablehlo.")
+            raise UserError(f"jbert cannot write the head `{head.name}` as ONNX. Pass --format=stablehlo.")
         if head.module is VocabularyHead and not config.head_block:
             hidden = self.activate(config.mlm_activation or config.activation, self.dense(hidden, own["dense"]))
             hidden = self.norm(hidden, own["norm"])

@@ -50,7 +50,8 @@ def from_hugging_face(name: str, settings: dict[str, Any], find: hub.Finder) -> 
     if recipe and declared == ("mlm",) and not (architecture.head_block or naming.finds(tensors, "mlm", "dense")):
         # sentence-transformers used to save the bare encoder under the class of the model that it started from.
         declared = ()
-    if task := next((finetune_tasks()[head] for head in declared if head in finetune_tasks()), None):
+    task: Any = next((finetune_tasks()[head] for head in declared if head in finetune_tasks()), None)
+    if task:
         finetune = to_section(FinetuneConfig, ours | {"task": task.name})
         finetune = dataclasses.replace(finetune, **task.read_settings(settings, naming.outputs_of(tensors, task.name)))
         heads = [task.head(finetune)]

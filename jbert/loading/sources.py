@@ -9,16 +9,20 @@ from jbert.errors import UserError
 from jbert.loading.huggingface import from_hugging_face
 from jbert.loading.sentence_transformers import MODULES
 from jbert.loading.weights import Weights
-from jbert.storage import buckets, hub
-from jbert.storage.files import local_copy, read_json, to_path
+from jbert.storage import buckets, hub, in_memory
+from jbert.storage.files import checkpoint_named, local_copy, read_json
 
 
 @hub.pinned()
 def load_weights(source: str | os.PathLike[str], step: int | None = None, part: str | None = None) -> Weights:
-    name, path = os.fspath(source), to_path(source)
-    base, _, number = name.rpartition("@")
-    if number.isdecimal() and step is None and not path.exists() and (to_path(base) / "run.json").is_file():
-        path, step = to_path(base), int(number)
+    if (name := os.fspath(source)).startswith(in_memory.PREFIX):
+        weights: Weights = in_memory.require(name, "init")
+        return weights
+    path, named_step, named_part = checkpoint_named(name)
+    for flag, (named, given) in {"step": (named_step, step), "part": (named_part, part)}.items():
+        if None not in (named, given) and named != given:
+            raise UserError(f"{name} names the {flag} {named}, and --{flag} names {given}. Leave out one.")
+    step, part = named_step if step is None else step, part or named_part
     if (path / "run.json").is_file():
         from jbert.loading.workdir import from_workdir  # Orbax takes seconds to import
 

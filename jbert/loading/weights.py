@@ -1,8 +1,12 @@
 """A model with its weights, wherever it came from."""
 
 import dataclasses
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from jbert.config import FinetuneConfig
 from jbert.config.recipe import Recipe
@@ -30,6 +34,8 @@ class Weights(NamedTuple):
     codes: tuple[str, ...] = ()  # the control codes that it was trained with
     generation: Mapping[str, Any] = {}  # its settings for generating, under Transformers' names
     recipe: Recipe | None = None  # of its sentence vectors; the dense layers are among the companions
+    task_type: type[FinetuneTask[Any]] | None = None  # if it is the user's own
+    is_changed: bool = False  # in Python, since it was loaded
 
     def task(self, top_labels: int | None = None) -> FinetuneTask[Any] | None:
         """The one that the model is fine-tuned for."""
@@ -38,4 +44,11 @@ class Weights(NamedTuple):
         network = self.network
         setup = Setup(network.architecture, self.tokenizer, self.seq_len, network.compute, network.vocab_size)
         setup = dataclasses.replace(setup, inputs=self.inputs, top_labels=top_labels)
-        return finetune_task(self.finetune.task)(self.finetune, setup)
+        return (self.task_type or finetune_task(self.finetune.task))(self.finetune, setup)
+
+
+def checksum(params: Params) -> str:
+    total = 0
+    for leaf in jax.tree.leaves(params):
+        total = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data, total)
+    return f"{total:08x}"

@@ -1,29 +1,35 @@
 """A model from a work directory's checkpoint."""
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any
 
 import jax
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jbert.config import Config, DataConfig, FinetuneConfig
+from jbert.config.subtasks import subtask_configs
 from jbert.data.labelled.columns import FIELDS
 from jbert.errors import UserError
 from jbert.loading.weights import Weights
-from jbert.tasks import task_of
-from jbert.tasks.base.task import Setup
+from jbert.models.network import Network
+from jbert.tasks import TASKS, custom_task, task_of
+from jbert.tasks.base.task import Setup, Task
+from jbert.tasks.multitask import HEADS
 from jbert.training.averaging import mean_of, read_average
 from jbert.training.checkpoints import Checkpoints
 from jbert.training.records import read_metrics
 from jbert.training.workdir import Workdir
+from jbert.types import Params
+
+log = logging.getLogger(__name__)
 
 
 def from_workdir(path: Path, step: int | None, part: str | None) -> Weights:
     workdir = Workdir(path)
     config = workdir.config()
     tokenizer = workdir.tokenizer().with_template(config.template)
-    setup = Setup(config.model.architecture, tokenizer, config.train.seq_len, recipe=workdir.recipe())
-    task = task_of(config).from_config(config, setup)
     with Checkpoints(workdir.checkpoints) as checkpoints:
         if not (saved := checkpoints.finished_steps() if workdir.has_checksums else checkpoints.steps()):
             raise UserError(
@@ -43,32 +49,79 @@ def from_workdir(path: Path, step: int | None, part: str | None) -> Weights:
                     f"The checkpoint of step {step:,} in {path} is damaged or unfinished: {problem}. "
                     f"Export another with --step: {others}."
                 )
-        shapes = jax.eval_shape(task.init, jax.random.key(0))
-        trained = mean_of(steps, lambda step: checkpoints.restore_params(step, shapes))
-    parts = task.parts(trained)
-    if part not in (None, *parts):
-        raise UserError(f"{path} has no {part}. Leave out --part, or choose from: {', '.join(parts)}.")
-    network, params = parts[part or next(iter(parts))]
-    companions = {} if part else {name: trained[name] for name in trained.keys() - params.keys()}
-    evaluated = [
-        line for line in read_metrics(path) if line["step"] <= steps[-1] and any("eval/" in key for key in line)
-    ]
+        trained = mean_of(steps, checkpoints.restore_params)
+    evaluated = [line for line in read_metrics(path) if line["step"] == steps[-1]]
     metrics = {"step": steps[-1], **average.metrics} if average else (evaluated or [{}])[-1]
-    history = {
-        "step": steps[-1],
-        "averaged": len(steps),
-        "config": config,
-        "summary": workdir.summary(),
-        "metrics": metrics,
-    }
+    history = {"step": steps[-1], "averaged": len(steps), "summary": workdir.summary(), "metrics": metrics}
     inputs = _inputs_of_version_1(config.data) | workdir.inputs() if config.data.version == 1 else workdir.inputs()
+    if config.tasks:
+        part = _checked_part(path, part, list(config.tasks)) or _first_task(path, config)
+        config, inputs = subtask_configs(config)[part], inputs["tasks"][part]
+        trained, history = {"encoder": trained["encoder"], **trained[HEADS][part]}, _own_history(history, part)
+        part = None
+    history["config"] = config
+
+    setup = Setup(config.model.architecture, tokenizer, config.train.seq_len, recipe=workdir.recipe())
+    if config.task not in TASKS and not custom_task(config.task):
+        log.warning(
+            f"{path} has the head of a task `{config.task}` that was defined in Python, so only its encoder is "
+            "loaded. For both, pass the class as `jbert.load(…, task=…)`."
+        )
+        network = Network(setup.architecture, setup.vocab_size, has_pooler="pooler" in trained["encoder"])
+        return Weights(
+            str(path), network, {"encoder": trained["encoder"]}, tokenizer, FinetuneConfig(), setup.seq_len, history
+        )
+    task = task_of(config).from_config(config, setup)
+    trained = _as_wanted(trained, task, path)
+    parts = task.parts(trained)
+    network, params = parts[_checked_part(path, part, list(parts)) or next(iter(parts))]
+    companions = {} if part else {name: trained[name] for name in trained.keys() - params.keys()}
     weights = Weights(str(path), network, params, tokenizer, config.finetune, config.train.seq_len, history, companions)
-    weights = weights._replace(inputs=inputs, codes=config.data.codes)
+    weights = weights._replace(inputs=inputs, codes=config.data.codes, task_type=custom_task(config.task))
     if config.task == "embed":
         return weights._replace(finetune=FinetuneConfig(), inputs={}, recipe=setup.recipe)
     if config.task == "rerank":  # which is used as any model that gives a pair of texts a number
         return weights._replace(finetune=dataclasses.replace(config.finetune, task="classify"))
     return _with_seq2seq_settings(weights, config) if config.task == "seq2seq" else weights
+
+
+def _checked_part(path: Path, part: str | None, names: list[str]) -> str | None:
+    if part not in (None, *names):
+        raise UserError(f"{path} has no {part}. Leave out --part, or choose from: {', '.join(names)}.")
+    return part
+
+
+def _first_task(path: Path, config: Config) -> str:
+    name = next(name for name, own in config.tasks.items() if own.task != "mlm")
+    log.info(f"{path} holds the tasks {', '.join(config.tasks)}. This is {path}@{name}.")
+    return name
+
+
+def _own_history(history: dict[str, Any], name: str) -> dict[str, Any]:
+    """One task's figures, and the objective of all."""
+    summary = [
+        (label.replace(f"{name}: ", "", 1) if label != "objective" else "trained as", text)
+        for label, text in history["summary"]
+        if label.startswith(f"{name}: ") or label == "objective"
+    ]
+    metrics = {
+        key.replace(f"/{name}/", "/", 1): value
+        for key, value in history["metrics"].items()
+        if key.startswith(f"eval/{name}/") or key == "step"
+    }
+    return history | {"summary": summary, "metrics": metrics}
+
+
+def _as_wanted(trained: Params, task: Task, path: Path) -> Params:
+    """Without what only other tasks use, such as a pooler."""
+    wanted, found = flatten_dict(jax.eval_shape(task.init, jax.random.key(0))), flatten_dict(trained)
+    own = {name: value for name, value in found.items() if name in wanted or name[0] != "encoder"}
+    if {name: value.shape for name, value in own.items()} != {name: value.shape for name, value in wanted.items()}:
+        raise UserError(
+            f"The checkpoint in {path} has other parameters than the task `{task.name}` wants. "
+            "If that is a task of your own, give it the head that it was trained with."
+        )
+    return dict(unflatten_dict(own))
 
 
 def _with_seq2seq_settings(weights: Weights, config: Config) -> Weights:

@@ -1,5 +1,7 @@
 """What sits on top of the encoder. Every head returns float32."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -87,12 +89,22 @@ class VocabularyHead(LmHead):
         return self.make_norm("norm")(activate(architecture.mlm_activation or architecture.activation, hidden))
 
 
+class CustomHead(HeadModule):
+    """A user's Flax module, from [examples, H] to [examples, outputs]."""
+
+    module: nn.Module
+
+    def __call__(self, hidden: jax.Array, token_embeddings: jax.Array) -> jax.Array:
+        logits = self.module(hidden.reshape(-1, hidden.shape[-1]))
+        return jnp.asarray(logits, jnp.float32).reshape(*hidden.shape[:2], self.outputs)
+
+
 class Head(NamedTuple):
     """How a task describes its head to the network."""
 
     name: str  # of its parameters, its targets and its term of the loss
     outputs: int
-    module: type[HeadModule] = LinearHead
+    module: Callable[..., HeadModule] = LinearHead
     pooled: bool = False  # it answers once for each example, through the pooler, and not for each token
     dropout: bool = False  # on its inputs
     output_name: str = "logits"  # in Transformers
@@ -101,6 +113,13 @@ class Head(NamedTuple):
 
 def lm_head(vocab_size: int, name: str = "lm") -> Head:
     return Head(name, vocab_size, LmHead)
+
+
+def custom_head(name: str, module: nn.Module, hidden: int) -> Head:
+    """It answers once for each example."""
+    logits, _ = jax.eval_shape(module.init_with_output, jax.random.key(0), jnp.zeros((1, hidden)))
+    wrapped = functools.partial(CustomHead, module=module)
+    return Head(name, logits.size, wrapped, pooled=True, dropout=True, global_tokens="first_token")
 
 
 class ScalarMix(nn.Module):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbert.config import Architecture, Compute
+from jbert.errors import UserError
 from jbert.models.encoder import Encoder, Encoding
 from jbert.models.heads import Head, ScalarMix
 from jbert.nn.cache import Cache
@@ -91,7 +92,10 @@ class Network(nn.Module):
         **inputs: Any,
     ) -> dict[str, jax.Array]:
         """For padded rows of one sequence each. No key means no dropout."""
-        tokens = padded_rows(input_ids, attention_mask, token_type_ids)
+        tokens, limit = padded_rows(input_ids, attention_mask, token_type_ids), self.architecture.max_positions
+        # An export leaves the length open, and then it is no number.
+        if isinstance(length := tokens.ids.shape[1], int) and length > limit and self.architecture.has_position_table:
+            raise UserError(f"These rows have {length:,} tokens, and the model has {limit:,} positions. Cut them.")
         is_global = None if global_attention_mask is None else (global_attention_mask > 0) & (tokens.segment_ids > 0)
         pooled = jnp.zeros_like(tokens.ids[:, :1])
         if self.architecture.pooling == "last":

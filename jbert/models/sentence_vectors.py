@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from jbert.config.recipe import Recipe
 from jbert.data.rows.match_rows import TERM
-from jbert.data.rows.sequences import TokenSequence, join
+from jbert.data.rows.sequences import TokenSequence, cut_warning, join
 from jbert.models.batching import BatchRunner
 from jbert.models.network import Network
 from jbert.nn.layers import activate, gather
@@ -61,12 +61,14 @@ class TextSequences:
     """Texts as a recipe has the model read them. It counts those that it cuts."""
 
     def __init__(self, tokenizer: Tokenizer, recipe: Recipe) -> None:
-        self._tokenizer, self._recipe, self._cut = tokenizer, recipe, 0
+        self._tokenizer, self._recipe = tokenizer, recipe
+        self._cut = self._total = 0
 
     def __call__(self, texts: Sequence[str], prompt: str) -> list[TokenSequence]:
         room, start = self._tokenizer.frame.room(self._recipe.max_length), self.pooling_start(prompt)
         found = self._tokenizer.first_ids_of([self._cased(prompt + text) for text in texts], room)
         self._cut += sum(len(ids) > room for ids in found)
+        self._total += len(found)
         joined = (join(self._tokenizer, ids[:room]) for ids in found)
         return [tokens._replace(at=tokens.at + min(start, len(tokens.ids) - 1)) for tokens in joined]
 
@@ -77,8 +79,8 @@ class TextSequences:
 
     def log_cuts(self) -> None:
         if self._cut:
-            log.warning(f"{self._cut:,} text(s) cut to {self._recipe.max_length} tokens.")
-        self._cut = 0
+            log.warning(cut_warning(self._cut, self._total, self._recipe.max_length))
+        self._cut = self._total = 0
 
     def _cased(self, text: str) -> str:
         # Letter by letter, as a tokenizer does it: `str.lower` has a rule for a word's last sigma.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jbert.config import Config
-from jbert.config.loading import ConfigFile
+from jbert.config.loading import ConfigFile, chosen_keys
 from jbert.config.sections import PUBLISHED_VOCABULARY
 from jbert.data.sources.file import PYTHON_DOCS
 from jbert.data.sources.find import TFDS_PREFIX, find_files
@@ -27,6 +27,7 @@ from jbert.storage import hub
 from jbert.storage.buckets import is_remote
 from jbert.storage.files import to_path, write_bytes
 from jbert.tasks import task_of
+from jbert.training.trackers import TRACKERS, require_trackers
 from jbert.training.workdir import Workdir
 
 _MODULES = {"gcs": "gcsfs", "tfds": "tensorflow_datasets"}  # by extra
@@ -66,6 +67,9 @@ def check_run(file: ConfigFile | None, overrides: Mapping[str, Any], workdir_nam
     for key, path in paths:
         _check_place(key, path, target)
     extras = _extras([workdir_name, *(path for _, path in paths)], target)
+    extras += [name for name in TRACKERS if getattr(given.train, name)]
+    if not target.elsewhere:
+        require_trackers(given.train)
     findings = Findings(given, ["the config's keys and values"], [], extras)
     unseen = {key: why for key, path in paths if (why := _why_unseen(key, path, target))}
     if file and not given.source:
@@ -82,7 +86,8 @@ def check_run(file: ConfigFile | None, overrides: Mapping[str, Any], workdir_nam
     check_schedule(config)
 
     with hub.pinned(workdir.revisions() if workdir else {}):
-        config = _check_models_and_data(config, workdir, unseen, target, findings)
+        start = StartingPoint(config, file.chosen if file else chosen_keys(overrides))
+        config = _check_models_and_data(config, start, workdir, unseen, target, findings)
     if not config.source or unseen.keys().isdisjoint(_MODEL_KEYS):
         _check_model_and_batches(config, devices)
     elif len(devices) <= config.train.batch_size:  # with fewer rows, it depends on the unknown model's heads
@@ -96,17 +101,22 @@ def check_run(file: ConfigFile | None, overrides: Mapping[str, Any], workdir_nam
 
 
 def _check_models_and_data(
-    config: Config, workdir: Workdir | None, unseen: Mapping[str, str], target: Target, findings: Findings
+    config: Config,
+    start: StartingPoint,
+    workdir: Workdir | None,
+    unseen: Mapping[str, str],
+    target: Target,
+    findings: Findings,
 ) -> Config:
     for key, why in unseen.items():
         findings.left_out.append(f"{key}: {why}")
-    has_models, tokenizer, start = unseen.keys().isdisjoint(_MODEL_KEYS), None, StartingPoint(config)
+    has_models, tokenizer = unseen.keys().isdisjoint(_MODEL_KEYS), None
     if has_models:
         config, tokenizer = start.shape_and_tokenizer(workdir)
         if tokenizer:
             start.checked_teacher(config, tokenizer)
         start.recipe(config)
-        if config.finetune.miner:
+        if config.finetune.miner and not (workdir and workdir.has_checkpoint):  # which has the negatives
             load_weights(config.finetune.miner)
     if unseen.keys() - set(_MODEL_KEYS):
         for key, path in _paths(config):
@@ -144,8 +154,10 @@ def _paths(config: Config) -> Iterator[tuple[str, str]]:
     for key, path in zip(_MODEL_KEYS, models, strict=True):
         if path and not (key == "data.tokenizer" and config.source and path == PUBLISHED_VOCABULARY):
             yield key, path
-    yield from (("data.train", path) for path in config.data.train)
-    yield from (("data.eval", path) for path in config.data.eval)
+    sections = {"data": config.data} | {f"tasks.{name}.data": own.data for name, own in config.tasks.items()}
+    for section, data in sections.items():
+        yield from ((f"{section}.train", path) for path in data.train)
+        yield from ((f"{section}.eval", path) for path in data.eval)
 
 
 def _is_on_hub(key: str, path: str) -> bool:

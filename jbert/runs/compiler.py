@@ -1,6 +1,7 @@
 """Choose remat, scan and micro-batches for each phase: the fastest way to run its step that fits in memory."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,10 +20,10 @@ from jbert.models import sizes
 from jbert.runs.kernel_choice import KernelChoice, refusal
 from jbert.tasks.base.task import Task
 from jbert.training.loop import Stage, Step
-from jbert.training.optimizer import make_optimizer, make_schedule
+from jbert.training.optimizer import CustomOptimizer, custom_optimizer, make_optimizer, make_schedule
 from jbert.training.phases import Phase, plan_phases
 from jbert.training.step import Trainer
-from jbert.types import Batch
+from jbert.types import TARGET, Batch
 
 log = logging.getLogger(__name__)
 
@@ -53,19 +54,26 @@ class StepCompiler:
     """Compiles a run's steps, for these devices or for those that `jbert plan` names."""
 
     def __init__(
-        self, config: Config, task: Task, mesh: Mesh, capacity: int, kernels: Mapping[Phase, KernelChoice]
+        self,
+        config: Config,
+        task: Task,
+        mesh: Mesh,
+        capacity: int,
+        kernels: Mapping[Phase, KernelChoice],
+        custom: CustomOptimizer | None = None,
     ) -> None:
         self.kernels, self.capacity = kernels, capacity
         self._config, self._task, self._mesh, self._platform = config, task, mesh, platform_of(mesh)
         first = self.expected(next(iter(kernels))).compute
+        schedule = make_schedule(config.optimizer, plan_phases(config.train))
         self.trainer = Trainer(
             task.with_compute(first),
-            make_optimizer(config.optimizer),
-            make_schedule(config.optimizer, plan_phases(config.train)),
+            *(custom_optimizer(custom, schedule) if custom else (make_optimizer(config.optimizer), schedule)),
             mesh,
             config.train.micro_batches,
             config.seed,
             first.precision,
+            has_own_rate=bool(custom),
         )
         self._trainers = {StepPlan(first, self.trainer.micro_batches): self.trainer}
 
@@ -109,7 +117,9 @@ class StepCompiler:
 
     def compile(self, plan: StepPlan, row: Batch, batch_size: int) -> jax.stages.Compiled | None:
         """The step, unless the compiler finds no way to fit it."""
-        log.info(f"Compiling the step for batches of {batch_size:,} x {row.tokens.ids.shape[1]}.")
+        shapes = [stream.ids.shape for name, stream in row.streams.items() if name != TARGET]
+        sizes = " and ".join(f"{batch_size * math.prod(shape[1:-1]):,} x {shape[-1]}" for shape in shapes)
+        log.info(f"Compiling the step for batches of {sizes}.")
         try:
             return self.trainer_for(plan).compile(row, batch_size)
         except jax.errors.JaxRuntimeError as error:

@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import logging
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jbert import sharding
 from jbert.config import Config
@@ -15,7 +17,7 @@ from jbert.config.convert import flatten
 from jbert.config.loading import Shipped
 from jbert.distributed import hosts
 from jbert.distributed.memory import advice_on_exhaustion
-from jbert.errors import StoppedError
+from jbert.errors import StoppedError, UserError
 from jbert.progress import Progress
 from jbert.runs.devices import hardware_name, keep_compiled_steps
 from jbert.runs.run import Run, build_run
@@ -23,22 +25,27 @@ from jbert.runs.starting_point import StartingPoint
 from jbert.runs.stored_config import with_data_version
 from jbert.runs.summary import ProgressLog, log_summary
 from jbert.storage import hub
-from jbert.tasks import task_of
+from jbert.tasks import TASKS, task_of
 from jbert.training.averaging import Average, mean_of
 from jbert.training.checkpoints import Checkpoints
-from jbert.training.loop import Loop
+from jbert.training.early_stopping import EarlyStopping
+from jbert.training.loop import Loop, Report
+from jbert.training.optimizer import CustomOptimizer
 from jbert.training.profiler import Profiler
-from jbert.training.records import Line, Records
+from jbert.training.records import Line, Records, read_metrics
+from jbert.training.trackers import require_trackers, tracking
 from jbert.training.workdir import Workdir
 from jbert.types import Params, TrainState
 
 log = logging.getLogger(__name__)
 
+Callback = Callable[[Line], Any]  # which returns True to stop the run
+
 _PATHS = ("data.train", "data.eval", "data.tokenizer")  # what they lead to is compared instead
 
 
 class Result(NamedTuple):
-    """A finished run."""
+    """A run that has finished, or was asked to end early."""
 
     run: Run
     params: Params  # of the last step, in host memory
@@ -46,17 +53,30 @@ class Result(NamedTuple):
     average: Average | None
 
 
-def fit(config: Config, path: Path, shipped: Shipped | None = None) -> Result:
-    """`shipped` holds the shipped configs that `config` was made from, for the work directory to remember."""
+def fit(
+    config: Config,
+    path: Path,
+    shipped: Shipped | None = None,
+    chosen: Collection[str] = (),
+    callbacks: Sequence[Callback] = (),
+    optimizer: CustomOptimizer | None = None,
+) -> Result:
+    """`shipped` holds the shipped configs that `config` was made from, for the work directory to remember.
+
+    `chosen` has the keys of `model` that the user set.
+    """
     workdir = Workdir(path)
+    require_trackers(config.train)
+    if config.optimizer.name == "custom" and not optimizer:
+        raise UserError("This run's optimizer is passed in Python. Call `jbert.fit` with the same `optimizer` again.")
     with hosts.ending_together(), advice_on_exhaustion():
         config = with_data_version(config, workdir)
-        start = StartingPoint(config)
+        start = StartingPoint(config, chosen)
         _require_same_config(config)
         data = task_of(config).find_data(config)
         with workdir.claim() as confirm_claim, hub.pinned(workdir.revisions()) as revisions:
             keep_compiled_steps(path)
-            run = build_run(data, start, workdir)
+            run = build_run(data, start, workdir, optimizer)
             _require_same_data(run, revisions)
             digests, inputs = run.dataset.training_digests, run.dataset.inputs
             workdir.begin(run.config, run.task.tokenizer, digests, run.summary, shipped, inputs, revisions)
@@ -64,48 +84,98 @@ def fit(config: Config, path: Path, shipped: Shipped | None = None) -> Result:
                 run.miner.save()
             keep, averaged = config.train.keep_checkpoints, run.config.train.averaged_steps
             with Checkpoints(workdir.checkpoints, keep, confirm_claim, averaged) as checkpoints:
-                state, lines = _train(run, workdir, checkpoints, start)
+                state, lines, has_ended_early = _train(run, workdir, checkpoints, start, callbacks)
                 is_finished = int(state.step) == run.config.train.steps
                 average = _average(run, workdir, checkpoints, lines) if is_finished and len(averaged) > 1 else None
         hosts.gather(None)  # a launcher may end all hosts once one has left
-        if is_finished:
+        if is_finished or has_ended_early:
             return Result(run, sharding.to_host(state.params), lines, average)
     raise StoppedError(f"Stopped and saved at step {int(state.step):,}. The same command resumes.")
 
 
-def _train(run: Run, workdir: Workdir, checkpoints: Checkpoints, start: StartingPoint) -> tuple[TrainState, list[Line]]:
+def _train(
+    run: Run, workdir: Workdir, checkpoints: Checkpoints, start: StartingPoint, callbacks: Sequence[Callback]
+) -> tuple[TrainState, list[Line], bool]:
+    """The last state, all logged lines, and whether a callback or the held-out metric ended the run."""
     config, trainer, step = run.config, run.trainer, checkpoints.resume_step()
     log_summary(run, workdir.path, step)
+    stopping = _early_stopping(run, workdir, step)
     supplied = {} if step else start.params(config, trainer.state_shapes.params, run.task.tokenizer)
-    stages = [stage for stage in run.dataset.stages if stage.phase.stop > step]
+    stages = [stage for stage in run.dataset.stages if stage.phase.stop > step and not stopping.is_due]
     steps, kernels = run.compiler.compile_stages(stages)
     if hosts.is_first() and stages:
         workdir.record_kernels(hardware_name(), kernels)
-    state = checkpoints.restore(step, trainer.state_shapes) if step else trainer.init(supplied)
+    state = _restore(run, checkpoints, step) if step else trainer.init(supplied)
     hosts.gather(None)  # one may have compiled for minutes longer, and a first collective does not wait that long
 
-    reports = Loop(trainer, config.train, checkpoints, run.dataset.metric).run(state, stages, steps)
-    if not hosts.is_first():
+    loop, failure = Loop(trainer, config.train, checkpoints, run.dataset.metric), None
+    with contextlib.ExitStack() as stack:
+        reports = stack.enter_context(contextlib.closing(loop.run(state, stages, steps)))
+        record, lines = _recorder(run, workdir, state, stack) if hosts.is_first() else (lambda _: None, [])
         for report in reports:
             state = report.state
-        return state, []
-    with (
-        contextlib.closing(reports),
-        Records(workdir.path, step, run.task.plot) as records,
-        Profiler(records.board_folder, config.train.profile_step) as profiler,
-        Progress("Training", config.train.last_step, step) as progress,
-    ):
-        progress_log = ProgressLog(run, progress)
-        profiler.after_step(step, state)
-        for report in reports:
-            state = report.state
-            progress_log.add(report)
-            if report.line:
-                records.write(report.line)
-            if report.saves:
-                records.flush()
-            profiler.after_step(report.step, state)
-    return state, records.lines
+            record(report)
+            if not report.line:
+                continue
+            stopping.add(report.line)
+            try:
+                answers = [callback(dict(lines[-1])) for callback in callbacks]
+            except Exception as error:  # raised once the step is saved
+                failure, answers = error, [True]
+            if stopping.is_due or any(answer is True or answer is np.True_ for answer in answers):
+                loop.end_early()
+    if failure:
+        log.warning(f"A callback has failed. The run is saved at step {int(state.step):,}, and the same call resumes.")
+        raise failure
+    if stopping.is_due and int(state.step) < config.train.last_step:
+        log.info(
+            f"Stopped at step {int(state.step):,}, as {run.dataset.metric} has not risen in "
+            f"{config.finetune.patience} evaluation(s). With a higher finetune.patience, the run goes on."
+        )
+    return state, lines, loop.ends_early or stopping.is_due
+
+
+def _early_stopping(run: Run, workdir: Workdir, step: int) -> EarlyStopping:
+    patience, key = run.config.finetune.patience, f"eval/{run.dataset.metric}"
+    lines = read_metrics(workdir.path) if patience and hosts.is_first() else []
+    earlier = hosts.gather([{key: line[key]} for line in lines if key in line and line["step"] <= step])[0]
+    return EarlyStopping(run.dataset.metric, patience, earlier)
+
+
+def _restore(run: Run, checkpoints: Checkpoints, step: int) -> TrainState:
+    try:
+        return checkpoints.restore(step, run.trainer.state_shapes)
+    except UserError:
+        if run.config.optimizer.name != "custom" and run.config.task in TASKS:
+            raise
+        # Its checksums were right.
+        raise UserError(
+            f"The checkpoint of step {step:,} does not fit this optimizer or this task's head. "
+            "Pass those that the run began with, or another work directory."
+        ) from None
+
+
+def _recorder(
+    run: Run, workdir: Workdir, state: TrainState, stack: contextlib.ExitStack
+) -> tuple[Callable[[Report], None], list[Line]]:
+    """What the first host does with each report, and the list of lines that it adds to."""
+    config, step = run.config, int(state.step)
+    records = stack.enter_context(Records(workdir.path, step, run.task.plot))
+    track = stack.enter_context(tracking(config, workdir.path, is_resumed=step > 0))
+    profiler = stack.enter_context(Profiler(records.board_folder, config.train.profile_step))
+    progress_log = ProgressLog(run, stack.enter_context(Progress("Training", config.train.last_step, step)))
+    profiler.after_step(step, state)
+
+    def record(report: Report) -> None:
+        progress_log.add(report)
+        if report.line:
+            records.write(report.line)
+            track(records.lines[-1])
+        if report.saves:
+            records.flush()
+        profiler.after_step(report.step, report.state)
+
+    return record, records.lines
 
 
 def _average(run: Run, workdir: Workdir, checkpoints: Checkpoints, lines: list[Line]) -> Average:
@@ -126,7 +196,7 @@ def _average(run: Run, workdir: Workdir, checkpoints: Checkpoints, lines: list[L
 
 
 def _require_same_config(config: Config) -> None:
-    facts = {key: value for key, value in flatten(dataclasses.asdict(config)).items() if key not in _PATHS}
+    facts = {key: value for key, value in flatten(dataclasses.asdict(config)).items() if not key.endswith(_PATHS)}
     facts |= {package: importlib.metadata.version(package) for package in ("jbert", "jax")}
     hosts.require_same("config", facts | {"devices": jax.local_device_count()}, "Start the same command on every host.")
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +44,18 @@ _CLOSE_ENOUGH = 1.05
 
 
 def plan(
-    config: Config, name: str, slices: int, utilization: float | None, search: bool, hlo_folder: Path | None = None
+    config: Config,
+    name: str,
+    slices: int,
+    utilization: float | None,
+    search: bool,
+    hlo_folder: Path | None = None,
+    chosen: Collection[str] = (),
 ) -> dict[str, Any]:
     if config.finetune.task:
         raise UserError("A fine-tuning step takes its shape from the examples. Pass a pre-training config.")
     topology, phases = find_topology(name, slices), plan_phases(config.train)
-    start = StartingPoint(config)
+    start = StartingPoint(config, chosen)
     config, tokenizer = start.shape_and_tokenizer()
     task_type = task_of(config)
     tokenizer = task_type.checked_tokenizer(config, tokenizer or _tokenizer(config))

@@ -1,6 +1,7 @@
 """Turn a config into a run that is ready to train, whatever its task."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,18 +11,23 @@ from jbert import sharding
 from jbert.config import Compute, Config
 from jbert.config.values import Kernel
 from jbert.distributed.mesh import platform_of
-from jbert.families import family_of
+from jbert.errors import UserError
+from jbert.families import family_of, keeps_pooling
 from jbert.runs.compiler import StepCompiler
 from jbert.runs.devices import checked_mesh, hardware_name, smallest_capacity
 from jbert.runs.kernel_choice import checked_kernel
 from jbert.runs.mining import Miner
+from jbert.runs.settings import warn_of_unused_keys
 from jbert.runs.starting_point import StartingPoint
 from jbert.tasks import task_of
 from jbert.tasks.base.task import Dataset, Setup, Task, TaskData
 from jbert.tokenizer import Tokenizer
+from jbert.training.optimizer import CustomOptimizer
 from jbert.training.phases import Phase
 from jbert.training.step import Trainer
 from jbert.training.workdir import Workdir
+
+log = logging.getLogger(__name__)
 
 _ROW_LENGTH_MULTIPLE, _SPLASH_MULTIPLE = 8, 128
 
@@ -45,12 +51,15 @@ class Run(NamedTuple):
         return [("objective", self.task.describe()), *self.dataset.summary]
 
 
-def build_run(data: TaskData, start: StartingPoint, workdir: Workdir | None = None) -> Run:
+def build_run(
+    data: TaskData, start: StartingPoint, workdir: Workdir | None = None, optimizer: CustomOptimizer | None = None
+) -> Run:
     """What is quick to check comes before what may take hours: learning a vocabulary, and opening the data."""
     config, tokenizer = start.shape_and_tokenizer(workdir)
     task_type = task_of(config)  # which in pre-training may follow from the source model
     check_family(task_type, config)
     check_schedule(config)
+    warn_of_unused_keys(config)
     task_type.check_batches(config, sharding.row_shards(checked_mesh(config)))
     tokenizer = task_type.checked_tokenizer(config, tokenizer or data.tokenizer(config))
     family_of(config.model.architecture).require_padding(tokenizer.special.pad)
@@ -68,7 +77,7 @@ def build_run(data: TaskData, start: StartingPoint, workdir: Workdir | None = No
     task = task_type.from_config(config, setup)
     earlier_kernels = workdir.kernels(hardware_name()) if workdir else {}
     phases = [stage.phase for stage in dataset.stages]
-    return Run(config, task, dataset, checked_compiler(config, task, mesh, phases, earlier_kernels), miner)
+    return Run(config, task, dataset, checked_compiler(config, task, mesh, phases, earlier_kernels, optimizer), miner)
 
 
 def check_schedule(config: Config) -> None:
@@ -81,6 +90,14 @@ def check_family(task_type: type[Task], config: Config) -> None:
     family = family_of(config.model.architecture)
     for head in task_type.required_heads(config):
         family.require_head(head)
+    if not keeps_pooling(config.model.architecture):
+        lack = f"In Transformers, a {family.model_type} cannot have model.pooling={config.model.pooling}"
+        if config.pretrain.pair_head in task_type.required_heads(config):
+            raise UserError(
+                f"{lack}, so it could not be exported. Unset that, or pretrain.{config.pretrain.pair_head}."
+            )
+        if config.finetune.task not in (None, "tag", "span", "embed"):
+            log.warning(f"{lack}, so this model will export only as ONNX or StableHLO.")
 
 
 def setup_on(mesh: Mesh, config: Config, tokenizer: Tokenizer, start: StartingPoint) -> Setup:
@@ -92,14 +109,21 @@ def setup_on(mesh: Mesh, config: Config, tokenizer: Tokenizer, start: StartingPo
 
 
 def checked_compiler(
-    config: Config, task: Task, mesh: Mesh, phases: Sequence[Phase], earlier_kernels: Mapping[int, Kernel]
+    config: Config,
+    task: Task,
+    mesh: Mesh,
+    phases: Sequence[Phase],
+    earlier_kernels: Mapping[int, Kernel],
+    optimizer: CustomOptimizer | None = None,
 ) -> StepCompiler:
     """With kernels that have passed their check on these devices."""
     model, by_length = config.model.with_shape_of(task.network.architecture), {}
     for _, _, seq_len, rows in phases:
         if seq_len not in by_length:
             by_length[seq_len] = checked_kernel(model, mesh, rows, seq_len, earlier_kernels.get(seq_len))
-    return StepCompiler(config, task, mesh, smallest_capacity(), {phase: by_length[phase.seq_len] for phase in phases})
+    return StepCompiler(
+        config, task, mesh, smallest_capacity(), {phase: by_length[phase.seq_len] for phase in phases}, optimizer
+    )
 
 
 def _length_multiple(config: Config, mesh: Mesh) -> int:

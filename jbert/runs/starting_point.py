@@ -2,22 +2,23 @@
 
 import functools
 import logging
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
-import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jbert.config import Config
+from jbert.config import Config, FinetuneConfig
 from jbert.config.recipe import Recipe
 from jbert.config.sections import PUBLISHED_VOCABULARY
+from jbert.config.subtasks import subtask_configs
 from jbert.errors import UserError
 from jbert.loading.derived import grown, student_of
 from jbert.loading.sources import load_weights
-from jbert.loading.weights import Weights
+from jbert.loading.weights import Weights, checksum
+from jbert.runs.settings import warn_of_model_keys, with_model_keys
 from jbert.tasks.base.task import Part
 from jbert.tasks.contrastive import trained_recipe
+from jbert.tasks.multitask import HEADS
 from jbert.tokenizer import Tokenizer, load_tokenizer
 from jbert.training.workdir import Workdir
 from jbert.types import Params
@@ -28,17 +29,18 @@ log = logging.getLogger(__name__)
 class StartingPoint:
     """The models that a run starts from. Each is loaded only if it is needed; on resuming, only a teacher is."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, chosen: Collection[str] = ()) -> None:
+        """`chosen` has the keys of `model` that the user set."""
+        self._config, self._chosen = config, chosen
         self._resumed: Workdir | None = None
 
     @functools.cached_property
     def weights(self) -> Weights:
         config = self._config
         if config.init:
-            return grown(load_weights(config.init), config.grow)
+            return with_model_keys(grown(load_weights(config.init), config.grow), config, self._chosen)
         assert self.teacher
-        return student_of(self.teacher, config.pretrain.student_layers)
+        return with_model_keys(student_of(self.teacher, config.pretrain.student_layers), config, self._chosen)
 
     @functools.cached_property
     def teacher(self) -> Weights | None:
@@ -57,6 +59,8 @@ class StartingPoint:
             before = workdir.config()
             if (before.source, before.data.tokenizer) == (config.source, config.data.tokenizer):
                 self._resumed = workdir
+                if config.source:
+                    warn_of_model_keys(config, before.model.architecture, self._chosen)
                 return config.with_shape_of(before.model) if config.source else config, workdir.tokenizer()
         if config.source:
             return config.with_shape_of(self.weights.network.architecture), self._tokenizer()
@@ -89,12 +93,7 @@ class StartingPoint:
 
     def digests(self) -> list[str]:
         """Of what a resumed run reads again, and must find unchanged."""
-        if not self.teacher:
-            return []
-        total = 0
-        for leaf in jax.tree.leaves(self.teacher.params):
-            total = zlib.crc32(np.ascontiguousarray(leaf).data, total)
-        return [f"teacher:{total:08x}"]
+        return [f"teacher:{checksum(self.teacher.params)}"] if self.teacher else []
 
     def _tokenizer(self) -> Tokenizer:
         """The model's own, or data.tokenizer if that is the same with words added."""
@@ -113,32 +112,39 @@ class StartingPoint:
         """Those of a run's parameters that the model supplies."""
         if not config.source:
             return {}
-        found, before, now = {**self.weights.companions, **self.weights.params}, self.weights.finetune, config.finetune
-        is_reranker = now.task == "rerank" and self.weights.inputs.get("pairs")  # whatever it calls its one label
-        labels = now.labels if is_reranker else before.labels
-        if (labels, before.output, before.feature_layers) != (now.labels, now.output, now.feature_layers):
-            found = {name: part for name, part in found.items() if name not in (before.task, "mix")}
+        found = self._fitting(config.finetune)
+        if config.tasks:
+            found[HEADS] = {name: self._fitting(own.finetune) for name, own in subtask_configs(config).items()}
         wanted, resize = flatten_dict(shapes), _resizer(self.weights.tokenizer, tokenizer)
         supplied = {
             path: resize(value) if _spans_vocabulary(path) else value
             for path, value in flatten_dict(found).items()
             if path in wanted
         }
-        # A generator of another size starts anew.
+        # A generator of another size starts anew, and so does a user's head.
         unfit = {path[0] for path, value in supplied.items() if value.shape != wanted[path].shape}
-        supplied = {
-            path: value for path, value in supplied.items() if path[0] not in unfit & self.weights.companions.keys()
-        }
+        unfit &= {*self.weights.companions, self.weights.finetune.task}
+        supplied = {path: value for path, value in supplied.items() if path[0] not in unfit}
         missing = wanted.keys() - supplied.keys()
-        if new := sorted({path[1] if path[0] == "encoder" else path[0] for path in missing}):
+        if new := sorted({path[1] if path[0] in ("encoder", HEADS) else path[0] for path in missing}):
             log.info(f"New, and so started at random: {', '.join(new)}. All else comes from {config.source}.")
         if (added := tokenizer.size - self.weights.tokenizer.size) > 0:
             log.info(f"{added:,} added words start from the mean of their old tokens.")
         return dict(unflatten_dict(supplied))
 
+    def _fitting(self, now: FinetuneConfig) -> Params:
+        """The model's parameters, less a head for other labels."""
+        found, before = {**self.weights.companions, **self.weights.params}, self.weights.finetune
+        is_reranker = now.task == "rerank" and self.weights.inputs.get("pairs")  # whatever it calls its one label
+        labels = now.labels if is_reranker else before.labels
+        if (labels, before.output, before.feature_layers) != (now.labels, now.output, now.feature_layers):
+            return {name: part for name, part in found.items() if name not in (before.task, "mix")}
+        return found
+
 
 def _spans_vocabulary(path: tuple[str, ...]) -> bool:
-    return path[-2] in ("tokens", "mlm", "lm", "plm", "seq2seq", "decoder")
+    is_users = "module" in path
+    return not is_users and path[-2] in ("tokens", "mlm", "lm", "plm", "seq2seq", "decoder")
 
 
 def _resizer(old: Tokenizer, new: Tokenizer) -> Callable[[np.ndarray], np.ndarray]:

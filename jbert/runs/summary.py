@@ -31,6 +31,7 @@ def log_summary(run: Run, workdir: Path, step: int) -> None:
     if step == config.train.steps:
         state = "already finished"
     name = family_of(model).model_type + (f" from {config.source}" if config.source else "")
+    rate = f", peak learning rate {config.optimizer.learning_rate:g}"
     rows = [
         ("model", f"{name}, {model.depth} layers of {model.hidden}, {model.heads} heads"),
         ("parameters", f"{sum(sizes.values()):,} ({sizes['encoder'] + sizes.get('decoder', 0):,} without the heads)"),
@@ -38,7 +39,7 @@ def log_summary(run: Run, workdir: Path, step: int) -> None:
         ("devices", describe_mesh(run.trainer.mesh) + chosen),
         *by_length("compute", {phase.seq_len: str(compiler.expected(phase)) for phase in phases}),
         *by_length("attention", {phase.seq_len: compiler.kernels[phase].account for phase in phases}),
-        ("optimizer", f"{config.optimizer.name}, peak learning rate {config.optimizer.learning_rate:g}"),
+        ("optimizer", config.optimizer.name + (rate if run.trainer.has_schedule else ", with its own learning rate")),
         *run.summary,
         *((label, printable(text)) for label, text in run.dataset.preview),
         ("workdir", f"{workdir} ({state})"),
@@ -47,7 +48,7 @@ def log_summary(run: Run, workdir: Path, step: int) -> None:
     if warning := unused_gpu_warning():
         log.warning(warning)
     # Fine-tuning on one chip is short, and its batch is not worth changing.
-    is_worth_saying = run.trainer.mesh.size > 1 or not config.finetune.task
+    is_worth_saying = (run.trainer.mesh.size > 1 or not config.finetune.task) and not config.tasks
     if is_worth_saying and (warning := idle_chips_warning(run.trainer.mesh, phases)):
         log.warning(warning)
 

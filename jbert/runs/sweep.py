@@ -1,7 +1,6 @@
 """Fine-tune an encoder on GLUE over learning rates and seeds, and write the leaderboard's files."""
 
 import dataclasses
-import gc
 import io
 import logging
 import statistics
@@ -11,19 +10,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-
 from jbert.config import FieldConfig
-from jbert.config.loading import read_config
 from jbert.data.labelled.texts import read_texts
 from jbert.data.sources.find import find_files
 from jbert.errors import UserError
 from jbert.inference.ensemble import Ensemble
 from jbert.loading.sources import load_weights
-from jbert.runs.fit import fit
+from jbert.runs.seeds import best_runs
 from jbert.storage.files import read_json, write_bytes, write_json
 from jbert.tasks.base.labelled_data import default_rate
-from jbert.training.records import read_metrics
 from jbert.training.workdir import Workdir
 
 log = logging.getLogger(__name__)
@@ -81,13 +76,15 @@ class Sweep:
         scores: dict[str, dict[str, Any]] = {}
         submission: dict[str, list[str]] = {}
         for name in names:
-            runs = {rate: [self._train(name, rate, seed) for seed in range(seeds)] for rate in rates}
-            first = next(iter(TASKS[name].columns))
-            rate = max(rates, key=lambda rate: statistics.median(found[first] for _, found in runs[rate]))
-            for column in TASKS[name].columns:
-                if values := [found[column] for _, found in runs[rate] if column in found]:
+            task = TASKS[name]
+            own = {"data.train": str(self.data / task.folder), "finetune.metric": next(iter(task.columns.values()))}
+            overrides = {**self.overrides, "init": self.model, **own}
+            runs = best_runs(f"finetune/{name}", overrides, self.workdir / name, rates, seeds)
+            for column, key in task.columns.items():
+                if values := [run.scores[key] for run in runs if key in run.scores]:
+                    rate = runs[0].learning_rate
                     scores[column] = {"median": statistics.median(values), "seeds": values, "learning_rate": rate}
-            submission |= self._answers(name, max(runs[rate], key=lambda run: run[1][first])[0])
+            submission |= self._answers(name, max(runs, key=lambda run: run.score).path)
         scores = self._earlier_scores() | scores
         scores = {column: scores[column] for column in _COLUMNS if column in scores}
         report = {"scores": scores, "published": PUBLISHED, "submission": self._write(submission | self._wnli())}
@@ -127,19 +124,6 @@ class Sweep:
         if missing:
             log.warning(f"Left out, as {self.data} does not have them: {missing}.")
         return present
-
-    def _train(self, name: str, rate: float, seed: int) -> tuple[Path, dict[str, float]]:
-        """The run's work directory, and its best checkpoint's metrics. A finished run is only checked and read."""
-        path, task = self.workdir / name / f"rate-{rate:g}-seed-{seed}", TASKS[name]
-        settings = {"init": self.model, "data.train": str(self.data / task.folder), "seed": seed}
-        settings |= {"optimizer.learning_rate": rate, "finetune.metric": next(iter(task.columns.values()))}
-        log.info(f"\n{task.folder}, learning rate {rate:g}, seed {seed}")
-        fit(read_config(f"finetune/{name}", {"train.keep_checkpoints": 1, **self.overrides, **settings}), path)
-        jax.clear_caches()  # or every run's compiled steps would stay in memory
-        gc.collect()
-        key = f"eval/{settings['finetune.metric']}"
-        best = max((line for line in read_metrics(path) if key in line), key=lambda line: line[key])
-        return path, {column: best[f"eval/{key}"] for column, key in task.columns.items() if f"eval/{key}" in best}
 
     def _answers(self, name: str, run: Path) -> dict[str, list[str]]:
         task, answers = TASKS[name], {}

@@ -55,7 +55,7 @@ def class_scores(
     """F1 is the positive class's, or else the mean over the classes that are true or predicted at least once."""
     right, chosen, true = (counts.astype(np.float64) for counts in _class_counts(truth, predicted, len(names)))
     total = true.sum()
-    f1 = np.array([row.f1 for row in class_rows(truth, predicted, names)])
+    f1 = 2 * right / np.maximum(chosen + true, 1)
     spread = math.sqrt((total**2 - true @ true) * (total**2 - chosen @ chosen))
     return {
         "accuracy": ratio(right.sum(), total),

@@ -1,20 +1,26 @@
 """The metrics that an encoder-decoder's texts are scored by, in training and in `evaluate`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from jbert.scoring.bleu import bleu, chrf
 from jbert.scoring.rouge import rouge
+from jbert.scoring.scores import Scores
 
 TRANSLATION, SUMMARY = ("bleu", "chrf"), ("rouge1", "rouge2", "rougeL")
 
 _UNSPACED = {"zh": "zh", **dict.fromkeys(["ja", "th", "lo", "km", "my", "bo"], "char")}  # with their tokenizers
 
 
-def generated_scores(
+def generated_metrics(
     texts: Sequence[str], references: Sequence[Sequence[str]], language: str | None, with_rouge: bool
-) -> dict[str, float]:
+) -> list[Scores]:
     tokenize = _UNSPACED.get((language or "").lower().replace("_", "-").partition("-")[0])
-    scores = {**bleu(texts, references, tokenize=tokenize), **chrf(texts, references)}
-    if with_rouge:
-        scores |= rouge(texts, references)
-    return {name: float(scores[name]) for name in (*SUMMARY, *TRANSLATION) if name in scores}
+    metrics = [bleu(texts, references, tokenize=tokenize), chrf(texts, references)]
+    return [*metrics, rouge(texts, references)] if with_rouge else metrics
+
+
+def main_scores(metrics: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Of the metrics' scores, or of their intervals."""
+    found = {name: value for own in metrics for name, value in own.items()}
+    return {name: found[name] for name in (*SUMMARY, *TRANSLATION) if name in found}

@@ -17,8 +17,9 @@ _INCHES_FOR_A_TOKEN = 0.36
 
 
 def similarity_picture(candidate: str, reference: str, model: ScoringModel, layer: int | None) -> "Figure":
-    from matplotlib.figure import Figure
     from matplotlib.patches import Rectangle
+
+    from jbert.pictures import Picture
 
     texts = checked_texts([candidate, reference], "texts")
     layer = chosen_layer(model, layer)
@@ -35,7 +36,7 @@ def similarity_picture(candidate: str, reference: str, model: ScoringModel, laye
     cosines = ours @ theirs.T
 
     size = 3 + _INCHES_FOR_A_TOKEN * len(columns), 2 + _INCHES_FOR_A_TOKEN * len(rows)
-    figure = Figure(figsize=size, layout="constrained")
+    figure = Picture(figsize=size, layout="constrained")
     axes = figure.subplots()
     image = axes.imshow(cosines, cmap="Blues", vmin=min(cosines.min(), 0), vmax=1, aspect="auto")
     figure.colorbar(image, label=f"cosine at layer {layer}")

@@ -25,6 +25,12 @@ def trec_eval() -> ModuleType:
 
 def retrieval_scores(rankings: Sequence[Sequence[str]], relevance: Sequence[Mapping[str, int]]) -> dict[str, float]:
     """The means over the queries, from each one's ids, the best first, and its judged documents' grades."""
+    return {name: float(np.mean(values)) for name, values in each_querys_scores(rankings, relevance).items()}
+
+
+def each_querys_scores(
+    rankings: Sequence[Sequence[str]], relevance: Sequence[Mapping[str, int]]
+) -> dict[str, list[float]]:
     # trec_eval is written in C, so it gets numbers in place of the user's ids.
     names = {name: str(n) for n, name in enumerate({name for own in (*rankings, *relevance) for name in own})}
     qrels = {str(n): {names[name]: max(grade, 0) for name, grade in own.items()} for n, own in enumerate(relevance)}
@@ -33,5 +39,5 @@ def retrieval_scores(rankings: Sequence[Sequence[str]], relevance: Sequence[Mapp
         # Ranks in place of scores, or it would order equals by their ids.
         run = {str(n): {names[name]: -rank for rank, name in enumerate(own[:depth])} for n, own in enumerate(rankings)}
         found = trec_eval().RelevanceEvaluator(qrels, {measure}).evaluate(run)
-        scores[metric] = float(np.sum([own[measure] for own in found.values()]) / len(relevance))
+        scores[metric] = [found.get(query, {}).get(measure, 0.0) for query in qrels]
     return scores

@@ -8,8 +8,7 @@ from numpy.typing import ArrayLike
 
 from jbert.errors import UserError
 from jbert.scoring.classes import number_scores
-
-RESAMPLES = 1000
+from jbert.scoring.intervals import RESAMPLES
 
 Pooling = tuple[np.ndarray, Callable[[np.ndarray], Sequence[float]]]  # each segment's counts; from their sum to scores
 

@@ -17,13 +17,17 @@ _ARTICLE = re.compile(r"\b(?:the|an?)\b")
 
 def answer_scores(truth: Sequence[Sequence[str]], predicted: Sequence[str]) -> dict[str, float]:
     """Each prediction against the true answer that suits it best. With no true answer, the empty one is right."""
-    exact, overlap = 0, 0.0
+    return {name: ratio(sum(values), len(values)) for name, values in each_answers_scores(truth, predicted).items()}
+
+
+def each_answers_scores(truth: Sequence[Sequence[str]], predicted: Sequence[str]) -> dict[str, list[float]]:
+    exact, overlap = [], []
     split = _characters if is_scored_by_character(truth) else _words
     for answers, prediction in zip(truth, predicted, strict=True):
         accepted, words = list(filter(None, map(split, answers))) or [[]], split(prediction)
-        exact += words in accepted
-        overlap += max(_f1(answer, words) for answer in accepted)
-    return {"exact_match": ratio(exact, len(truth)), "f1": ratio(overlap, len(truth))}
+        exact.append(float(words in accepted))
+        overlap.append(max(_f1(answer, words) for answer in accepted))
+    return {"exact_match": exact, "f1": overlap}
 
 
 def is_scored_by_character(truth: Sequence[Sequence[str]]) -> bool:

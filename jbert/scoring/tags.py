@@ -4,7 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from jbert.scoring.classes import ClassRow, ratio, row_from_counts
+from jbert.scoring.intervals import Resampled
 
 Sentences = Sequence[Sequence[str]]
 
@@ -43,11 +46,23 @@ def to_iob2(tags: Sequence[str]) -> tuple[str, ...]:
 
 def tag_scores(truth: Sentences, predicted: Sentences) -> dict[str, float]:
     """Accuracy over the tags as given and, for entity tags, micro-averaged scores over whole entities."""
-    pairs = _word_pairs(truth, predicted)
-    scores = {"accuracy": ratio(sum(true == chosen for true, chosen in pairs), len(pairs))}
-    if uses_entities(tag for pair in pairs for tag in pair):
-        total = row_from_counts("", *(counts.total() for counts in _entity_counts(truth, predicted)))
-        scores.update(precision=total.precision, recall=total.recall, f1=total.f1)
+    return dict(resampled_tag_scores(truth, predicted)(np.arange(len(truth))))
+
+
+def resampled_tag_scores(truth: Sentences, predicted: Sentences) -> Resampled:
+    has_entities, counts = uses_entities(tag for side in (truth, predicted) for tags in side for tag in tags), []
+    for true, chosen in zip(truth, predicted, strict=True):
+        wanted, found = (set(entities(tags)) if has_entities else set() for tags in (true, chosen))
+        same = sum(one == other for one, other in zip(true, chosen, strict=True))
+        counts.append((same, len(true), len(wanted & found), len(found), len(wanted)))
+    table = np.array(counts, np.int64).reshape(-1, 5)
+
+    def scores(rows: np.ndarray) -> dict[str, float]:
+        same, words, *entity_counts = table[rows].sum(axis=0).tolist()
+        total = row_from_counts("", *entity_counts)
+        of_entities = {"precision": total.precision, "recall": total.recall, "f1": total.f1}
+        return {"accuracy": ratio(same, words)} | (of_entities if has_entities else {})
+
     return scores
 
 

@@ -6,6 +6,7 @@ import glob
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -47,6 +48,14 @@ def to_path(path: str | os.PathLike[str]) -> Path:
     if path.startswith("gs:/") and not is_remote(path):
         raise UserError(f"{path} has lost a slash, as a URL does in a pathlib.Path. Pass it as text, with gs://.")
     return buckets.bucket_path(path) if is_remote(path) else Path(path).expanduser()
+
+
+def checkpoint_named(name: str) -> tuple[Path, int | None, str | None]:
+    """`WORKDIR@STEP`, `WORKDIR@PART` or `WORKDIR@STEP@PART`, taken apart. Any other name is a path by itself."""
+    found = re.fullmatch(r"(.+?)(?:@(\d+))?(?:@([^\W\d]\w*))?", name, re.DOTALL)
+    if found and found[1] != name and not to_path(name).exists() and (to_path(found[1]) / "run.json").is_file():
+        return to_path(found[1]), int(found[2]) if found[2] else None, found[3]
+    return to_path(name), None, None
 
 
 def files_in(folder: Path) -> list[str]:

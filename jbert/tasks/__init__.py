@@ -4,6 +4,7 @@ from typing import Any
 
 from jbert.config import Config
 from jbert.errors import UserError
+from jbert.storage import in_memory
 from jbert.tasks.base.finetune import FinetuneTask
 from jbert.tasks.base.task import Task
 from jbert.tasks.causal_lm import CausalLm
@@ -13,6 +14,7 @@ from jbert.tasks.contrastive import Contrastive
 from jbert.tasks.distill import Distill
 from jbert.tasks.electra import Electra
 from jbert.tasks.mlm import Mlm
+from jbert.tasks.multitask import Multitask
 from jbert.tasks.permutation_lm import PermutationLm
 from jbert.tasks.rerank import Rerank
 from jbert.tasks.seq2seq import Seq2Seq
@@ -34,8 +36,9 @@ TASKS: dict[str, type[Task]] = {
     "tag": Tag,
     "embed": Contrastive,
     "rerank": Rerank,
+    "multitask": Multitask,
 }
-_WITHOUT_LABELS = ("seq2seq", "embed")  # which fine-tune, and are no `FinetuneTask`
+_WITHOUT_LABELS = ("seq2seq", "embed", "multitask")  # which fine-tune, and are no `FinetuneTask`
 
 
 def task_of(config: Config) -> type[Task]:
@@ -46,8 +49,18 @@ def finetune_tasks() -> dict[str, type[FinetuneTask[Any]]]:
     return {name: task for name, task in TASKS.items() if issubclass(task, FinetuneTask)}
 
 
+def custom_task(name: str) -> type[FinetuneTask[Any]] | None:
+    """One that the user passed in Python."""
+    found: type[FinetuneTask[Any]] | None = in_memory.find(f"task:{name}")
+    return found
+
+
 def finetune_task(name: str) -> type[FinetuneTask[Any]]:
+    if found := custom_task(name):
+        return found
     if name not in finetune_tasks():
         names = ", ".join([*finetune_tasks(), *_WITHOUT_LABELS])
-        raise UserError(f"finetune.task cannot be {name!r}. Choose from: {names}.")
+        raise UserError(
+            f"finetune.task cannot be {name!r}. Choose from: {names}; or pass your own as `jbert.fit(task=…)`."
+        )
     return finetune_tasks()[name]

@@ -11,7 +11,8 @@ from jbert.config import TuningConfig
 from jbert.data.labelled.choices import ChoiceExample, read_choices
 from jbert.data.rows.sequences import SequenceGroup, TokenSequence
 from jbert.models.heads import Head
-from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query, TaskScores, wrong_input
+from jbert.scoring.intervals import Resampled, means_of
+from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query, wrong_input
 from jbert.tasks.base.labels import softmax
 from jbert.tasks.base.preview import show_tokens
 from jbert.types import Batch
@@ -21,6 +22,7 @@ class Choice(FinetuneTask[ChoiceExample]):
     """Each choice is scored with its context, and a softmax spans an example's choices."""
 
     name = "choice"
+    config_type = TuningConfig
     pipeline = "multiple-choice"
     read = staticmethod(read_choices)
 
@@ -60,7 +62,7 @@ class Choice(FinetuneTask[ChoiceExample]):
         """An example counts once, at its right choice."""
         return super().prepare(batch._replace(weights={self.name: batch.targets[self.name][..., 1]}), key)
 
-    def losses(self, logits: jax.Array, targets: jax.Array, batch: Batch) -> jax.Array:
+    def slot_losses(self, logits: jax.Array, targets: jax.Array, batch: Batch) -> jax.Array:
         positions = jnp.asarray(batch.target_positions[self.name])
         is_used = (positions > 0).at[:, 0].set(True)
         example = jnp.cumsum(targets[..., 0], axis=1) * is_used
@@ -70,8 +72,7 @@ class Choice(FinetuneTask[ChoiceExample]):
     def queries(self, examples: Sequence[ChoiceExample]) -> list[Query]:
         return [(choices, lambda logits: softmax(np.ravel(logits))) for choices in self._tokens(examples)]
 
-    def predict(self, example: ChoiceExample, outputs: Sequence[Any]) -> Prediction:
-        probabilities = np.mean(outputs, axis=0)
+    def predict(self, example: ChoiceExample, probabilities: np.ndarray) -> Prediction:
         best = int(probabilities.argmax())
         return {
             "choice": best,
@@ -80,9 +81,12 @@ class Choice(FinetuneTask[ChoiceExample]):
             "probabilities": probabilities.tolist(),
         }
 
-    def score(self, examples: Sequence[ChoiceExample], predictions: Sequence[Prediction]) -> TaskScores:
-        right = [example.label == found["choice"] for example, found in zip(examples, predictions, strict=True)]
-        return TaskScores({"accuracy": float(np.mean(right))})
+    def score(self, examples: Sequence[ChoiceExample], predictions: Sequence[Prediction]) -> dict[str, float]:
+        return dict(self.resampled_scores(examples, predictions)(np.arange(len(examples))))
+
+    def resampled_scores(self, examples: Sequence[ChoiceExample], predictions: Sequence[Prediction]) -> Resampled:
+        pairs = zip(examples, predictions, strict=True)
+        return means_of({"accuracy": [example.label == found["choice"] for example, found in pairs]})
 
     def _tokens(self, examples: Sequence[ChoiceExample]) -> list[list[TokenSequence]]:
         contexts = self.ids_to_cut([example.context for example in examples])

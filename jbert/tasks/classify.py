@@ -7,19 +7,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jbert.config import TuningConfig
 from jbert.config.values import Output
 from jbert.data.checks.labels import Vector, check_classes, kind_of_output, split_labels
 from jbert.data.checks.numbers import read_numbers
 from jbert.data.labelled.texts import TextExample, read_texts
-from jbert.data.rows.sequences import SequenceGroup, TokenSequence
+from jbert.data.rows.sequences import SequenceGroup
 from jbert.errors import UserError
 from jbert.models.heads import Head, LabelHead
 from jbert.scoring import classes
-from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query, TaskScores, wrong_input
+from jbert.scoring.intervals import Resampled
+from jbert.tasks.base.class_weights import BALANCED, balanced, by_class, parse_weights
+from jbert.tasks.base.finetune import Breakdown, FinetuneTask, LabelsConfig, Prediction, Query, text_and_pair
 from jbert.tasks.base.labels import Labels, Probabilities, labels_seen, read_label_names, require_distinct, softmax
 from jbert.tasks.base.preview import show_tokens
 from jbert.types import Batch
@@ -36,11 +38,11 @@ _MOST_CONFUSED_CLASSES = 1000  # that get a confusion matrix
 
 
 @dataclasses.dataclass(frozen=True)
-class ClassifyConfig(TuningConfig):
+class ClassifyConfig(LabelsConfig):
     """The keys of `finetune` that classification reads."""
 
-    labels: tuple[str, ...] = ()
     output: Output | None = None
+    class_weights: tuple[str, ...] = ()
 
 
 class Classify(FinetuneTask[TextExample]):
@@ -53,17 +55,14 @@ class Classify(FinetuneTask[TextExample]):
 
     @staticmethod
     def example(given: Any, place: str) -> TextExample:
-        match given:
-            case (str(text), str(pair)) | {"text": str(text), "pair": str(pair)}:
-                return TextExample(place, None, text, pair, None)
-            case str(text) | {"text": str(text)}:
-                return TextExample(place, None, text, None, None)
-        raise wrong_input(given, place, "a text, or a tuple of two")
+        return TextExample(place, None, *text_and_pair(given, place), None)
 
     @staticmethod
     def complete_config(config: ClassifyConfig, examples: Sequence[TextExample]) -> ClassifyConfig:
         given = [example.label if example.label is not None else () for example in examples]
         config = dataclasses.replace(config, output=config.output or kind_of_output(given, bool(config.labels)))
+        if config.output == "number" and config.class_weights:
+            raise UserError("The labels are numbers, which have no classes to weigh. Unset finetune.class_weights.")
         if config.output == "number":
             return dataclasses.replace(config, labels=config.labels[:1] or ("number",))
         require_distinct(config.labels)
@@ -92,7 +91,7 @@ class Classify(FinetuneTask[TextExample]):
         return Labels(self.config.labels)
 
     def describe(self) -> str:
-        return f"{super().describe()}; {self.labels.describe()}"
+        return f"{super().describe()}; {self.labels.describe(self.config.class_weights)}"
 
     def metrics(self) -> tuple[str, ...]:
         return _METRICS[self.config.output or "class"]
@@ -116,16 +115,32 @@ class Classify(FinetuneTask[TextExample]):
     def check(self, examples: Sequence[TextExample]) -> None:
         self._truth(examples)
 
-    def training_sequences(self, examples: Sequence[TextExample]) -> list[SequenceGroup]:
-        targets = self._truth(examples).astype(np.float32).reshape(len(examples), 1, -1)
-        return [[tokens._replace(targets=own)] for tokens, own in zip(self._tokens(examples), targets, strict=True)]
+    def targets(self, examples: Sequence[TextExample]) -> np.ndarray:
+        return self._truth(examples).astype(np.float32).reshape(len(examples), -1)
 
-    def losses(self, logits: jax.Array, targets: jax.Array, batch: Batch) -> jax.Array:
+    def balanced_config(self, groups: Sequence[SequenceGroup]) -> Any:
+        """Classes count alike; with several labels, each one's presence counts as much as its absence."""
+        if self.config.class_weights != BALANCED:
+            parse_weights(self.config.class_weights, self.labels)
+            return self.config
+        names = self.config.labels
+        counts = np.bincount([index for group in groups for index in self._indices(group)], minlength=len(names))
+        is_multi_label = self.config.output == "labels"
+        against = np.maximum(len(groups) - counts, 1) if is_multi_label else len(groups) / np.count_nonzero(counts)
+        return dataclasses.replace(self.config, class_weights=balanced(names, against, counts))
+
+    def prepare(self, batch: Batch, key: jax.Array) -> Batch:
+        if self.config.class_weights and self.config.output == "class":
+            batch = by_class(batch, self.name, parse_weights(self.config.class_weights, self.labels))
+        return super().prepare(batch, key)
+
+    def losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
         if self.config.output == "number":
-            return (logits - targets)[..., 0] ** 2
+            return (logits - targets)[:, 0] ** 2
         if self.config.output == "labels":
-            return optax.sigmoid_binary_cross_entropy(logits, targets).mean(axis=-1)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, targets[..., 0].astype(int))
+            weights = jnp.where(targets > 0, parse_weights(self.config.class_weights, self.labels), 1)
+            return (weights * optax.sigmoid_binary_cross_entropy(logits, targets)).mean(axis=-1)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, targets[:, 0].astype(int))
 
     def queries(self, examples: Sequence[TextExample]) -> list[Query]:
         def to_probabilities(logits: list[np.ndarray]) -> Any:
@@ -134,12 +149,17 @@ class Classify(FinetuneTask[TextExample]):
                 return float(values[0])
             return Probabilities(self.labels, softmax(values) if self.config.output == "class" else _sigmoid(values))
 
-        return [([tokens], to_probabilities) for tokens in self._tokens(examples)]
+        return [([tokens], to_probabilities) for tokens in self._sequences_of(examples)]
 
-    def predict(self, example: TextExample, outputs: Sequence[Any]) -> Prediction:
+    def mean(self, outputs: Sequence[Any]) -> Any:
         if self.config.output == "number" and all(isinstance(output, float) for output in outputs):
-            return {"number": float(np.mean(outputs))}
-        names, mean, top = self.config.labels, self.labels.mean(outputs), self.setup.top_labels
+            return float(np.mean(outputs))
+        return self.labels.mean(outputs)
+
+    def predict(self, example: TextExample, mean: Any) -> Prediction:
+        if self.config.output == "number":
+            return {"number": mean}
+        names, top = self.config.labels, self.setup.top_labels
         if top is None:
             probabilities = dict(zip(names, mean.tolist(), strict=True))
         else:
@@ -152,45 +172,41 @@ class Classify(FinetuneTask[TextExample]):
         best = int(mean.argmax())
         return {"label": names[best], "probability": float(mean[best]), "probabilities": probabilities}
 
-    def score(self, examples: Sequence[TextExample], predictions: Sequence[Prediction]) -> TaskScores:
-        truth, names = self._truth(examples), self.config.labels
-        if self.config.output == "labels":
-            found = self._vectors([[self.labels.index(name, "") for name in own["labels"]] for own in predictions])
-            return TaskScores(classes.multi_label_scores(truth, found), classes.class_rows(truth, found, names))
-        answers: list[Any] = [prediction.get("number", prediction.get("label")) for prediction in predictions]
-        if len(set(answers)) == 1 < len(set(truth.tolist())):
+    def score(self, examples: Sequence[TextExample], predictions: Sequence[Prediction]) -> dict[str, float]:
+        truth, found = self._truth(examples), self._found(predictions)
+        if self.config.output != "labels" and len(set(found.tolist())) == 1 < len(set(truth.tolist())):
+            answer = predictions[0].get("number", predictions[0].get("label"))
             log.warning(
-                f"The model answers `{answers[0]}` to all {len(answers):,} examples. If that lasts, try a lower "
+                f"The model answers `{answer}` to all {len(found):,} examples. If that lasts, try a lower "
                 "optimizer.learning_rate, more finetune.epochs or another seed."
             )
+        return self._scores(truth, found)
+
+    def resampled_scores(self, examples: Sequence[TextExample], predictions: Sequence[Prediction]) -> Resampled:
+        truth, found = self._truth(examples), self._found(predictions)
+        return lambda rows: self._scores(truth[rows], found[rows])
+
+    def breakdown(self, examples: Sequence[TextExample], predictions: Sequence[Prediction]) -> Breakdown:
         if self.config.output == "number":
-            return TaskScores(classes.number_scores(truth, np.array(answers)))
-        found = np.array([self.labels.index(answer, "") for answer in answers])
-        metrics = classes.class_scores(truth, found, names, positive=1 if len(names) == 2 else None)
-        confusion = (
-            (names, classes.confusion(truth, found, len(names))) if len(names) <= _MOST_CONFUSED_CLASSES else None
-        )
-        return TaskScores(metrics, classes.class_rows(truth, found, names), confusion)
+            return Breakdown()
+        truth, found, names = self._truth(examples), self._found(predictions), self.config.labels
+        if self.config.output == "labels" or len(names) > _MOST_CONFUSED_CLASSES:
+            return Breakdown(classes.class_rows(truth, found, names))
+        return Breakdown(classes.class_rows(truth, found, names), (names, classes.confusion(truth, found, len(names))))
 
-    def _tokens(self, examples: Sequence[TextExample]) -> list[TokenSequence]:
-        self._note_pairs(examples)
-        firsts = self.ids_to_cut([example.text for example in examples])
-        seconds = iter(self.ids_to_cut([example.pair for example in examples if example.pair is not None]))
-        return [
-            self.joined(first, None if example.pair is None else next(seconds))
-            for example, first in zip(examples, firsts, strict=True)
-        ]
+    def _scores(self, truth: np.ndarray, found: np.ndarray) -> dict[str, float]:
+        if self.config.output == "number":
+            return classes.number_scores(truth, found)
+        if self.config.output == "labels":
+            return classes.multi_label_scores(truth, found)
+        return classes.class_scores(truth, found, self.config.labels, 1 if len(self.config.labels) == 2 else None)
 
-    def _note_pairs(self, examples: Sequence[TextExample]) -> None:
-        if self.setup.inputs is None:
-            return
-        pairs, takes_pairs = sum(example.pair is not None for example in examples), self.setup.inputs.get("pairs")
-        if takes_pairs:
-            self.note("input(s) are one text, and the model was trained on pairs", len(examples) - pairs)
-        elif takes_pairs is False:
-            self.note("input(s) are pairs, and the model was trained on single texts", pairs)
-        else:
-            self.note("input(s) are read as pairs. The model does not say whether it was trained on pairs", pairs)
+    def _found(self, predictions: Sequence[Prediction]) -> np.ndarray:
+        if self.config.output == "number":
+            return np.array([own["number"] for own in predictions])
+        if self.config.output == "labels":
+            return self._vectors([[self.labels.index(name, "") for name in own["labels"]] for own in predictions])
+        return np.array([self.labels.index(own["label"], "") for own in predictions])
 
     def _truth(self, examples: Sequence[TextExample]) -> np.ndarray:
         if self.config.output == "number":

@@ -27,7 +27,7 @@ from jbert.tasks.base.predictor import Predictor
 from jbert.tasks.base.task import Setup, TaskData
 from jbert.tasks.classify import Classify
 from jbert.tokenizer import Tokenizer
-from jbert.types import Batch, Params
+from jbert.types import Params
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +57,8 @@ class Rerank(Classify):
         train, held_out = read_match_splits(config.data)
         return _RerankData(train, held_out) if train else _CroppedData(config, held_out)
 
-    def losses(self, logits: jax.Array, targets: jax.Array, batch: Batch) -> jax.Array:
-        return optax.sigmoid_binary_cross_entropy(logits, targets)[..., 0]
+    def losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+        return optax.sigmoid_binary_cross_entropy(logits, targets)[:, 0]
 
     def describe(self) -> str:
         return "rerank: the log odds that a document matches a query"

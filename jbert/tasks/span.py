@@ -15,8 +15,9 @@ from jbert.data.labelled.spans import SpanExample, read_spans
 from jbert.data.rows.sequences import SequenceGroup, TokenSequence, Window, join, windows
 from jbert.errors import UserError
 from jbert.models.heads import Head
-from jbert.scoring.squad import answer_scores, is_scored_by_character
-from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query, TaskScores, wrong_input
+from jbert.scoring.intervals import Resampled, means_of
+from jbert.scoring.squad import answer_scores, each_answers_scores, is_scored_by_character
+from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query, wrong_input
 from jbert.tasks.base.labels import softmax
 from jbert.tasks.base.preview import show_tokens
 from jbert.types import Batch
@@ -73,7 +74,7 @@ class Span(FinetuneTask[SpanExample]):
         return ("f1", "exact_match")
 
     def check(self, examples: Sequence[SpanExample]) -> None:
-        if is_scored_by_character([[answer.text for answer in example.answers or ()] for example in examples]):
+        if is_scored_by_character(_true_answers(examples)):
             self.note("question(s) are scored by character, as the answers are written without spaces", len(examples))
         what = "question(s) have no answer, which the model cannot say without finetune.no_answer or --task=squad2"
         self.note(what, 0 if self.config.no_answer else sum(not example.answers for example in examples))
@@ -107,7 +108,7 @@ class Span(FinetuneTask[SpanExample]):
     def training_positions(self, batch: Batch) -> None:
         """A target stands for a whole window."""
 
-    def losses(self, logits: jax.Array, targets: jax.Array, batch: Batch) -> jax.Array:
+    def slot_losses(self, logits: jax.Array, targets: jax.Array, batch: Batch) -> jax.Array:
         opening = batch.target_positions[self.name]
         own = (
             jnp.take_along_axis(batch.tokens.segment_ids, opening, axis=1)[:, :, None]
@@ -125,16 +126,21 @@ class Span(FinetuneTask[SpanExample]):
             for passage in self._passages(examples)
         ]
 
-    def predict(self, example: SpanExample, outputs: Sequence[Any]) -> Prediction:
-        probabilities: Counter[tuple[int, int]] = Counter()
+    def mean(self, outputs: Sequence[Any]) -> dict[tuple[int, int], float]:
+        totals: Counter[tuple[int, int]] = Counter()
         for output in outputs:
-            probabilities.update(output)
-        (start, end), total = probabilities.most_common(1)[0]
-        return {"answer": example.context[start:end], "start": start, "end": end, "probability": total / len(outputs)}
+            totals.update(output)
+        return {span: total / len(outputs) for span, total in totals.items()}
 
-    def score(self, examples: Sequence[SpanExample], predictions: Sequence[Prediction]) -> TaskScores:
-        truth = [[answer.text for answer in example.answers or ()] for example in examples]
-        return TaskScores(answer_scores(truth, [prediction["answer"] for prediction in predictions]))
+    def predict(self, example: SpanExample, probabilities: dict[tuple[int, int], float]) -> Prediction:
+        (start, end), probability = max(probabilities.items(), key=lambda entry: entry[1])
+        return {"answer": example.context[start:end], "start": start, "end": end, "probability": probability}
+
+    def score(self, examples: Sequence[SpanExample], predictions: Sequence[Prediction]) -> dict[str, float]:
+        return answer_scores(_true_answers(examples), [own["answer"] for own in predictions])
+
+    def resampled_scores(self, examples: Sequence[SpanExample], predictions: Sequence[Prediction]) -> Resampled:
+        return means_of(each_answers_scores(_true_answers(examples), [own["answer"] for own in predictions]))
 
     def _probabilities(self, passage: _Passage, logits: list[np.ndarray]) -> dict[tuple[int, int], float]:
         """The best spans of characters, with their probabilities among themselves."""
@@ -175,3 +181,7 @@ class Span(FinetuneTask[SpanExample]):
                 sequences = [join(self.tokenizer, question, stretch) for stretch in stretches]
                 passages.append(_Passage(offsets, parts, sequences, [tokens.second for tokens in sequences]))
         return passages
+
+
+def _true_answers(examples: Sequence[SpanExample]) -> list[list[str]]:
+    return [[answer.text for answer in example.answers or ()] for example in examples]

@@ -10,22 +10,23 @@ import jax
 import numpy as np
 import optax
 
-from jbert.config import TuningConfig
 from jbert.data.labelled.tags import TagExample, read_tags, split_words
 from jbert.data.rows.sequences import SequenceGroup, TokenSequence, join, windows
 from jbert.models.heads import Head
 from jbert.scoring import classes, tags
-from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query, TaskScores, wrong_input
+from jbert.scoring.intervals import Resampled
+from jbert.tasks.base.class_weights import BALANCED, balanced, by_class, parse_weights
+from jbert.tasks.base.finetune import Breakdown, FinetuneTask, LabelsConfig, Prediction, Query, wrong_input
 from jbert.tasks.base.labels import Labels, Probabilities, labels_seen, read_label_names, require_distinct, softmax
 from jbert.tasks.base.preview import show_tokens
 from jbert.types import Batch
 
 
 @dataclasses.dataclass(frozen=True)
-class TagConfig(TuningConfig):
+class TagConfig(LabelsConfig):
     """The keys of `finetune` that tagging reads."""
 
-    labels: tuple[str, ...] = ()
+    class_weights: tuple[str, ...] = ()
     window_step: int | None = None
     context: bool = False
 
@@ -42,7 +43,7 @@ class Tag(FinetuneTask[TagExample]):
     def example(given: Any, place: str) -> TagExample:
         match given:
             case str():
-                return TagExample(place, -1, tuple(split_words(given)), None)
+                return TagExample(place, -1, tuple(split_words(given)), None, written=given)
             case {"words": [*words]} | [*words] if all(isinstance(word, str) for word in words):
                 return TagExample(place, -1, tuple(words), None)
         raise wrong_input(given, place, "a text, or a tuple of words")
@@ -71,7 +72,7 @@ class Tag(FinetuneTask[TagExample]):
         return Labels(self.config.labels)
 
     def describe(self) -> str:
-        return f"{super().describe()}; {self.labels.describe()}"
+        return f"{super().describe()}; {self.labels.describe(self.config.class_weights)}"
 
     def metrics(self) -> tuple[str, ...]:
         return ("f1", "precision", "recall", "accuracy") if tags.uses_entities(self.config.labels) else ("accuracy",)
@@ -96,8 +97,22 @@ class Tag(FinetuneTask[TagExample]):
     def count_labels(self, groups: Sequence[SequenceGroup]) -> str:
         return self.labels.counts(np.concatenate([group[0].targets[:, 0] for group in groups]).tolist())
 
-    def losses(self, logits: jax.Array, targets: jax.Array, batch: Batch) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(logits, targets[..., 0].astype(int))
+    def balanced_config(self, groups: Sequence[SequenceGroup]) -> Any:
+        if self.config.class_weights != BALANCED:
+            parse_weights(self.config.class_weights, self.labels)
+            return self.config
+        names, indices = self.config.labels, np.concatenate([group[0].targets[:, 0] for group in groups]).astype(int)
+        counts = np.bincount(indices, minlength=len(names))
+        entries = balanced(names, len(indices) / np.count_nonzero(counts), counts)
+        return dataclasses.replace(self.config, class_weights=entries)
+
+    def prepare(self, batch: Batch, key: jax.Array) -> Batch:
+        if self.config.class_weights:
+            batch = by_class(batch, self.name, parse_weights(self.config.class_weights, self.labels))
+        return super().prepare(batch, key)
+
+    def losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(logits, targets[:, 0].astype(int))
 
     def queries(self, examples: Sequence[TagExample]) -> list[Query]:
         """Sentences of one passage ask for the same sequences, which are run once."""
@@ -113,25 +128,38 @@ class Tag(FinetuneTask[TagExample]):
         nothing = np.zeros((0, len(self.config.labels)))
         return Probabilities(self.labels, softmax(np.concatenate([nothing, *logits])[own_words]))
 
-    def predict(self, example: TagExample, outputs: Sequence[Any]) -> Prediction:
-        probabilities = self.labels.mean(outputs)
+    def mean(self, outputs: Sequence[Any]) -> np.ndarray:
+        return self.labels.mean(outputs)
+
+    def predict(self, example: TagExample, probabilities: np.ndarray) -> Prediction:
         found = [self.config.labels[index] for index in probabilities.argmax(axis=-1)]
         prediction = {"words": list(example.words), "tags": found, "probabilities": probabilities.max(axis=-1).tolist()}
         if not tags.uses_entities(self.config.labels):
             return prediction
+        text, offsets = example.text_and_offsets()
         entities = [
             {"type": kind, "text": " ".join(example.words[start:end]), "start": start, "end": end}
+            | {"char_start": offsets[start][0], "char_end": offsets[end - 1][1]}
             for kind, start, end in tags.entities(found)
         ]
-        return prediction | {"entities": entities}
+        return prediction | {"entities": entities, "text": text}
 
-    def score(self, examples: Sequence[TagExample], predictions: Sequence[Prediction]) -> TaskScores:
-        names, indices = self.config.labels, [self._truth(example) for example in examples]
-        truth, found = [[names[index] for index in row] for row in indices], [each["tags"] for each in predictions]
-        predicted = [self.labels.index(tag, "") for tag in itertools.chain(*found)]
-        confusion = classes.confusion(list(itertools.chain(*indices)), predicted, len(names))
-        metrics = dict.fromkeys(self.metrics(), 0.0) | tags.tag_scores(truth, found)
-        return TaskScores(metrics, tags.tag_rows(truth, found), (names, confusion))
+    def score(self, examples: Sequence[TagExample], predictions: Sequence[Prediction]) -> dict[str, float]:
+        return dict.fromkeys(self.metrics(), 0.0) | tags.tag_scores(*self._sides(examples, predictions))
+
+    def resampled_scores(self, examples: Sequence[TagExample], predictions: Sequence[Prediction]) -> Resampled:
+        return tags.resampled_tag_scores(*self._sides(examples, predictions))
+
+    def breakdown(self, examples: Sequence[TagExample], predictions: Sequence[Prediction]) -> Breakdown:
+        names, sides = self.config.labels, self._sides(examples, predictions)
+        truth, found = ([self.labels.index(tag, "") for tag in itertools.chain(*side)] for side in sides)
+        return Breakdown(tags.tag_rows(*sides), (names, classes.confusion(truth, found, len(names))))
+
+    def _sides(
+        self, examples: Sequence[TagExample], predictions: Sequence[Prediction]
+    ) -> tuple[tags.Sentences, tags.Sentences]:
+        truth = [[self.config.labels[index] for index in self._truth(example)] for example in examples]
+        return truth, [own["tags"] for own in predictions]
 
     def _truth(self, example: TagExample) -> list[int]:
         given = example.tags or ()

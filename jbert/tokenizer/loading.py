@@ -11,7 +11,7 @@ import tokenizers
 from jbert.config.values import Template
 from jbert.errors import UserError, first_line
 from jbert.storage import hub
-from jbert.storage.files import read_json, to_path
+from jbert.storage.files import checkpoint_named, read_json
 from jbert.tokenizer.added_tokens import as_token, extra_special_tokens, with_added_tokens
 from jbert.tokenizer.marian import MODEL_FILES, read_marian
 from jbert.tokenizer.markers import SPECIAL_TOKENS
@@ -61,7 +61,7 @@ _WITH_ANY_TEMPLATE = ("gpt2", "openai-gpt", "ctrl", "reformer", "xlnet", "t5", "
 
 def load_tokenizer(source: str | Path) -> Tokenizer:
     """`source` is a work directory, a store, a Hugging Face folder, a vocabulary file or a hub name."""
-    path = to_path(source)
+    path = checkpoint_named(str(source))[0]
     if path.is_file():
         return _read(path, hub.in_folder(path.parent), str(source))
     if path.is_dir():

@@ -30,3 +30,11 @@ class Frame(NamedTuple):
             pair=[*spelt(self.before, 0), "$A", *spelt(self.between, 0), "$B:1", *closing(1)],
             special_tokens=[(pieces[index], index) for index in sorted({*self.before, *self.between, *self.after})],
         )
+
+
+def cut_to_fit(first: list[int], second: list[int] | None, room: int) -> tuple[list[int], list[int] | None]:
+    """Take from the end of the longer, as BERT does."""
+    if second is None:
+        return first[:room], None
+    kept = min(len(first), max(room - len(second), (room + 1) // 2))
+    return first[:kept], second[: room - kept]

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +16,10 @@ import tokenizers
 
 from jbert.config.values import Template
 from jbert.errors import UserError
-from jbert.storage.files import write_bytes, write_json
 from jbert.tokenizer import byte_level
-from jbert.tokenizer.ctrl import ctrl_files
+from jbert.tokenizer.batches import padded_batch
 from jbert.tokenizer.markers import CONTINUATION, ROBERTA_TOKENS, SPECIAL_TOKENS, WORD_END, WORD_START
-from jbert.tokenizer.published import CTRL, class_settings
+from jbert.tokenizer.saving import save
 from jbert.tokenizer.templates import Frame
 
 # These scripts put no spaces between words, so a run of them would be one "word" too long ever to mask.
@@ -95,7 +94,7 @@ class Tokenizer:
             self.require(list(SPECIAL_TOKENS))
         self.pair_separators = pair_separators or (2 if backend.num_special_tokens_to_add(True) == 4 else 1)
         self.size: int = size or max(vocabulary.values()) + 1
-        self._is_ctrl = size is not None
+        self.is_ctrl = size is not None
         self.pieces = [""] * self.size
         for piece, index in vocabulary.items():
             if index < self.size:
@@ -107,7 +106,7 @@ class Tokenizer:
         marked = self._special_pieces()
         backend.add_special_tokens([token for token in self.special_tokens.values() if token not in marked])
         self._set_template("plain" if None in (self.special.cls, self.special.sep) else "cls_first")
-        self._description = json.loads(backend.to_str())
+        self.description = json.loads(backend.to_str())
 
     def with_type_ids(self, has_type_ids: bool) -> "Tokenizer":
         other = copy.copy(self)
@@ -185,11 +184,17 @@ class Tokenizer:
         return {token.content for token in self._backend.get_added_tokens_decoder().values() if token.special}
 
     def _known(self, ids: list[int]) -> list[int]:
-        return [index if index < self.size else self.unk_id for index in ids] if self._is_ctrl else ids
+        return [index if index < self.size else self.unk_id for index in ids] if self.is_ctrl else ids
 
     def encode(self, text: str, pair: str | None = None) -> list[int]:
         """Ids with [CLS] and [SEP]. The mask token may be written in the text."""
         return self._known(self._backend.encode(text, pair).ids)
+
+    def encode_batch(
+        self, texts: Iterable[str], pairs: Iterable[str] | None = None, max_length: int | None = None
+    ) -> dict[str, np.ndarray]:
+        """The inputs of `Model.module`, padded at the end to the longest; or cut and padded to `max_length`."""
+        return padded_batch(self, texts, pairs, max_length)
 
     def type_ids(self, text: str, pair: str) -> list[int]:
         return list(self._backend.encode(text, pair).type_ids)
@@ -286,7 +291,7 @@ class Tokenizer:
         """Whether nothing in the rules reaches across a space."""
 
         def kinds(part: str) -> set[str]:
-            rule = self._description[part] or {}
+            rule = self.description[part] or {}
             return {step.get("type") for step in rule.get("normalizers") or rule.get("pretokenizers") or [rule]}
 
         return (
@@ -321,7 +326,7 @@ class Tokenizer:
         """For each id, whether whole-word masking takes it as the start of a word."""
 
         def starts(piece: str) -> bool:
-            if self._description["model"].get("end_of_word_suffix"):  # as many pieces end a word as start one
+            if self.description["model"].get("end_of_word_suffix"):  # as many pieces end a word as start one
                 return piece.endswith(WORD_END)
             if self.is_wordpiece:
                 return not piece.startswith(CONTINUATION) or bool(_UNSPACED.match(piece, len(CONTINUATION)))
@@ -340,14 +345,14 @@ class Tokenizer:
 
     def with_words(self, words: Sequence[str], name: str) -> "Tokenizer":
         """A copy with an id for each new word. They match whole words only, so all other text keeps its ids."""
-        if self._is_ctrl:
+        if self.is_ctrl:
             raise UserError(f"{self.name} is CTRL's vocabulary, which has no ids to spare. Learn a new one instead.")
         if self.is_byte_level:
             backend = byte_level.with_whole_words(self._backend, words, self.name)
         else:
             backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
             backend.add_tokens([tokenizers.AddedToken(word, single_word=True, normalized=True) for word in words])
-        return self._like(backend, name, self._tokens_by_role)
+        return self._like(backend, name, self.tokens_by_role)
 
     def with_special(self, tokens: Sequence[str]) -> "Tokenizer":
         """With an id for each of these special tokens."""
@@ -355,11 +360,11 @@ class Tokenizer:
             return self
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
         backend.add_special_tokens(new)
-        return self._like(backend, self.name, self._tokens_by_role)
+        return self._like(backend, self.name, self.tokens_by_role)
 
     def without_mask(self) -> "Tokenizer":
         """For a model that has no embedding for it."""
-        description, roles = copy.deepcopy(self._description), dict(self._tokens_by_role)
+        description, roles = copy.deepcopy(self.description), dict(self.tokens_by_role)
         token = roles.pop("mask")
         description["added_tokens"] = [own for own in description["added_tokens"] if own["content"] != token]
         description["model"]["vocab"].pop(token, None)
@@ -369,7 +374,7 @@ class Tokenizer:
         return Tokenizer(backend, name, roles, self.pair_separators, self.has_type_ids).with_template(self.template)
 
     @property
-    def _tokens_by_role(self) -> dict[str, str]:
+    def tokens_by_role(self) -> dict[str, str]:
         """With bos and eos, unless they are only other names for cls and sep."""
         special = self.special
         ends = {"bos": special.bos, "eos": special.eos}.items()
@@ -383,7 +388,7 @@ class Tokenizer:
         """Whether this is the other, perhaps with words added."""
 
         def rules(tokenizer: Tokenizer) -> list[Any]:
-            normalizer, pre_tokenizer, model = (tokenizer._description[part] for part in _RULES)
+            normalizer, pre_tokenizer, model = (tokenizer.description[part] for part in _RULES)
             return [normalizer, pre_tokenizer, model["merges"] if tokenizer.is_byte_level else model, tokenizer._layout]
 
         return rules(self) == rules(other) and self.pieces[: other.size] == other.pieces
@@ -397,7 +402,7 @@ class Tokenizer:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give the same ids, wherever they were loaded from."""
-        content = [[self._description[part] for part in _RULES], self.pieces, *self._layout]
+        content = [[self.description[part] for part in _RULES], self.pieces, *self._layout]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
     def __str__(self) -> str:
@@ -405,30 +410,7 @@ class Tokenizer:
 
     def save(self, folder: Path, max_length: int | None = None, with_types: bool = True) -> None:
         """Write the files that Transformers' `AutoTokenizer` reads."""
-        folder.mkdir(parents=True, exist_ok=True)
-        with_types = with_types and self.has_type_ids
-        settings: dict[str, Any] = {f"{role}_token": token for role, token in self._tokens_by_role.items()}
-        description, tokens = (
-            self._description,
-            self._tokens_by_role if self.template == "plain" else self.special_tokens,
-        )
-        settings |= class_settings(description, tokens, self.pair_separators, with_types, self.template)
-        if self._is_ctrl:
-            settings |= {"tokenizer_class": CTRL, "vocabulary_size": self.size}
-            for name, content in ctrl_files(self.pieces, description["model"]).items():
-                write_bytes(folder / name, content.encode())
-        if max_length and self.special.pad is None and self.template == "started":  # or Transformers takes no batches
-            settings["pad_token"] = self.pieces[self.frame.between[0]]
-        if self.template == "ended":
-            settings["eos_token"] = self.pieces[self.end_id]
-        if not with_types:
-            settings["model_input_names"] = ["input_ids", "attention_mask"]
-        write_json(
-            folder / "tokenizer_config.json", settings | ({"model_max_length": max_length} if max_length else {})
-        )
-        if self.is_wordpiece:
-            write_bytes(folder / "vocab.txt", "".join(f"{piece}\n" for piece in self.pieces).encode())
-        write_bytes(folder / "tokenizer.json", self._backend.to_str(pretty=True).encode())
+        save(self, self._backend, folder, max_length, with_types and self.has_type_ids)
 
 
 def _steps(pre_tokenizer: Any) -> list[Any]:

@@ -104,16 +104,23 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         items = {name: self._restore(step, name, tree) for name, tree in _items(shapes).items()}
         return TrainState(params=items["params"], **items["training"])
 
-    def restore_params(self, step: int, shapes: Params) -> Params:
+    def restore_params(self, step: int) -> Params:
         """The parameters alone, in host memory."""
         on_host = sharding.replicated(Mesh(np.array(jax.local_devices(backend="cpu")[:1]), "host"))
+        with self._explaining_damage(step):
+            shapes = ocp.StandardCheckpointHandler().metadata(epath.Path(self._folder / str(step) / "params")).tree
         target = jax.tree.map(lambda shape: jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=on_host), shapes)
         return jax.tree.map(np.asarray, self._restore(step, "params", target))
 
     def _restore(self, step: int, item: str, shapes: Any) -> Any:
-        try:
+        with self._explaining_damage(step):
             path = self._folder / str(step) / item
             return ocp.StandardCheckpointHandler().restore(epath.Path(path), args=ocp.args.StandardRestore(shapes))
+
+    @contextlib.contextmanager
+    def _explaining_damage(self, step: int) -> Iterator[None]:
+        try:
+            yield
         except jax.errors.JaxRuntimeError:
             raise
         except Exception as error:  # Orbax and TensorStore raise many kinds, the bare Exception among them

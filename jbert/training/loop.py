@@ -55,6 +55,11 @@ class Loop:
         self._trainer, self._config, self._checkpoints = trainer, config, checkpoints
         self._unread: list[StepOutput] = []
         self._skipped_in_a_row = self._votes_to_stop = 0
+        self.ends_early = False
+
+    def end_early(self) -> None:
+        """Save the step that was last reported, and take no more. Every host must ask at the same step."""
+        self.ends_early = True
 
     def run(
         self, state: TrainState, stages: Sequence[Stage], steps: dict[Phase, Step]
@@ -91,9 +96,9 @@ class Loop:
                         # A checkpoint from inside a streak of bad steps must not push out the good ones.
                         saves &= not self._skipped_in_a_row or stops or step == stages[-1].phase.stop
                         yield Report(step, state, speed, line, saves)
-                        if saves:
+                        if saves or self.ends_early:
                             self._checkpoints.save(step, state, (line or {}).get(self._metric or ""))
-                        if stops:
+                        if stops or self.ends_early:
                             self._checkpoints.wait()
                             return
             self._checkpoints.wait()  # here, where a signal cannot cut the last save short

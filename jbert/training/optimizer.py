@@ -1,7 +1,7 @@
 """The optimizers and their learning-rate schedule."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,18 @@ _DECAYS: dict[str, Callable[[jax.Array], jax.Array]] = {  # of the share of the 
     "one_minus_sqrt": lambda left: 1 - jnp.sqrt(1 - left),
     "cosine": lambda left: jnp.sin(jnp.pi / 2 * left) ** 2,
 }
+
+
+CustomOptimizer: TypeAlias = optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
+
+
+def custom_optimizer(
+    given: CustomOptimizer, schedule: optax.Schedule
+) -> tuple[optax.GradientTransformation, optax.Schedule]:
+    """A user's, whose updates already hold the learning rate; and that rate, where jbert knows it."""
+    if isinstance(given, optax.GradientTransformation):
+        return given, lambda _: jnp.nan
+    return given(schedule), schedule
 
 
 def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:

@@ -50,7 +50,10 @@ class Trainer:
         micro_batches: int | None,
         seed: int,
         precision: str = "float32",
+        has_own_rate: bool = False,
     ) -> None:
+        """The optimizer gives a direction for the schedule to scale; or with `has_own_rate`, the update itself."""
+        self._has_own_rate, optimizer = has_own_rate, optax.with_extra_args_support(optimizer)
         self.task, self.mesh, self.micro_batches = task, mesh, micro_batches or 1
         # Micro-batches that the config sets have a dropout key each. Those that jbert chooses by the memory share the
         # whole batch's, so that the hardware has no bearing on the masks.
@@ -89,6 +92,10 @@ class Trainer:
             in_shardings=(self._shardings.params, rows, None),
             out_shardings=everywhere,
         )
+
+    @property
+    def has_schedule(self) -> bool:
+        return not (self._has_own_rate and np.isnan(self._schedule(0)))
 
     @property
     def frozen(self) -> Params:
@@ -216,14 +223,24 @@ class Trainer:
         self, state: TrainState, batch: Batch, stop_votes: Array | int = 0, frozen: Params | None = None
     ) -> tuple[TrainState, StepOutput]:
         target_key, dropout_key = self.keys(state.step)
-        gradients, stats = self.gradients(state.params, self.task.prepare(batch, target_key), dropout_key, frozen)
+        prepared = self.task.prepare(batch, target_key)
+        gradients, stats = self.gradients(state.params, prepared, dropout_key, frozen)
         norm = optax.tree.norm(gradients)
         finite = jnp.isfinite(norm) & jnp.isfinite(stats["loss"].total)
 
         rate = self._schedule(state.step)
-        direction, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
+        direction, optimizer = self._optimizer.update(
+            gradients,
+            state.optimizer,
+            state.params,
+            # For those that follow the loss or search along a line, such as Polyak's and L-BFGS.
+            value=stats["loss"].total,
+            grad=gradients,
+            value_fn=lambda params: self.gradients(params, prepared, dropout_key, frozen)[1]["loss"].total,
+        )
+        size = -1 if self._has_own_rate else rate
         params = jax.tree.map(
-            lambda value, change, scale: value - scale * rate * change, state.params, direction, self._scales
+            lambda value, change, scale: value - scale * size * change, state.params, direction, self._scales
         )
 
         def if_finite(new: Any, old: Any) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import re
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -58,6 +59,9 @@ _FREE_TO_CHANGE = (
     "train.require_accelerator",
     "train.peak_teraflops",
     "train.profile_step",
+    "train.wandb",
+    "train.mlflow",
+    "finetune.patience",
     "data.train",
     "data.eval",
     "data.tokenizer",
@@ -191,14 +195,15 @@ class Workdir:
         if not self.has_checkpoint:
             return
         before, now = (flatten(dataclasses.asdict(side)) for side in (self.config(), config))
-        changed = [key for key in now if before[key] != now[key] and key not in _FREE_TO_CHANGE]
+        differing = [key for key in now | before if before.get(key) != now.get(key)]
+        changed = [key for key in differing if re.sub(r"^tasks\.\w+\.", "", key) not in _FREE_TO_CHANGE]
         if changed == ["train.steps"] and now["train.steps"] > before["train.steps"]:
             log.warning(
                 f"train.steps grows from {before['train.steps']:,} to {now['train.steps']:,}. "
                 "From here on, the learning rate and the phases are those of the longer run."
             )
         elif changed:
-            self._refuse([f"{key}: {before[key]} there, {now[key]} now" for key in changed])
+            self._refuse([f"{key}: {before.get(key)} there, {now.get(key)} now" for key in changed])
 
     def begin(
         self,
@@ -215,7 +220,10 @@ class Workdir:
         if resumes and (before := self.tokenizer()).fingerprint != tokenizer.fingerprint:
             self._refuse([f"the tokenizer: {before} there, {tokenizer} now"])
         if resumes and self._read()["corpora"] != corpora:
-            paths = [",".join(side.data.train) for side in (self.config(), config)]
+            paths = [
+                ",".join(side.data.train + tuple(path for own in side.tasks.values() for path in own.data.train))
+                for side in (self.config(), config)
+            ]
             what = "the teacher's weights, or the training text" if config.pretrain.teacher else "the training text"
             self._refuse([f"{what}, or what is held out of it: {paths[0]} as it was then, {paths[1]} now"])
         hosts.gather(None)  # every host has read the old record

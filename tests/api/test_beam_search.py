@@ -103,7 +103,7 @@ def test_a_language_or_a_prefix_opens_the_source_and_an_empty_one_gives_nothing(
     assert model.generate(["a b", " "], 8, to="de") == [plain[0], ""]
     assert model.generate("a b", 8, prefix="river:") == plain[1]
     assert model.generate("cat " * 70, 8) == model.generate("cat " * 63, 8)
-    assert "1 text(s) cut to the model's 64 tokens" in caplog.text
+    assert "1 text(s) cut to 64 tokens" in caplog.text
 
 
 @pytest.mark.parametrize(

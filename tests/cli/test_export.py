@@ -26,7 +26,7 @@ def assert_transformers_agrees(workdir, output, model_class):
     run = Workdir(workdir)
     task = Mlm(run.config().pretrain, setup_of(run.config().model.architecture, run.tokenizer()))
     with Checkpoints(run.checkpoints) as checkpoints:
-        params = checkpoints.restore_params(checkpoints.steps()[-1], jax.eval_shape(task.init, jax.random.key(0)))
+        params = checkpoints.restore_params(checkpoints.steps()[-1])
     assert np.abs(params["mlm"]["bias"]).max() > 1e-3
     ids, types, real = (inputs[name].numpy() for name in ("input_ids", "token_type_ids", "attention_mask"))
     assert not real.all()

@@ -17,7 +17,6 @@ from jbert.tasks.base.predictor import Predictor, combine
 from jbert.training.records import read_metrics
 from tests.helpers import NOUNS, VERBS, jbert, refusal
 from tests.models import make_trainer
-from tests.published import publish
 from tests.workdirs import assert_same_run
 
 ANIMALS, THINGS = NOUNS[:2], NOUNS[2:]
@@ -26,12 +25,6 @@ ANIMALS, THINGS = NOUNS[:2], NOUNS[2:]
 def sentences(subjects, count):
     words = itertools.cycle(itertools.product(THINGS, VERBS, subjects))
     return [f"The {subject} {verb} the {thing}." for thing, verb, subject in itertools.islice(words, count)]
-
-
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    publish(folder := tmp_path_factory.mktemp("encoder"), num_hidden_layers=1)
-    return folder
 
 
 def train(config, encoder, data, workdir, **settings):
@@ -134,7 +127,7 @@ def test_mistakes_are_refused(classifier, encoder, tmp_path):
 
 def test_every_shipped_config_needs_only_a_model_and_data():
     names = [name for name in shipped_names() if name.startswith("finetune/")]
-    assert len(names) == 20
+    assert len(names) == 21
     for name in names:
         config = read_config(name, {"init": "model", "data.train": "data"})
         config.require_inputs()

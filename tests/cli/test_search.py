@@ -12,12 +12,10 @@ from sentence_transformers import CrossEncoder
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
 
 from jbert import load
-from jbert.training.records import read_metrics
 from tests.embedders import json_lines, publish_embedder, their_model, topic_pairs, write_beir
 from tests.helpers import flags, refusal, succeeds
-from tests.processes import host_flags
 from tests.published import publish
-from tests.workdirs import assert_same_run
+from tests.workdirs import assert_resumes_alone_and_on_two_hosts
 
 PAIRS = topic_pairs(200)
 QUERIES, DOCUMENTS = map(list, zip(*PAIRS, strict=True))
@@ -121,19 +119,8 @@ def test_it_resumes_bit_for_bit_without_its_models_and_gives_the_same_losses_on_
     succeeds("train", *command, f"--workdir={run}")
     shutil.rmtree(init)
 
-    def halfway(folder):
-        shutil.rmtree(shutil.copytree(run, tmp_path / folder) / "checkpoints" / "6")
-        return [*command, f"--workdir={tmp_path / folder}"]
-
-    succeeds("train", *halfway("resumed"))
-    assert_same_run(tmp_path / "resumed", run, step=6)
-    sharded = [*halfway("sharded"), *flags({"mesh.data": 2, "mesh.fsdp": 2, "train.micro_batches": 2})]
-    for host in [start([*sharded, *own], devices=2) for own in host_flags(2)]:
-        outcome = host.outcome(400)
-        assert outcome.status == 0, outcome.err
-    for found, expected in zip(*(read_metrics(own)[-3:] for own in (tmp_path / "sharded", run)), strict=True):
-        for key in expected.keys() & {"loss", "gradient_norm", "eval/ndcg@10"}:
-            assert found[key] == pytest.approx(expected[key], rel=1e-4)
+    mesh = {"mesh.data": 2, "mesh.fsdp": 2, "train.micro_batches": 2}
+    assert_resumes_alone_and_on_two_hosts(run, command, start, mesh, {"loss", "gradient_norm", "eval/ndcg@10"})
 
 
 @pytest.mark.slow

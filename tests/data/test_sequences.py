@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jbert.data.rows.example_rows import ExampleRows
-from jbert.data.rows.sequences import cut_to_fit, join, pack_rows, windows
+from jbert.data.rows.sequences import join, pack_rows, windows
+from jbert.tokenizer.templates import cut_to_fit
 from tests.helpers import examples_in, numbered_tokenizer
 
 TOKENIZER = numbered_tokenizer(1000)

@@ -115,7 +115,9 @@ def predict_from_targets(task, examples, logits_of):
     predictions = []
     for example, (sequences, to_probabilities) in zip(examples, task.queries(examples), strict=True):
         logits |= {id(tokens): logits_of(next(units)[0]) for tokens in sequences if id(tokens) not in logits}
-        predictions.append(task.predict(example, [to_probabilities([logits[id(tokens)] for tokens in sequences])]))
+        predictions.append(
+            task.predict(example, task.mean([to_probabilities([logits[id(tokens)] for tokens in sequences])]))
+        )
     return predictions
 
 
@@ -135,7 +137,7 @@ def test_perfect_logits_give_every_answer_as_the_context_has_it(no_answer):
     assert len(task.queries(examples)[0][0]) > 5
     predictions = predict_from_targets(task, examples, pointing)
     assert [found["answer"] for found in predictions] == answers
-    assert task.score(examples, predictions).metrics == {"exact_match": 1, "f1": 1}
+    assert task.score(examples, predictions) == {"exact_match": 1, "f1": 1}
 
 
 def test_an_answer_has_at_most_thirty_pieces():
@@ -143,7 +145,7 @@ def test_an_answer_has_at_most_thirty_pieces():
     (((tokens,), to_probabilities),) = task.queries([example])
     logits = np.zeros((len(tokens.ids), 2))
     logits[tokens.second, 0], logits[:, 1] = 99, np.arange(len(logits))
-    assert task.predict(example, [to_probabilities([logits])])["answer"].count("cat") == 30
+    assert task.predict(example, to_probabilities([logits]))["answer"].count("cat") == 30
 
 
 @pytest.mark.parametrize("context", [False, True])
@@ -161,8 +163,10 @@ def test_every_word_gets_its_own_tag(context):
     predictions = predict_from_targets(task, examples, lambda tokens: np.eye(5)[tokens.targets[:, 0].astype(int)])
     expected = [["B-PER", "B-PER", "O"], ["O", "B-LOC"], list(examples[2].tags), []]
     assert [found["tags"] for found in predictions] == expected
-    assert predictions[1]["entities"] == [{"type": "LOC", "text": "cat", "start": 1, "end": 2}]
-    assert task.score(examples, predictions).metrics["f1"] == 1
+    assert predictions[1]["entities"] == [
+        {"type": "LOC", "text": "cat", "start": 1, "end": 2, "char_start": 2, "char_end": 5}
+    ]
+    assert task.score(examples, predictions)["f1"] == 1
     assert len(task.training_sequences(examples[:2])) == (1 if context else 2)
 
 
@@ -178,7 +182,7 @@ def test_labels_are_matched_by_name_and_an_unseen_one_is_refused_with_its_line()
     outputs = [
         each.queries(texts("no"))[0][1]([np.log([odds])]) for each, odds in [(task, [0.6, 0.4]), (other, [0.9, 0.1])]
     ]
-    assert task.predict(None, outputs)["probabilities"] == pytest.approx({"Yes": 0.35, "no": 0.65})
+    assert task.predict(None, task.mean(outputs))["probabilities"] == pytest.approx({"Yes": 0.35, "no": 0.65})
 
 
 @pytest.mark.parametrize(
@@ -198,7 +202,7 @@ def test_the_labels_say_what_kind_of_output_is_wanted(labels, output, names):
 
 def test_constant_predictions_draw_a_warning_and_a_matthews_correlation_of_zero(caplog):
     scores = make("classify", labels=("a", "b"), output="class").score(texts("a", "b", "a"), [{"label": "a"}] * 3)
-    assert scores.metrics["matthews"] == 0
+    assert scores["matthews"] == 0
     assert "answers `a` to all 3 examples" in caplog.text
 
 
@@ -206,7 +210,10 @@ def test_cut_texts_are_counted(caplog):
     task = make("classify", seq_len=8, labels=("a", "b"), output="class")
     task.training_sequences(texts("a", "b", "a"))
     task.log_notes()
-    assert "2 text(s) cut to 8 tokens" in caplog.text
+    assert (
+        "2 text(s) cut to 8 tokens, 67% of 3. To keep more, train with a higher train.seq_len, up to 512."
+        in caplog.text
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,44 +1,30 @@
-"""The example in docs/design.md: a task in one file, and one line in the table."""
+"""The table of tasks."""
 
 import json
-import re
-from pathlib import Path
 
+import pandas as pd
 import pytest
 
-import jbert as api
 from jbert.config import FinetuneConfig, PretrainConfig
 from jbert.tasks import TASKS
 from jbert.tasks.mlm import Mlm
-from tests.helpers import NOUNS, jbert, refusal
+from tests.experiments import ROWS, task_from_the_manual
+from tests.helpers import flags, refusal, succeeds
 from tests.models import MODEL, setup_of
-from tests.published import publish
-
-
-@pytest.fixture
-def count(monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "design.md").read_text()
-    names = {"__name__": __name__}
-    exec(re.search(r"```python\n(# jbert/tasks/count.py.*?)```", page, re.DOTALL)[1], names)
-    monkeypatch.setitem(TASKS, "count", names["Count"])
 
 
 @pytest.mark.slow
-def test_the_example_task_trains_scores_predicts_and_exports(count, tmp_path):
-    publish(tmp_path / "encoder", spread=0.02)
-    rows = [f"the {animal} sees the {noun}\t{legs}\n" for animal, legs in [("cat", 1), ("dog", 6)] for noun in NOUNS]
-    (data := tmp_path / "data.tsv").write_text("text\tlabel\n" + "".join(rows))
-    settings = {"finetune.task": "count", "init": tmp_path / "encoder", "data.train": data, "data.eval": data}
-    settings |= {"train.steps": 60, "train.eval_every": 60, "train.seq_len": 32, "optimizer.learning_rate": 0.01}
-    flags = [f"--config.{key}={value}" for key, value in settings.items()]
-    outcome = jbert("train", "--config=finetune/classify", *flags, f"--workdir={tmp_path / 'run'}")
-    assert outcome.status == 0, outcome.err
-
+def test_with_a_line_in_the_table_a_task_works_in_the_commands(encoder, tmp_path, monkeypatch):
+    monkeypatch.setitem(TASKS, "ordinal", task_from_the_manual())
+    (data := tmp_path / "data.csv").write_text(pd.DataFrame(ROWS).to_csv())
+    settings = {"finetune.task": "ordinal", "init": encoder, "data.train": data, "data.eval": data}
+    settings |= {"train.steps": 60, "train.seq_len": 32, "optimizer.learning_rate": 0.01}
+    succeeds("train", "--config=finetune/classify", *flags(settings), f"--workdir={tmp_path / 'run'}")
     model = f"--model={tmp_path / 'run'}"
-    assert json.loads(jbert("evaluate", model, f"--data={data}", "--json").out)["pearson"] > 0.95
-    assert api.load(tmp_path / "run").predict("the dog sees the river")["count"] == pytest.approx(6, abs=1)
-    assert "--format=onnx" in refusal("export", model, f"--output={tmp_path / 'out'}")
-    assert "In ONNX Runtime" in jbert("export", model, f"--output={tmp_path / 'out'}", "--format=onnx").err
+    scores = json.loads(succeeds("evaluate", model, f"--data={data}", "--json").out)
+    assert (scores["accuracy"], scores["intervals"]["closeness"]) == (1, [1, 1])
+    succeeds("predict", model, f"--input={data}", f"--output={tmp_path / 'out.csv'}")
+    assert list(pd.read_csv(tmp_path / "out.csv")["stars"]) == [row["stars"] for row in ROWS]
 
 
 def test_a_task_sees_only_its_own_keys():

@@ -2,7 +2,6 @@
 
 import json
 import random
-import shutil
 
 import jax
 import numpy as np
@@ -16,9 +15,8 @@ from jbert.loading.sources import load_weights
 from jbert.models.encoder_decoder import encoder_decoder
 from jbert.training.records import read_metrics
 from tests.helpers import NOUNS, VERBS, flags, refusal, succeeds, write_files
-from tests.processes import host_flags
 from tests.published import publish
-from tests.workdirs import assert_same_run
+from tests.workdirs import assert_resumes_alone_and_on_two_hosts
 
 LANGUAGES = {"en": NOUNS[:6], "de": NOUNS[6:], "fr": VERBS}  # which translate word by word
 SMALL = {"model.layers": 1, "model.decoder_layers": 1, "model.hidden": 32, "model.feed_forward": 64, "vocab.size": 420}
@@ -111,19 +109,8 @@ def test_it_resumes_bit_for_bit_and_gives_the_same_losses_on_a_mesh_and_on_two_h
         command = ["--config=mini/t5", *flags(settings | {f"train.{key}": value for key, value in train.items()})]
     succeeds("train", *command, f"--workdir={run}")
 
-    def halfway(folder):
-        shutil.rmtree(shutil.copytree(run, tmp_path / folder) / "checkpoints" / "6")
-        return [*command, f"--workdir={tmp_path / folder}"]
-
-    succeeds("train", *halfway("resumed"))
-    assert_same_run(tmp_path / "resumed", run, step=6)
-    sharded = [*halfway("sharded"), *flags({"mesh.data": 1, "mesh.fsdp": 2, "mesh.tensor": 2})]
-    for host in [start([*sharded, *own], devices=2) for own in host_flags(2)]:
-        outcome = host.outcome(400)
-        assert outcome.status == 0, outcome.err
-    for found, expected in zip(*(read_metrics(own)[-3:] for own in (tmp_path / "sharded", run)), strict=True):
-        for key in expected.keys() & {"loss", "eval/seq2seq_loss"}:
-            assert found[key] == pytest.approx(expected[key], rel=1e-4)
+    mesh = {"mesh.data": 1, "mesh.fsdp": 2, "mesh.tensor": 2}
+    assert_resumes_alone_and_on_two_hosts(run, command, start, mesh, {"loss", "eval/seq2seq_loss"})
     assert "Transformers" in succeeds("export", f"--model={run}", f"--output={run}-hf").err
 
 

@@ -96,7 +96,7 @@ def test_an_answer_comes_without_white_space_even_if_that_scores_best(bpe, answe
     logits = np.zeros((len(tokens.ids), 2))
     logits[tokens.targets[0].astype(int), [0, 1]] = 9
     logits[[bpe.decode([index]).isspace() for index in tokens.ids]] = 99
-    assert task.predict(example, [to_probabilities([logits])])["answer"] == answer
+    assert task.predict(example, to_probabilities([logits]))["answer"] == answer
 
 
 def test_pairs_leave_room_for_both_separators(bpe):

@@ -13,6 +13,7 @@ from jbert.config import Config, DataConfig
 from jbert.data.corpus.prepare import prepare_store, source_key
 from jbert.data.corpus.store import MANIFEST, Corpus, StoreHeader, TokenStore, is_store, open_store, read_header
 from jbert.data.corpus.vocabulary import corpus_vocabulary
+from jbert.data.labelled.splits import one_split
 from jbert.data.sources.file import SourceFile
 from jbert.data.sources.find import TFDS_PREFIX, find_files
 from jbert.data.sources.splits import training_text
@@ -172,6 +173,16 @@ def open_corpora(config: Config, inputs: Inputs, tokenizer: Tokenizer) -> Corpor
         unseen = _unseen(_store(entry, tokenizer, config.data), stores, entry.name)
         held_out[entry.name] = HeldOutCorpus(entry.weight, unseen, entry.code)
     return Corpora(tokenizer, train, held_out)
+
+
+def whole_corpus(paths: Sequence[str], tokenizer: Tokenizer, reading: DataConfig) -> Corpus:
+    """Every document of a text to score, or of a store."""
+    entry = Input(_names([list(paths)])[0], 1.0, _source(list(paths), reading.version))
+    if isinstance(entry.source, list):
+        entry = entry._replace(source=one_split(entry.source))
+    elif entry.source.tokenizer.fingerprint != tokenizer.fingerprint:
+        raise UserError(f"{paths[0]} was made with {entry.source.tokenizer}, and the model has {tokenizer}. Pass text.")
+    return _store(entry, tokenizer, reading).corpus
 
 
 def _store(entry: Input, tokenizer: Tokenizer, reading: DataConfig) -> TokenStore:

@@ -29,6 +29,7 @@ class Sentence(NamedTuple):
     words: tuple[str, ...]
     tags: tuple[str, ...] | None
     id: str | None = None
+    written: str | None = None  # the text that the words were found in
 
 
 def _cells(line: str) -> list[str]:

@@ -29,6 +29,15 @@ class TagExample(NamedTuple):
     words: tuple[str, ...]
     tags: tuple[str, ...] | None
     id: str | None = None
+    written: str | None = None  # the text that the words were found in
+
+    def text_and_offsets(self) -> tuple[str, list[tuple[int, int]]]:
+        """Each word's first character and the one after its last. Words that came as such get a space between."""
+        text, offsets, end = self.written or " ".join(self.words), [], 0
+        for word in self.words:
+            start = text.index(word, end)
+            offsets.append((start, end := start + len(word)))
+        return text, offsets
 
 
 def split_words(text: str) -> list[str]:
@@ -44,7 +53,7 @@ def read_tags(
         document = -1
         for sentence in _checked(source):
             document = document if sentence.continues_document else next(documents)
-            yield TagExample(sentence.place, document, sentence.words, sentence.tags, sentence.id)
+            yield TagExample(sentence.place, document, sentence.words, sentence.tags, sentence.id, sentence.written)
 
     return Examples(files, config, labelled, trained, read)
 
@@ -105,7 +114,7 @@ def _sentence_lines(source: Source, text: Text) -> Iterator[Sentence]:
         source.reading.notice("each whole line is a text, tabs and all; under a header, only one column is")
     for place, line in source.lines(text):
         identifier, _, sentence = line.partition("\t") if has_ids else (None, "", line)
-        yield Sentence(place, False, tuple(split_words(sentence)), None, identifier)
+        yield Sentence(place, False, tuple(split_words(sentence)), None, identifier, sentence)
 
 
 def _heads_table(cells: list[str], sample: str) -> bool:
@@ -130,11 +139,14 @@ def _from_records(source: Source) -> Iterator[Sentence]:
         records, index = _gather(records, columns), None  # an id there is a word's, not a sentence's
 
     def sentence(place: str, row: Row) -> Sentence:
-        if (listed := list_of(row.get(words))) is None:
+        listed, text = list_of(row.get(words)), None
+        if listed is None:
             text = text_in(row, words, source.labelled)
             listed = split_words(text) if is_running_text else _between_spaces(text)
         found = tuple(written(word) or "" for word in listed)
-        return Sentence(place, False, found, _tags(row.get(tags), len(found)) if tags else None, id_in(row, index))
+        return Sentence(
+            place, False, found, _tags(row.get(tags), len(found)) if tags else None, id_in(row, index), text
+        )
 
     return source.convert(records, sentence)
 
@@ -155,7 +167,7 @@ def _from_spans(source: Source, columns: Columns, records: Iterator[Record], spa
     def sentence(place: str, row: Row) -> Sentence:
         text = text_in(row, words, source.labelled)
         found, tags = character_spans.tagged_words(text, row.get(spans) if source.labelled else None, source.reading)
-        return Sentence(place, False, found, tags if source.labelled else None, id_in(row, index))
+        return Sentence(place, False, found, tags if source.labelled else None, id_in(row, index), text)
 
     return source.convert(filter(is_annotated, records), sentence)
 

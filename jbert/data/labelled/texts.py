@@ -13,7 +13,7 @@ from jbert.data.checks.numbers import is_numeral, read_numbers
 from jbert.data.labelled.columns import LABEL, PAIRS, PAIRS_SINCE_VERSION_2, TEXT, Columns, Inputs
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.tables import is_header
-from jbert.data.labelled.values import BadRecordError, Row, id_in, label_of, text_in
+from jbert.data.labelled.values import BadRecordError, Row, id_in, label_of, text_in, written
 from jbert.data.readers.formats import Text, format_suffix
 from jbert.data.readers.reading import MAX_RECORD_SIZE, option
 from jbert.data.readers.records import joined_fields, prose_fields
@@ -47,6 +47,44 @@ def read_texts(
         log.info("As in training, each file of the folder is one text.")
         return Examples(files, config, labelled, trained, _whole_file)
     return Examples(files, config, labelled, trained, _checked)
+
+
+class RowExample(NamedTuple):
+    """A text or a pair of texts, with all the columns of its row."""
+
+    place: str
+    id: str | None
+    text: str
+    pair: str | None
+    row: Row
+
+
+def read_rows(
+    files: Sequence[SourceFile], config: FieldConfig, labelled: bool, trained: Inputs | None = None
+) -> Examples[RowExample]:
+    return Examples(files, config, labelled, trained, _with_rows)
+
+
+def _with_rows(source: Source) -> Iterator[RowExample]:
+    if not source.labelled:
+        return (RowExample(*example[:4], {}) for example in _read(source))
+    columns, records = source.with_columns(source.records())
+    if not columns:
+        return iter(())
+    (first, pair), index = _text_columns(columns, source.config), columns.id
+    source.inputs = columns.as_inputs(text_field=first, pair_field=pair) | {"pairs": bool(pair)}
+
+    def example(place: str, row: Row) -> RowExample:
+        cells = {name: _cell(value) for name, value in row.items()}
+        second = text_in(row, pair, True) if pair else None
+        return RowExample(place, id_in(row, index), text_in(row, first, True), second, cells)
+
+    return source.convert(records, example)
+
+
+def _cell(value: Any) -> Any:
+    """Arrow gives its texts as bytes."""
+    return written(value) if isinstance(value, bytes) else value
 
 
 def _is_plain_in_folder(file: SourceFile) -> bool:

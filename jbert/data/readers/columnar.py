@@ -33,15 +33,19 @@ def whole_records(stream: BinaryIO, head: bytes, reading: Reading) -> Iterator[R
     rows = itertools.count(1)
     with _refusing_damage(reading):
         for batch in _batches(stream, head, reading, text_only=False):
-            described = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
-            features = described.get("info", {}).get("features") or {}
-            columns = []
-            for name, column in zip(batch.schema.names, batch.columns, strict=True):
-                if pyarrow.types.is_temporal(column.type):
-                    column = column.cast(pyarrow.string())  # Python's times cannot hold nanoseconds
-                columns.append(with_class_names(list(_values(column)), _class_names(features.get(name))))
-            for values in zip(*columns, strict=True):
-                yield f"row {next(rows)}", dict(zip(batch.schema.names, values, strict=True))
+            for record in batch_records(batch):
+                yield f"row {next(rows)}", record
+
+
+def batch_records(batch: pyarrow.RecordBatch) -> Iterator[dict[str, Any]]:
+    described = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
+    features, columns = described.get("info", {}).get("features") or {}, []
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if pyarrow.types.is_temporal(column.type):
+            column = column.cast(pyarrow.string())  # Python's times cannot hold nanoseconds
+        columns.append(with_class_names(list(_values(column)), _class_names(features.get(name))))
+    for values in zip(*columns, strict=True):
+        yield dict(zip(batch.schema.names, values, strict=True))
 
 
 def _class_names(feature: Any) -> list[str] | None:

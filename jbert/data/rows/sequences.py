@@ -52,12 +52,13 @@ def join(tokenizer: Tokenizer, first: Sequence[int], second: Sequence[int] | Non
     )
 
 
-def cut_to_fit(first: list[int], second: list[int] | None, room: int) -> tuple[list[int], list[int] | None]:
-    """Take from the end of the longer, as BERT does."""
-    if second is None:
-        return first[:room], None
-    kept = min(len(first), max(room - len(second), (room + 1) // 2))
-    return first[:kept], second[: room - kept]
+def cut_warning(cut: int, total: int, length: int, limit: int | None = None) -> str:
+    """`limit` is the most that the model can read, if that is known."""
+    share = f"{cut / total:.0%}" if cut >= total / 100 else "under 1%"
+    fix = "train with a higher train.seq_len" + (f", up to {limit:,}" if limit else "")
+    if limit and length >= limit:
+        fix = "train with a higher grow.max_positions and train.seq_len"
+    return f"{cut:,} text(s) cut to {length:,} tokens, {share} of {total:,}. To keep more, {fix}."
 
 
 class Window(NamedTuple):

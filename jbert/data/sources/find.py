@@ -14,7 +14,7 @@ from jbert.data.sources.bookkeeping import data_among
 from jbert.data.sources.file import PYTHON_DOCS, SourceFile, python_docs_file
 from jbert.data.sources.splits import roles_of
 from jbert.errors import UserError
-from jbert.storage import buckets
+from jbert.storage import buckets, in_memory
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,8 @@ def find_files(inputs: Sequence[str], version: int = DATA_VERSION) -> list[Sourc
 def _expand(pattern: str, version: int) -> list[SourceFile]:
     if pattern == PYTHON_DOCS:
         return [python_docs_file()]
+    if pattern.startswith(in_memory.PREFIX):
+        return [in_memory.require(pattern, pattern.rpartition(":")[2])]
     if pattern.startswith(TFDS_PREFIX):
         from jbert.data.sources.tfds import open_dataset
 

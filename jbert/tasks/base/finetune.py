@@ -1,30 +1,36 @@
 """What the fine-tuning tasks share."""
 
 import abc
+import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import path_aware_map
+from numpy.typing import ArrayLike
 
 from jbert.config import Config, FieldConfig, TuningConfig
 from jbert.data.labelled.columns import Inputs
 from jbert.data.labelled.source import Examples
-from jbert.data.rows.sequences import SequenceGroup, TokenSequence, cut_to_fit, join
+from jbert.data.labelled.texts import RowExample, read_rows
+from jbert.data.rows.sequences import SequenceGroup, TokenSequence, cut_warning, join
 from jbert.data.sources.file import SourceFile
-from jbert.errors import UserError
+from jbert.errors import UserError, first_line
 from jbert.models import sizes
-from jbert.models.heads import Head, lm_head
+from jbert.models.heads import Head, custom_head, lm_head
 from jbert.models.network import Network
 from jbert.scoring.classes import ClassRow
+from jbert.scoring.intervals import Resampled
 from jbert.tasks.base.labelled_data import LabelledData
 from jbert.tasks.base.losses import class_stats, weighted
 from jbert.tasks.base.preview import show_tokens
 from jbert.tasks.base.task import Part, Setup, Task, TaskData
+from jbert.tokenizer.templates import cut_to_fit
 from jbert.types import Array, Batch, DropoutKey, Params, Stats
 
 log = logging.getLogger(__name__)
@@ -38,28 +44,64 @@ Prediction = dict[str, Any]
 Query = tuple[list[TokenSequence], Callable[[list[np.ndarray]], Any]]
 
 
-class TaskScores(NamedTuple):
-    """A model's metrics on labelled examples, with a row for each class where the task has classes."""
+class Breakdown(NamedTuple):
+    """A model's results for each class, where the task has classes."""
 
-    metrics: dict[str, float]
     classes: Sequence[ClassRow] = ()
     confusion: tuple[Sequence[str], np.ndarray] | None = None  # the names, and counts with a row for each true one
 
 
+@dataclasses.dataclass(frozen=True)
+class LabelsConfig(TuningConfig):
+    """The keys of `finetune` that a task reads unless it names others."""
+
+    labels: tuple[str, ...] = ()
+
+
 class FinetuneTask(Task, Generic[Example]):
-    """A task on labelled examples. docs/design.md shows how to write one."""
+    """A task on labelled examples, public as `jbert.Task`. docs/research.md shows how to write one.
+
+    Its `name` and its first six methods are all that a user's task defines. The others have what suits a text, or a
+    pair, with one answer, and the tasks on words, spans and choices replace them.
+    """
 
     section = "finetune"
-    config_type: ClassVar[type] = TuningConfig
+    config_type: ClassVar[type] = LabelsConfig
     published_seq_len: ClassVar[int | None] = None  # for a model that does not say; None is the model's limit
+
+    @abc.abstractmethod
+    def head(self, config: Any) -> nn.Module | Head:
+        """A Flax module from [examples, hidden] to logits, [examples, outputs]; or a `Head` with the task's name."""
+
+    def target(self, example: Example) -> ArrayLike:
+        """The number, or the numbers, that the loss needs of an example."""
+        raise NotImplementedError
+
+    def losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+        """Each example's loss, from its logits and its target, which both have a row for each example."""
+        raise NotImplementedError
+
+    @abc.abstractmethod
+    def predict(self, example: Example, output: Any) -> Prediction:
+        """What the model answers. `output` is the example's logits, unless `queries` makes something else of them."""
+
+    @abc.abstractmethod
+    def metrics(self) -> tuple[str, ...]:
+        """Their names. The best checkpoint is the one where the first is highest."""
+
+    @abc.abstractmethod
+    def score(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> dict[str, float]:
+        """The metrics."""
 
     def __init__(self, config: Any, setup: Setup) -> None:
         super().__init__(config, setup)
-        self.seq_len = setup.seq_len
+        self.seq_len, head = setup.seq_len, self.head(self.config)
+        if not isinstance(head, Head):
+            head = custom_head(self.name, head, setup.architecture.output_size)
         self.network = Network(
             setup.architecture,
             setup.vocab_size,
-            (self.head(self.config),),
+            (head,),
             setup.compute,
             feature_layers=config.feature_layers,
             separator_id=setup.tokenizer.sep_id if setup.architecture.global_tokens else -1,
@@ -71,6 +113,7 @@ class FinetuneTask(Task, Generic[Example]):
             self._trained_network = self.network.clone(heads=(*self.network.heads, lm_head(setup.vocab_size)))
             self.loss_weights, self.logits_per_token = {"lm": lm_weight}, setup.vocab_size
         self._notes: Counter[str] = Counter()
+        self._cut = self._joined = 0
 
     @classmethod
     def find_data(cls, config: Config) -> TaskData:
@@ -81,47 +124,71 @@ class FinetuneTask(Task, Generic[Example]):
         """Any number of examples can be packed into rows that divide."""
 
     @staticmethod
-    @abc.abstractmethod
     def read(
         files: Sequence[SourceFile], config: FieldConfig, labelled: bool, trained: Inputs | None = None
-    ) -> Examples[Example]: ...
+    ) -> Examples[Any]:
+        return read_rows(files, config, labelled, trained)
 
     @staticmethod
-    @abc.abstractmethod
-    def example(given: Any, place: str) -> Example:
+    def example(given: Any, place: str) -> Any:
         """From what a caller of `Model.predict` passes."""
+        return RowExample(place, None, *text_and_pair(given, place), given if isinstance(given, dict) else {})
 
     @staticmethod
     def complete_config(config: Any, examples: Sequence[Example]) -> Any:
         """The task's config, with what it leaves open taken from the training examples."""
         return config
 
-    @classmethod
-    @abc.abstractmethod
-    def head(cls, config: Any) -> Head:
-        """It has the task's name."""
+    def balanced_config(self, groups: Sequence[SequenceGroup]) -> Any:
+        """The task's config, with what it leaves open taken from the training sequences."""
+        return self.config
 
-    @abc.abstractmethod
-    def metrics(self) -> tuple[str, ...]:
-        """Their names, with the one that picks the best checkpoint first."""
+    def targets(self, examples: Sequence[Any]) -> np.ndarray:
+        """A row for each example."""
+        rows: list[np.ndarray] = []
+        for example in examples:
+            try:
+                rows.append(np.asarray(self.target(example), np.float32).ravel())
+            except (KeyError, TypeError, ValueError) as error:
+                cause = f"{type(error).__name__}: {first_line(error)}"
+                raise UserError(f"{example.place}: `target` fails with {cause}. Mend the row or the task.") from error
+            if rows[-1].shape != rows[0].shape or not rows[-1].size or not np.isfinite(rows[-1]).all():
+                raise UserError(
+                    f"{example.place}: the target is {rows[-1].tolist()}. "
+                    f"Give every example {max(rows[0].size, 1)} finite number(s)."
+                )
+        return np.array(rows)
 
-    @abc.abstractmethod
     def training_sequences(self, examples: Sequence[Example]) -> list[SequenceGroup]:
         """What to train on, with targets."""
+        pairs = zip(self._sequences_of(examples), self.targets(examples), strict=True)
+        return [[tokens._replace(targets=own[None])] for tokens, own in pairs]
 
-    @abc.abstractmethod
-    def losses(self, logits: jax.Array, targets: jax.Array, batch: Batch) -> jax.Array:
-        """[B, T], for each target."""
+    def slot_losses(self, logits: jax.Array, targets: jax.Array, batch: Batch) -> jax.Array:
+        """[B, T]. An unused slot has a target of zeros, at which a loss need not be finite."""
+        is_used = jnp.ravel(batch.weights[self.name] > 0)
+        logits, rows = logits.reshape(len(is_used), -1), targets.reshape(len(is_used), -1)
+        losses = self.losses(jnp.where(is_used[:, None], logits, jax.lax.stop_gradient(logits)), rows)
+        if jnp.shape(losses) != is_used.shape:
+            raise UserError(
+                f"`losses` gives the shape {jnp.shape(losses)} for logits of {logits.shape} and targets of "
+                f"{rows.shape}. Return one loss for each example, {is_used.shape}."
+            )
+        return jnp.where(is_used, losses, 0).reshape(targets.shape[:2])
 
-    @abc.abstractmethod
-    def queries(self, examples: Sequence[Example]) -> list[Query]: ...
+    def queries(self, examples: Sequence[Example]) -> list[Query]:
+        return [([tokens], lambda logits: logits[0][0]) for tokens in self._sequences_of(examples)]
 
-    @abc.abstractmethod
-    def predict(self, example: Example, outputs: Sequence[Any]) -> Prediction:
-        """From what each model of an ensemble made of the example's query."""
+    def mean(self, outputs: Sequence[Any]) -> Any:
+        """Of what each model of an ensemble made of an example's query."""
+        return np.mean(outputs, axis=0)
 
-    @abc.abstractmethod
-    def score(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> TaskScores: ...
+    def resampled_scores(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Resampled:
+        """It is called a thousand times, so a task may do part of its scoring beforehand."""
+        return lambda rows: self.score([examples[row] for row in rows], [predictions[row] for row in rows])
+
+    def breakdown(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Breakdown:
+        return Breakdown()
 
     def check(self, examples: Sequence[Example]) -> None:
         """Refuse labels that could not be scored."""
@@ -146,7 +213,7 @@ class FinetuneTask(Task, Generic[Example]):
         return {}
 
     def training_positions(self, batch: Batch) -> Array | None:
-        """Where `losses` wants the logits. None is everywhere."""
+        """Where `slot_losses` wants the logits. None is everywhere."""
         return batch.target_positions[self.name]
 
     def forward(self, params: Params, batch: Batch, key: DropoutKey | None = None) -> jax.Array:
@@ -171,7 +238,7 @@ class FinetuneTask(Task, Generic[Example]):
     def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
         positions = {self.name: self.training_positions(batch)} | ({"lm": None} if "lm" in batch.weights else {})
         logits = self._trained_network.run(params, batch.tokens, positions, key).logits
-        losses = self.losses(logits.pop(self.name), jnp.asarray(batch.targets[self.name]), batch)
+        losses = self.slot_losses(logits.pop(self.name), jnp.asarray(batch.targets[self.name]), batch)
         return {f"{self.name}_loss": weighted(losses, batch.weights[self.name])} | class_stats(logits, batch)
 
     def describe(self) -> str:
@@ -199,7 +266,8 @@ class FinetuneTask(Task, Generic[Example]):
 
     def joined(self, first: list[int], second: list[int] | None) -> TokenSequence:
         kept = cut_to_fit(first, second, self.tokenizer.frame.room(self.seq_len, second is not None))
-        self.note(f"text(s) cut to {self.seq_len} tokens", kept != (first, second))
+        self._joined += 1
+        self._cut += kept != (first, second)
         tokens = join(self.tokenizer, *kept)
         return (
             tokens._replace(at=tokens.at + len(tokens.ids) - 1) if self.setup.architecture.pooling == "last" else tokens
@@ -211,7 +279,31 @@ class FinetuneTask(Task, Generic[Example]):
     def log_notes(self) -> None:
         for what, count in (+self._notes).items():
             log.warning(f"{count:,} {what}.")
+        if self._cut:
+            log.warning(cut_warning(self._cut, self._joined, self.seq_len, self.setup.architecture.max_positions))
         self._notes.clear()
+        self._cut = self._joined = 0
+
+    def _sequences_of(self, examples: Sequence[Any]) -> list[TokenSequence]:
+        """Of examples that are a text or a pair."""
+        self._note_pairs(examples)
+        firsts = self.ids_to_cut([example.text for example in examples])
+        seconds = iter(self.ids_to_cut([example.pair for example in examples if example.pair is not None]))
+        return [
+            self.joined(first, None if example.pair is None else next(seconds))
+            for example, first in zip(examples, firsts, strict=True)
+        ]
+
+    def _note_pairs(self, examples: Sequence[Any]) -> None:
+        if self.setup.inputs is None:
+            return
+        pairs, takes_pairs = sum(example.pair is not None for example in examples), self.setup.inputs.get("pairs")
+        if takes_pairs:
+            self.note("input(s) are one text, and the model was trained on pairs", len(examples) - pairs)
+        elif takes_pairs is False:
+            self.note("input(s) are pairs, and the model was trained on single texts", pairs)
+        else:
+            self.note("input(s) are read as pairs. The model does not say whether it was trained on pairs", pairs)
 
 
 def layer_scales(config: TuningConfig, layers: int, params: Params) -> Any:
@@ -225,6 +317,15 @@ def layer_scales(config: TuningConfig, layers: int, params: Params) -> Any:
         return 0.0 if frozen is not None and depth <= frozen else config.layer_decay ** (layers + 1 - depth)
 
     return path_aware_map(scale, params)
+
+
+def text_and_pair(given: Any, place: str) -> tuple[str, str | None]:
+    match given:
+        case (str(text), str(pair)) | {"text": str(text), "pair": str(pair)}:
+            return text, pair
+        case str(text) | {"text": str(text)}:
+            return text, None
+    raise wrong_input(given, place, "a text, or a tuple of two")
 
 
 def wrong_input(given: Any, place: str, wanted: str) -> UserError:

@@ -1,7 +1,7 @@
 """Held-out rows with fixed masks, and a model's metrics on them."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
@@ -12,11 +12,24 @@ from jbert.data.rows.corpus_rows import corpus_rows
 from jbert.distributed.feed import place
 from jbert.training.phases import Phase
 from jbert.training.step import Trainer
-from jbert.types import Batch, Params, Stat, Stats, add_stats, means
+from jbert.types import Batch, Objective, Params, Stat, Stats, add_stats, means
 
 # The run's seed plays no part, so that runs can be compared on the same text with the same masks.
-_ROWS_SEED, _MASK_SEED = (-1,), 0
-_MAX_ROWS = 16_384
+ROWS_SEED, _MASK_SEED = (-1,), 0
+MAX_ROWS = 16_384
+
+
+def fixed_batches(task: Objective, rows: Batch, batch_size: int) -> Iterator[Batch]:
+    # Rows of zeros are padding with no targets, which fills the last batch without touching any metric.
+    padded = jax.tree.map(lambda array: np.pad(array, ((0, -rows.size % batch_size), (0, 0))), rows)
+    padded = jax.device_get(jax.jit(task.prepare)(padded, jax.random.key(_MASK_SEED)))
+    return (padded.take(slice(start, start + batch_size)) for start in range(0, rows.size, batch_size))
+
+
+def summed_stats(trainer: Trainer, params: Params, batches: Iterable[Batch]) -> Stats:
+    placed = (place(trainer.mesh, batch.take, np.arange(batch.size)) for batch in batches)
+    # One at a time: programs that do not depend on each other may start their collectives in any order.
+    return functools.reduce(add_stats, (jax.device_get(trainer.evaluate(params, batch)) for batch in placed), {})
 
 
 class HeldOut:
@@ -33,10 +46,8 @@ class HeldOut:
     def __call__(self, trainer: Trainer, params: Params) -> dict[str, float]:
         metrics = {}
         for name, batches in self.batches(trainer).items():
-            placed = (place(trainer.mesh, batch.take, np.arange(batch.size)) for batch in batches)
-            # One at a time: programs that do not depend on each other may start their collectives in any order.
-            stats = [jax.device_get(trainer.evaluate(params, batch)) for batch in placed]
-            metrics[name] = means(functools.reduce(add_stats, [*stats, *map(self._unigram, batches)], {}))
+            stats = [summed_stats(trainer, params, batches), *map(self._unigram, batches)]
+            metrics[name] = means(functools.reduce(add_stats, stats, {}))
 
         # The overall metrics weigh each corpus as training does.
         overall: Stats = {}
@@ -48,16 +59,10 @@ class HeldOut:
         return line
 
     def _masked_batches(self, trainer: Trainer, name: str) -> Iterator[Batch]:
-        batch_size = self._phase.batch_size // trainer.micro_batches
-        _, corpus, code = self._corpora.held_out[name]
-        rows = corpus_rows(self._config, corpus, self._corpora.tokenizer, self._phase.seq_len, _ROWS_SEED, code)
-        count = min(rows.rows_per_epoch, self._config.train.eval_batches * self._phase.batch_size, _MAX_ROWS)
-        # Rows of zeros are padding with no targets, which fills the last batch without touching any metric.
-        padding = ((0, -count % batch_size), (0, 0))
-        batch = jax.tree.map(lambda array: np.pad(array, padding), rows(np.arange(count)))
-        batch = jax.device_get(jax.jit(trainer.task.prepare)(batch, jax.random.key(_MASK_SEED)))
-        for start in range(0, count, batch_size):
-            yield batch.take(slice(start, start + batch_size))
+        (_, corpus, code), phase = self._corpora.held_out[name], self._phase
+        rows = corpus_rows(self._config, corpus, self._corpora.tokenizer, phase.seq_len, ROWS_SEED, code)
+        count = min(rows.rows_per_epoch, self._config.train.eval_batches * phase.batch_size, MAX_ROWS)
+        return fixed_batches(trainer.task, rows(np.arange(count)), phase.batch_size // trainer.micro_batches)
 
     def _unigram(self, batch: Batch) -> Stats:
         (term,) = batch.weights.keys() & {"mlm", "lm", "plm", "seq2seq"}

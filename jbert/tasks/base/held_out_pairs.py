@@ -1,11 +1,9 @@
 """Held-out pairs: the loss on them, and the scores of what the model writes for their sources."""
 
-import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -15,14 +13,14 @@ from jbert.data.parallel.files import PairFiles
 from jbert.data.parallel.pairs import Pair
 from jbert.data.rows.pair_rows import pair_batch
 from jbert.data.rows.sequences import pack_rows
-from jbert.distributed.feed import place
 from jbert.models.encoder_decoder import encoder_decoder, start_id
 from jbert.models.generation import Decoding
 from jbert.models.generation_batches import BatchGenerator, Prompt
-from jbert.scoring.generated import generated_scores
+from jbert.scoring.generated import generated_metrics, main_scores
+from jbert.tasks.base.held_out import summed_stats
 from jbert.tasks.base.task import Setup
 from jbert.training.step import Trainer
-from jbert.types import Batch, Params, add_stats, means
+from jbert.types import Batch, Params, means
 
 
 class PairSet(NamedTuple):
@@ -46,9 +44,7 @@ class HeldOutPairs:
         metrics = {}
         for own in self._sets:
             batches = self._batches(own, self._config.train.batch_size // trainer.micro_batches)
-            placed = (place(trainer.mesh, batch.take, np.arange(batch.size)) for batch in batches)
-            stats = [jax.device_get(trainer.evaluate(params, batch)) for batch in placed]
-            metrics[own.files.name] = self._scores(params, own) | means(functools.reduce(add_stats, stats, {}))
+            metrics[own.files.name] = self._scores(params, own) | means(summed_stats(trainer, params, batches))
         shared = [key for key in next(iter(metrics.values())) if all(key in own for own in metrics.values())]
         line = {f"eval/{key}": float(np.mean([own[key] for own in metrics.values()])) for key in shared}
         if len(metrics) > 1:
@@ -77,4 +73,5 @@ class HeldOutPairs:
         )
         texts = list(map(tokenizer.text_of, self._generate(params, prompts, decoding)))
         language = own.files.direction and own.files.direction.target
-        return generated_scores(texts, [pair.targets for pair in own.pairs], language, not self._config.is_translation)
+        references = [pair.targets for pair in own.pairs]
+        return main_scores(generated_metrics(texts, references, language, not self._config.is_translation))

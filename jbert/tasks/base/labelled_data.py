@@ -3,9 +3,10 @@
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from jax.sharding import Mesh
 
 from jbert import sharding
@@ -14,6 +15,7 @@ from jbert.config.convert import part_of
 from jbert.config.sections import DATA_VERSION
 from jbert.data.labelled.columns import FIELDS, Inputs
 from jbert.data.labelled.splits import read_splits
+from jbert.data.labelled.texts import RowExample
 from jbert.data.rows.example_rows import ExampleRows, steps_per_epoch
 from jbert.data.rows.sequences import SequenceGroup
 from jbert.errors import UserError
@@ -35,6 +37,7 @@ log = logging.getLogger(__name__)
 # The smaller the model, the higher the rate and the longer the run that it wants: up to this width, this rate.
 _RATES = {128: 3e-4, 256: 1e-4, 512: 5e-5, 768: 3e-5}
 _LARGE_RATE, _FEATURES_RATE = 2e-5, 3e-3
+_UNTRAINED = ("place", "written")  # of an example's fields
 _EPOCHS, _SMALL_EPOCHS, _BASE_WIDTH = 3, 4, 768
 
 
@@ -73,8 +76,11 @@ class LabelledData(TaskData):
         task = self._task_type(own, Setup(config.model.architecture, tokenizer, config.train.seq_len))
         for examples in self._splits.held_out.values():
             task.check(examples)
+        if isinstance(self._splits.train[0], RowExample):
+            _try_scoring(task, self._splits.held_out.values())
         self._groups = task.training_sequences(self._splits.train)
         task.log_notes()
+        own = task.balanced_config(self._groups)
         config = dataclasses.replace(config, finetune=dataclasses.replace(config.finetune, **vars(own)))
         return with_defaults(config, task.metrics(), len(self._groups))
 
@@ -87,7 +93,7 @@ class LabelledData(TaskData):
 
         def evaluate(_: Trainer, params: Params) -> dict[str, float]:
             sets = splits.held_out.items()
-            return eval_line({name: task.score(own, predictor.predict(params, own)).metrics for name, own in sets})
+            return eval_line({name: task.score(own, predictor.predict(params, own)) for name, own in sets})
 
         steps, tokens = train.last_step, sum(len(sequence.ids) for group in groups for sequence in group)
         epochs = steps / steps_per_epoch(len(groups), train.batch_size)
@@ -114,6 +120,19 @@ class LabelledData(TaskData):
         )
 
 
+def _try_scoring(task: "FinetuneTask[Any]", held_out: Iterable[Sequence[Any]]) -> None:
+    """A user's task, on random logits, so that a mistake in it shows now and not after an epoch."""
+    for examples in held_out:
+        task.targets(examples)
+        logits = np.random.default_rng(0).standard_normal((len(examples), task.network.heads[0].outputs), np.float32)
+        scores = task.score(examples, list(map(task.predict, examples, logits)))
+        if isinstance(task.metrics(), str) or not isinstance(scores, Mapping) or set(task.metrics()) - scores.keys():
+            raise UserError(
+                f"`metrics` gives {task.metrics()!r}, and `score` {repr(scores)[:100]}. "
+                "Return a tuple of names from the one, and a dict that has those from the other."
+            )
+
+
 def example_rows(
     groups: Sequence[SequenceGroup], head: str, config: Config, mesh: Mesh, length_multiple: int, apart: bool = False
 ) -> ExampleRows:
@@ -127,9 +146,9 @@ def example_rows(
 
 def eval_line(metrics: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
     """The first held-out set's metrics, and if there are several, each one's under its name."""
-    line = {f"eval/{key}": value for key, value in next(iter(metrics.values())).items()}
+    line = {f"eval/{key}": float(value) for key, value in next(iter(metrics.values())).items()}
     if len(metrics) > 1:
-        line |= {f"eval/{name}/{key}": value for name, own in metrics.items() for key, value in own.items()}
+        line |= {f"eval/{name}/{key}": float(value) for name, own in metrics.items() for key, value in own.items()}
     return line
 
 
@@ -176,5 +195,5 @@ def with_defaults(config: Config, metrics: Sequence[str], groups: int) -> Config
 def digest_of(examples: Sequence[Any]) -> str:
     digest = hashlib.sha256()
     for example in examples:
-        digest.update(ascii([value for name, value in example._asdict().items() if name != "place"]).encode())
+        digest.update(ascii([value for name, value in example._asdict().items() if name not in _UNTRAINED]).encode())
     return digest.hexdigest()[:24]

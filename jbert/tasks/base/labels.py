@@ -61,8 +61,9 @@ class Labels:
         """For a Hugging Face config.json."""
         return {"id2label": dict(enumerate(self.names)), "label2id": {name: n for n, name in enumerate(self.names)}}
 
-    def describe(self) -> str:
-        return f"{len(self.names)} label(s): {', '.join(self.names[:12])}"
+    def describe(self, class_weights: Sequence[str] = ()) -> str:
+        weighted = f"; weighted {', '.join(class_weights[:12])}" if class_weights else ""
+        return f"{len(self.names)} label(s): {', '.join(self.names[:12])}{weighted}"
 
     def counts(self, indices: Sequence[int]) -> str:
         """How often each label is used: all of a few, and of many the commonest and the rarest."""

@@ -23,6 +23,7 @@ from jbert.data.parallel.store import PairStore, open_pairs
 from jbert.data.rows.mixing import MixedRows
 from jbert.data.rows.pair_rows import PairRows
 from jbert.data.rows.reconstruction import Reconstruction
+from jbert.data.rows.sequences import cut_warning
 from jbert.data.sources.splits import listed, log_choice, roles_of
 from jbert.errors import UserError
 from jbert.models.encoder_decoder import start_id
@@ -213,7 +214,7 @@ def _report(files: PairFiles, store: PairStore, config: Config) -> None:
             "they are no translations. Check the columns; or if that is meant, raise seq2seq.max_ratio."
         )
     if cut := account.pop(CUT, 0):
-        log.warning(f"{cut:,} source(s) cut to {config.train.seq_len} tokens.")
+        log.warning(cut_warning(cut, max(store.pair_count, cut), config.train.seq_len, config.model.max_positions))
     if account:
         log.warning(f"Dropped from {files.name}: {', '.join(f'{count:,} {why}' for why, count in account.items())}.")
     is_unrelated = store.length_correlation < _LEAST_CORRELATION and store.pair_count >= _PAIRS_FOR_CORRELATION

@@ -36,4 +36,4 @@ def combine(
     task: "FinetuneTask[Any]", examples: Sequence[Any], outputs: Sequence[Iterable[Any]]
 ) -> Iterator["Prediction"]:
     """`outputs` has an entry for each model."""
-    return (task.predict(example, theirs) for example, *theirs in zip(examples, *outputs, strict=True))
+    return (task.predict(example, task.mean(theirs)) for example, *theirs in zip(examples, *outputs, strict=True))

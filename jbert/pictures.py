@@ -1,0 +1,13 @@
+"""A Matplotlib figure that a notebook shows whether or not pyplot has been used."""
+
+import io
+
+from matplotlib.figure import Figure
+
+
+class Picture(Figure):
+    """It is a `Figure` in every other way."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(image := io.BytesIO(), format="png")
+        return image.getvalue()
