@@ -1,6 +1,9 @@
 """What the benchmarks share."""
 
 import argparse
+import subprocess
+import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,6 +39,18 @@ def report(label: str, figure: str, target: str = "", holds: bool = True) -> boo
     verdict = f"  (target: {target}; {'holds' if holds else 'MISSED'})" if target else ""
     print(f"{label:<57} {figure}{verdict}", flush=True)
     return holds
+
+
+def measured(*command: object) -> tuple[float, float]:
+    """The seconds from starting a command to its exit, and the peak megabytes of its largest process."""
+    # Through a small process, since a child's peak starts at its parent's memory.
+    code = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    code += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    started = time.perf_counter()
+    done = subprocess.run([sys.executable, "-c", code, *map(str, command)], capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr[-3000:])
+    return time.perf_counter() - started, int(done.stdout.split()[-1]) / 1024
 
 
 def run_parts(parser: argparse.ArgumentParser, parts: Sequence[Callable[[argparse.Namespace], list[bool]]]) -> int:

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from benchmarks.common import report
+from benchmarks.common import measured, report
 from jbert.config import ReadConfig
 from jbert.config.sections import PUBLISHED_VOCABULARY
 from jbert.data.corpus.store import MANIFEST
@@ -76,8 +76,8 @@ def vocabulary(files: list[str], scratch: Path) -> list[bool]:
 
 
 def preparing(files: list[str], scratch: Path) -> list[bool]:
-    flags = ["prepare", f"--tokenizer={scratch / 'tokenizer'}"]
-    seconds, megabytes, _ = measure(COMMAND, *flags, "--input", *files, f"--output={scratch / 'store'}")
+    flags = [sys.executable, "-m", "jbert", "prepare", f"--tokenizer={scratch / 'tokenizer'}"]
+    seconds, megabytes = measured(*flags, "--input", *files, f"--output={scratch / 'store'}")
     report("prepare", f"{seconds:.1f} s, {megabytes:.0f} MB")
 
     texts, bare = paragraphs(files), tokenizers.Tokenizer.from_file(str(scratch / "tokenizer" / "tokenizer.json"))
@@ -90,9 +90,9 @@ def preparing(files: list[str], scratch: Path) -> list[bool]:
     (scratch / "tenfold").mkdir()
     for number, path in enumerate(files * 10):
         (scratch / "tenfold" / f"{number}-{Path(path).name}").symlink_to(Path(path).resolve())
-    long, peak, _ = measure(COMMAND, *flags, f"--input={scratch / 'tenfold'}", f"--output={scratch / 'tenfold-store'}")
+    long, peak = measured(*flags, f"--input={scratch / 'tenfold'}", f"--output={scratch / 'tenfold-store'}")
     return [
-        report("prepare's speed over bare", f"{bare_seconds / seconds:.0%}", "70%", bare_seconds / seconds >= 0.7),
+        report("prepare's speed over bare", f"{bare_seconds / seconds:.0%}", "90%", bare_seconds / seconds >= 0.9),
         report("ten times the corpus: time", f"{long / seconds:.1f} times", "11", long <= 11 * seconds),
         report("ten times the corpus: peak memory", f"{peak:.0f} MB", "1 GB", peak < 1000),
     ]
@@ -137,7 +137,7 @@ def main() -> int:
         scratch = Path(name)
         os.environ["JBERT_CACHE"] = str(scratch / "cache")
         load_tokenizer(flags.tokenizer).save(scratch / "tokenizer")
-        held = vocabulary(files, scratch) + preparing(files, scratch) + huge_store(scratch)
+        held = preparing(files, scratch) + huge_store(scratch) + vocabulary(files, scratch)
     return 0 if all(held) else 1
 
 

@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,6 +17,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
 
 import jbert
+from benchmarks import common
 from benchmarks.common import report, run_parts
 from jbert.config import FieldConfig
 from jbert.data.retrieval.beir import Beir, find_beir
@@ -54,16 +54,9 @@ def write_matches(path: Path, examples: Iterable[Match]) -> Path:
 
 
 def measured(*arguments: object) -> tuple[float, float]:
-    """The seconds from starting Python to its exit, and its peak memory in GB."""
-    started = time.perf_counter()
-    # Through a small process, since a child's peak starts at its parent's memory.
-    code = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-    code += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    command = [sys.executable, "-c", code, sys.executable, "-m", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return time.perf_counter() - started, int(done.stdout.split()[-1]) * 1024 / 1e9
+    """Of a module, with its memory in GB."""
+    seconds, megabytes = common.measured(sys.executable, "-m", *arguments)
+    return seconds, megabytes * 2**20 / 1e9
 
 
 def train(workdir: Path, settings: dict[str, Any]) -> tuple[float, float]:

@@ -1,7 +1,7 @@
 """A third party's Cloud Storage emulator on loopback, with what it lacks of the real service added.
 
 That is generation preconditions, objects stored with `Content-Encoding: gzip`, a bucket called `tree` that has a
-hierarchical namespace, and faults, which `set_faults` orders.
+hierarchical namespace, and faults and latency, which `set_faults` and `set_latency` order.
 """
 
 import contextlib
@@ -42,6 +42,11 @@ def set_faults(address, seconds=3600, count=10**9, share=1.0, kinds=(503,), patt
     order = dict(seconds=seconds, count=count, share=share, kinds=kinds, pattern=pattern)
     with urllib.request.urlopen(f"{address}/faults", json.dumps(order).encode()) as answer:
         return int(answer.read())
+
+
+def set_latency(address, seconds):
+    """Of every request."""
+    urllib.request.urlopen(f"{address}/latency", str(seconds).encode()).close()
 
 
 class Faults:
@@ -87,9 +92,13 @@ class Buckets(Storage):
 
 
 class Handler(RequestHandler):
-    faults = Faults()
+    faults, latency, contents = Faults(), 0.0, {}
 
     def serve(self, method):
+        if self.path == "/latency":
+            Handler.latency = float(self.body())
+            return self.answer(200, b"")
+        time.sleep(self.latency)
         url = urllib.parse.urlsplit(self.path)
         query = dict(urllib.parse.parse_qsl(url.query))
         bucket = (re.findall("/b/([^/]+)", url.path) or [FLAT])[0]
@@ -117,6 +126,9 @@ class Handler(RequestHandler):
                 return self.serve_folders(method, urllib.parse.unquote(url.path.partition("/folders/")[2]), query)
             if method == "GET" and query.get("alt") == "media" and described.get("contentEncoding") == "gzip":
                 return self.serve_gzipped(self.storage.get_file(bucket, name))
+            part = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            if method == "GET" and query.get("alt") == "media" and described and part:
+                return self.serve_range(described, bucket, name, int(part[1]), int(part[2]))
             return getattr(super(), f"do_{method}")()
 
     def serve_gzipped(self, stored):
@@ -125,6 +137,15 @@ class Handler(RequestHandler):
             self.answer(200, stored, {"Content-Encoding": "gzip"})
         else:
             self.answer(200, gzip.decompress(stored))
+
+    def serve_range(self, described, bucket, name, first, last):
+        """The emulator would copy the whole object for each range."""
+        if (kept := self.contents.get((bucket, name))) is None or kept[0] is not described:
+            kept = self.contents[bucket, name] = described, self.storage.get_file(bucket, name)
+        if first >= len(content := kept[1]):
+            return self.answer(416, b"Request range not satisfiable")
+        part = content[first : last + 1]
+        return self.answer(206, part, {"Content-Range": f"bytes {first}-{first + len(part) - 1}/{len(content)}"})
 
     def serve_folders(self, method, name, query):
         folders = self.storage.folders

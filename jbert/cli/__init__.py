@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from jbert.cli import (
+    clean,
     compare,
     embed,
     evaluate,
@@ -29,6 +30,7 @@ from jbert.signals import terminate_like_interrupt
 
 _COMMANDS = {
     "train": train,
+    "clean": clean,
     "prepare": prepare,
     "vocab": vocab,
     "plan": plan,

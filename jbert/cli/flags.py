@@ -6,6 +6,7 @@ from typing import Any, NoReturn, get_args
 from jbert.config import FieldConfig, ReadConfig
 from jbert.config.convert import as_list, to_section
 from jbert.config.values import Decimal, Layout, Precision
+from jbert.data.corpus.workers import Pool
 from jbert.data.parallel.files import find_with_prefixes
 from jbert.errors import UserError
 from jbert.progress import silenced
@@ -63,6 +64,16 @@ def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
     reading = _add_reading_flags(parser)
     reading.add_argument("--layout", choices=get_args(Layout), help="of plain text; default: detected in each file")
     reading.add_argument("--skip-bad-records", action="store_true", help="count bad records instead of stopping")
+
+
+def add_worker_flags(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--workers", type=positive, metavar="N", help="processes here; default: one for each core")
+    where.add_argument("--cluster", metavar="ADDRESS", help="work on a Ray cluster: `auto`, or its head's HOST:PORT")
+
+
+def pool_of(flags: argparse.Namespace) -> Pool:
+    return Pool(flags.workers, flags.cluster)
 
 
 def _add_reading_flags(parser: argparse.ArgumentParser) -> Any:

@@ -2,16 +2,19 @@
 
 import argparse
 import json
+import logging
 import re
 from typing import Any
 
-from jbert.cli.flags import add_corpus_flags, input_paths, positive, read_config
+from jbert.cli.flags import add_corpus_flags, add_worker_flags, input_paths, pool_of, read_config
 from jbert.config.sections import PUBLISHED_VOCABULARY
 from jbert.data.sources.find import find_files
 from jbert.data.sources.splits import training_text
+from jbert.errors import UserError
 from jbert.progress import table
-from jbert.storage.buckets import is_remote
 from jbert.storage.files import to_path
+
+log = logging.getLogger(__name__)
 
 _REPORT_KEYS = (
     "files",
@@ -19,6 +22,8 @@ _REPORT_KEYS = (
     "sentences",
     "tokens",
     "held_out_documents",
+    "near_twins",
+    "kept_from_held_out",
     "unk_rate",
     "unknown_characters",
     "pieces_per_word",
@@ -32,7 +37,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", default=PUBLISHED_VOCABULARY, metavar="MODEL", help="default: %(default)s")
     parser.add_argument("--drop-duplicates", action="store_true", help="keep the first of identical documents")
     parser.add_argument("--share", type=_share, default=(1, 1), metavar="I/N", help="do machine I's share of N")
-    parser.add_argument("--workers", type=positive, metavar="N", help="default: one for each core")
+    add_worker_flags(parser)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
@@ -44,22 +49,40 @@ def _share(text: str) -> tuple[int, int]:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from jbert.data.corpus.bucket_store import prepare_in_bucket
+    from jbert.data.corpus.corpora import twin_warning
     from jbert.data.corpus.prepare import prepare_store
     from jbert.tokenizer import load_tokenizer
 
+    if flags.cluster and flags.share != (1, 1):
+        raise UserError("A cluster shares out the work itself. Leave out --share.")
     output, files = to_path(flags.output), training_text(find_files(input_paths(flags)))[0]
     tokenizer = load_tokenizer(flags.tokenizer)
-    prepare = prepare_in_bucket if is_remote(output) else prepare_store
-    store = prepare(files, output, tokenizer, read_config(flags), flags.share, flags.workers)
+    store = prepare_store(files, output, tokenizer, read_config(flags), flags.share, pool_of(flags))
     if store is None:
         waiting = f"This share is done. The last share to finish completes {output}."
         print(json.dumps({"complete": False}) if flags.json else waiting)
         return
-    counts = store.manifest | {"held_out_documents": store.split()[1].document_count}
+    counts = store.manifest | {"held_out_documents": store.manifest["documents"] - store.manifest["train_documents"]}
+    if "near_twins" not in counts:  # an earlier release made it
+        counts |= {"near_twins": _count_twins(store), "kept_from_held_out": 0}
+    if counts["near_twins"]:
+        log.warning(twin_warning(counts["near_twins"]))
     report = {key: counts[key] for key in _REPORT_KEYS}
     text = _as_text(report, str(output), str(tokenizer), tokenizer.special_tokens.get("unk", "[UNK]"))
     print(json.dumps({"complete": True, **report}) if flags.json else text)
+
+
+def _count_twins(header: Any) -> int | None:
+    """None in a bucket, as it would read the whole store."""
+    from jbert.data.corpus.held_out import count_twins, documents_in, joined
+    from jbert.data.corpus.store import TokenStore
+
+    if not isinstance(store := header, TokenStore):
+        return None
+    (train, held_out), cut = store.split(), store.manifest["train_documents"]
+    if not held_out.document_count:
+        return 0
+    return count_twins(joined(documents_in(held_out, store.hashes[cut:])), documents_in(train, store.hashes[:cut]))
 
 
 def _as_text(report: dict[str, Any], store: str, tokenizer: str, unknown_token: str) -> str:
@@ -68,11 +91,14 @@ def _as_text(report: dict[str, Any], store: str, tokenizer: str, unknown_token: 
         return f"{character} {code}" if character.isprintable() else code
 
     unknown = [f"{shown(character)} ({count:,})" for character, count in report["unknown_characters"].items()]
+    twins, kept = report["near_twins"], report["kept_from_held_out"]
+    avoided = f"; {kept:,} document(s) were not held out, as they have one" if kept else ""
     rows = [
         ("store", store),
         ("vocabulary", tokenizer),
         ("files", f"{report['files']:,}"),
         ("documents", f"{report['documents']:,} ({report['held_out_documents']:,} held out)"),
+        ("near twins", "not counted" if twins is None else f"{twins:,} across the split{avoided}"),
         ("sentences", f"{report['sentences']:,}"),
         ("tokens", f"{report['tokens']:,}"),
         ("pieces per word", f"{report['pieces_per_word']:.2f}"),

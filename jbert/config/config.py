@@ -146,6 +146,8 @@ class Config:
             )
         if self.finetune.lm_weight and not self.model.causal:
             raise UserError("Only a decoder has a language-model loss in fine-tuning. Unset finetune.lm_weight.")
+        if self.data.order and (self.finetune.task or self.task == "seq2seq"):
+            raise UserError("Only pre-training on a corpus has a choice of order. Unset data.order.")
         if self.finetune.patience and not self.finetune.task and self.task != "seq2seq":
             raise UserError("Pre-training has no metric to stop by. Unset finetune.patience.")
         if self.finetune.class_weights and self.task not in ("classify", "tag"):

@@ -23,7 +23,7 @@ from jbert.errors import UserError
 PUBLISHED_VOCABULARY = "google-bert/bert-base-uncased"
 REQUIRED = "required"  # as `init`, in a config that makes no sense without one
 MULTITASK = "multitask"  # as `finetune.task`, in a config that has `tasks`
-DATA_VERSION = 2  # of the rules by which files become examples; a run keeps the one that it began with
+DATA_VERSION = 3  # of the rules by which files become examples; a run keeps the one that it began with
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class ReadConfig:
     text_field: str | None = None
     skip_bad_records: bool = False
     drop_duplicates: bool = False
+    version: Annotated[int, Range(1, DATA_VERSION + 1)] = DATA_VERSION
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,6 @@ class FieldConfig(ReadConfig):
     choice_fields: tuple[str, ...] = ()
     choice_labels: ChoiceLabels | None = None
     decimal: Decimal | None = None
-    version: Annotated[int, Range(1, DATA_VERSION + 1)] = DATA_VERSION
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class DataConfig(FieldConfig):
     eval: tuple[str, ...] = ()
     weights: tuple[Weight, ...] = ()
     tokenizer: str | None = None
+    order: Literal["random", "blocks"] | None = None
     control_codes: bool = False
     codes: tuple[str, ...] = ()
     code_field: str | None = None

@@ -50,6 +50,22 @@ def to_path(path: str | os.PathLike[str]) -> Path:
     return buckets.bucket_path(path) if is_remote(path) else Path(path).expanduser()
 
 
+def read_range(path: Path, start: int, stop: int) -> bytes:
+    """Fewer bytes, if the file ends sooner."""
+    if start == stop:
+        return b""
+    if is_remote(path):
+        return bytes(buckets.file_system(path).cat_file(str(path), start=start, end=stop))
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(stop - start)
+
+
+def read_bytes(path: Path) -> bytes:
+    """In a bucket, with one request."""
+    return bytes(buckets.file_system(path).cat_file(str(path))) if is_remote(path) else path.read_bytes()
+
+
 def checkpoint_named(name: str) -> tuple[Path, int | None, str | None]:
     """`WORKDIR@STEP`, `WORKDIR@PART` or `WORKDIR@STEP@PART`, taken apart. Any other name is a path by itself."""
     found = re.fullmatch(r"(.+?)(?:@(\d+))?(?:@([^\W\d]\w*))?", name, re.DOTALL)
@@ -84,7 +100,8 @@ def local_copy(folder: Path, subfolders: bool = True) -> Path:
         if needed > free:
             raise UserError(
                 f"A copy of {folder} needs {needed / 1e9:,.1f} GB, and {copy} has {free / 1e9:,.1f}. "
-                "Set JBERT_CACHE to a larger disk, or mount the bucket and pass the mounted folder."
+                "Set JBERT_CACHE to a larger disk, or mount the bucket and pass the mounted folder. "
+                "A new run can read a store where it is, with data.order=blocks."
             )
         buckets.download(folder, copy, missing)
     return copy
@@ -158,7 +175,7 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None
 

@@ -7,23 +7,25 @@ import os
 import sqlite3
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jbert.config import ReadConfig
 from jbert.data.corpus.chunks import Chunk
+from jbert.data.corpus.held_out import choose_split
 from jbert.data.corpus.integrity import ARRAYS, content_digest
+from jbert.data.corpus.segments import INDEX, IndexBuilder, index_digest
 from jbert.data.corpus.store import FORMAT, MANIFEST, OFFSET_TYPE
 from jbert.errors import UserError
-from jbert.storage.files import write_bytes, write_json
+from jbert.storage.buckets import file_system, is_remote
+from jbert.storage.files import cache_folder, write_bytes, write_json
 from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.loading import TOKENIZER_FOLDER
 
-HELD_OUT_SHARE = 0.05
-HELD_OUT_TOKENS = 500_000
-_MAX_HELD_OUT_DOCUMENTS = 20_000
-_MIN_DOCUMENTS = 2  # on each side, for next-sentence negatives
+_READ_AHEAD = 16  # chunks, which in a bucket each take a request
 
 
 def assemble_store(
@@ -31,38 +33,38 @@ def assemble_store(
     chunks: Sequence[Path],
     receipts: Sequence[dict[str, Any]],
     tokenizer: Tokenizer,
-    drop_duplicates: bool,
+    config: ReadConfig,
     source_key: str,
 ) -> None:
-    threshold = _held_out_threshold(chunks)
+    split = choose_split(lambda: map(Chunk.documents, _loaded(chunks)), with_twins=config.version > 2)
     skipped = sum((Counter(receipt["skipped"]) for receipt in receipts), Counter[str]())
     unknown: Counter[str] = Counter()
     with _as_disk_error(), _Writer(folder, tokenizer) as writer, _Duplicates(folder) as duplicates:
 
         def write(chunk: Chunk, wanted: np.ndarray) -> None:
-            if drop_duplicates:
+            if config.drop_duplicates:
                 repeated = duplicates.among(chunk.hashes[wanted])
                 skipped["duplicate document"] += int(repeated.sum())
                 wanted[np.flatnonzero(wanted)[repeated]] = False
             writer.append(chunk.select(wanted))
 
-        with_held_out = []
-        for path in chunks:
-            chunk = Chunk.load(path)
-            write(chunk, chunk.hashes >= threshold)
+        held_out = []
+        for chunk in _loaded(chunks):
+            is_held_out = np.isin(chunk.hashes, split.held_out)
+            write(chunk, ~is_held_out)
             skipped["no text in the record"] += int(chunk.without_tokens)
             unknown.update({chr(code): count for code, count in chunk.unknown.tolist()})
-            if (chunk.hashes < threshold).any():
-                with_held_out.append(path)
-        train_documents = writer.documents
-        for chunk in map(Chunk.load, with_held_out):
-            write(chunk, chunk.hashes < threshold)
+            held_out += [chunk.select(is_held_out)] if is_held_out.any() else []
+        train_documents, index = writer.documents, writer.index()
+        for chunk in held_out:
+            write(chunk, np.ones(len(chunk.hashes), bool))
 
     if not writer.tokens:
         reasons = "".join(f" Skipped: {reason} ({count:,})." for reason, count in (+skipped).items())
         raise UserError(f"The corpus holds no text.{reasons} Pass files that do.")
     tokenizer.save(folder / TOKENIZER_FOLDER)
     write_bytes(folder / "counts.bin", writer.counts.tobytes())
+    write_bytes(folder / INDEX, index.tobytes())
     notices = {message: path for receipt in reversed(receipts) for message, path in receipt["notices"].items()}
     report = {
         "files": sum(receipt["files"] for receipt in receipts),
@@ -70,6 +72,7 @@ def assemble_store(
         "sentences": writer.sentences,
         "tokens": writer.tokens,
         "train_documents": train_documents,
+        **({"near_twins": split.near_twins, "kept_from_held_out": split.passed_over} if config.version > 2 else {}),
         "unk_rate": 0.0 if tokenizer.special.unk is None else int(writer.counts[tokenizer.unk_id]) / writer.tokens,
         "unknown_characters": dict(unknown.most_common(20)),
         "pieces_per_word": writer.tokens / max(int(writer.counts[tokenizer.starts_word].sum()), 1),
@@ -77,6 +80,7 @@ def assemble_store(
         "notices": [f"{path}: {message}" for message, path in notices.items()],
     }
     layout = {"tokenizer": tokenizer.name, "vocab_size": tokenizer.size, "id_type": tokenizer.id_type.str}
+    layout["index"] = index_digest(index)
     write_json(
         folder / MANIFEST, {"format": FORMAT, "source": source_key, "content": writer.digest(), **layout, **report}
     )
@@ -90,20 +94,10 @@ def _as_disk_error() -> Iterator[None]:
         raise OSError(errno.ENOSPC, f"The list of duplicates cannot be written ({error})") from None
 
 
-def _held_out_threshold(chunks: Sequence[Path]) -> int:
-    """Documents whose hash is below this are held out, which keeps duplicates on one side."""
-    hashes, sizes = np.zeros(0, np.int64), np.zeros(0, np.int64)
-    total = 0
-    for chunk in map(Chunk.load, chunks):
-        total += len(chunk.tokens)
-        wanted = chunk.hashes < hashes[-1] if len(hashes) == _MAX_HELD_OUT_DOCUMENTS else slice(None)
-        hashes, first = np.unique(np.concatenate([hashes, chunk.hashes[wanted]]), return_index=True)
-        sizes = np.concatenate([sizes, chunk.document_sizes()[wanted]])[first]
-        hashes, sizes = hashes[:_MAX_HELD_OUT_DOCUMENTS], sizes[:_MAX_HELD_OUT_DOCUMENTS]
-    if len(hashes) < 2 * _MIN_DOCUMENTS:
-        return int(np.iinfo(np.int64).min)
-    count = np.searchsorted(np.cumsum(sizes), min(HELD_OUT_SHARE * total, HELD_OUT_TOKENS), "right")
-    return int(hashes[np.clip(count, _MIN_DOCUMENTS, len(hashes) - _MIN_DOCUMENTS)])
+def _loaded(paths: Sequence[Path]) -> Iterator[Chunk]:
+    with ThreadPoolExecutor(_READ_AHEAD) as pool:
+        for first in range(0, len(paths), 2 * _READ_AHEAD):
+            yield from pool.map(Chunk.load, paths[first : first + 2 * _READ_AHEAD])
 
 
 class _Duplicates(contextlib.AbstractContextManager["_Duplicates"]):
@@ -111,6 +105,9 @@ class _Duplicates(contextlib.AbstractContextManager["_Duplicates"]):
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / ".seen.sqlite"
+        if is_remote(folder):
+            self._path = cache_folder() / f"seen-{hashlib.sha256(str(folder).encode()).hexdigest()[:16]}.sqlite"
+            self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.unlink(missing_ok=True)
         self._database = sqlite3.connect(self._path)
         self._database.executescript(
@@ -129,13 +126,15 @@ class _Duplicates(contextlib.AbstractContextManager["_Duplicates"]):
 
 class _Writer(contextlib.AbstractContextManager["_Writer"]):
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self._files = {name: (folder / f"{name}.bin").open("wb") for name in ARRAYS}
+        self._is_remote, self._index = is_remote(folder), IndexBuilder()
+        self._files = {name: _open_to_write(folder / f"{name}.bin") for name in ARRAYS}
         self._digests = {name: hashlib.sha256() for name in ARRAYS}
         self.counts = np.zeros(tokenizer.size, OFFSET_TYPE)
         self.tokens = self.sentences = self.documents = 0
         self._write(sentences=np.zeros(1, OFFSET_TYPE), documents=np.zeros(1, OFFSET_TYPE))
 
     def append(self, chunk: Chunk) -> None:
+        self._index.add(chunk.document_lengths, chunk.document_sizes())
         self._write(
             tokens=chunk.tokens,
             sentences=(self.tokens + np.cumsum(chunk.sentence_lengths)).astype(OFFSET_TYPE),
@@ -147,16 +146,26 @@ class _Writer(contextlib.AbstractContextManager["_Writer"]):
         self.sentences += len(chunk.sentence_lengths)
         self.documents += len(chunk.document_lengths)
 
+    def index(self) -> np.ndarray:
+        """Of the documents so far."""
+        return self._index.finished()
+
     def digest(self) -> str:
         return content_digest(digest.digest() for digest in self._digests.values())
 
     def _write(self, **arrays: np.ndarray) -> None:
         for name, array in arrays.items():
-            self._files[name].write(array.data)
+            self._files[name].write(array.tobytes())
             self._digests[name].update(array.data)
 
     def __exit__(self, *_: object) -> None:
         for file in self._files.values():
             with file:
                 file.flush()
-                os.fsync(file.fileno())
+                if not self._is_remote:
+                    os.fsync(file.fileno())
+
+
+def _open_to_write(path: Path) -> Any:
+    """In a bucket, the file is sent as it is written, and needs no disk."""
+    return file_system(path).open(str(path), "wb") if is_remote(path) else path.open("wb")

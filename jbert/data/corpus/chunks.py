@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jbert.data.corpus.held_out import Documents, sketches_of
 from jbert.data.corpus.integrity import document_hash
 from jbert.data.corpus.sentences import split_sentences
 from jbert.data.corpus.store import HASH_TYPE, DamagedStoreError
-from jbert.storage.files import write_bytes
+from jbert.storage.files import read_bytes, write_bytes
 from jbert.tokenizer import Tokenizer
 
 CHUNK_CHARACTERS = 1_000_000
@@ -25,12 +26,16 @@ class Chunk(NamedTuple):
     sentence_lengths: np.ndarray  # in tokens
     document_lengths: np.ndarray  # in sentences
     hashes: np.ndarray  # of each document's ids
+    sketches: np.ndarray  # of the same, by which near twins are found
     unknown: np.ndarray  # rows of a code point that the vocabulary lacks and its count
     without_tokens: np.ndarray  # how many documents were left out because they gave no ids
 
     def document_sizes(self) -> np.ndarray:
         ends = np.cumsum(self.sentence_lengths)[np.cumsum(self.document_lengths) - 1]
         return np.diff(ends, prepend=0)
+
+    def documents(self) -> Documents:
+        return Documents(self.hashes, self.document_sizes(), self.sketches)
 
     def select(self, documents: np.ndarray) -> "Chunk":
         """The documents where a boolean mask is true."""
@@ -40,6 +45,7 @@ class Chunk(NamedTuple):
             sentence_lengths=self.sentence_lengths[sentences],
             document_lengths=self.document_lengths[documents],
             hashes=self.hashes[documents],
+            sketches=self.sketches[documents],
         )
 
     def save(self, path: Path) -> None:
@@ -50,7 +56,7 @@ class Chunk(NamedTuple):
     @classmethod
     def load(cls, path: Path) -> "Chunk":
         try:
-            with np.load(path, allow_pickle=False) as arrays:
+            with np.load(io.BytesIO(read_bytes(path)), allow_pickle=False) as arrays:
                 return cls(**arrays)
         except (zipfile.BadZipFile, ValueError, EOFError, FileNotFoundError):
             raise DamagedStoreError(
@@ -83,10 +89,11 @@ def encode_chunk(documents: list[str], tokenizer: Tokenizer) -> Chunk:
     document_of_sentence = np.repeat(np.arange(len(split)), [len(document) for document in split])
     document_lengths = np.bincount(document_of_sentence[lengths > 0], minlength=len(split))
     without_tokens = (document_lengths == 0).sum()
-    chunk = Chunk(tokens, lengths[lengths > 0], document_lengths[document_lengths > 0], tokens, unknown, without_tokens)
-    ends = np.cumsum(chunk.document_sizes())
-    digests = (document_hash(ids) for ids in np.split(tokens, ends)[:-1])
-    return chunk._replace(hashes=np.frombuffer(b"".join(digests), HASH_TYPE))
+    lengths, document_lengths = lengths[lengths > 0], document_lengths[document_lengths > 0]
+    ends = np.cumsum(lengths)[np.cumsum(document_lengths) - 1]
+    hashes = np.frombuffer(b"".join(map(document_hash, np.split(tokens, ends)[:-1])), HASH_TYPE)
+    sketches = sketches_of(tokens, np.diff(ends, prepend=0))
+    return Chunk(tokens, lengths, document_lengths, hashes, sketches, unknown, without_tokens)
 
 
 def _with_spaces(document: str, sentences: list[str]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import TextIO
 
 from jbert.config import DataConfig
 from jbert.data.corpus.corpora import Input, Inputs
-from jbert.data.corpus.prepare import source_key
+from jbert.data.corpus.shards import source_key
 from jbert.data.readers.reader import Reader
 from jbert.data.sources.file import SourceFile
 from jbert.data.sources.find import find_files

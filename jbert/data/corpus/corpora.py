@@ -10,8 +10,19 @@ from typing import NamedTuple
 import numpy as np
 
 from jbert.config import Config, DataConfig
-from jbert.data.corpus.prepare import prepare_store, source_key
-from jbert.data.corpus.store import MANIFEST, Corpus, StoreHeader, TokenStore, is_store, open_store, read_header
+from jbert.data.corpus.prepare import prepare_store
+from jbert.data.corpus.segments import Segments, hashes_of, read_array, split_in_segments
+from jbert.data.corpus.shards import source_key
+from jbert.data.corpus.store import (
+    MANIFEST,
+    Corpus,
+    StoreHeader,
+    TokenStore,
+    damaged,
+    is_store,
+    open_store,
+    read_header,
+)
 from jbert.data.corpus.vocabulary import corpus_vocabulary
 from jbert.data.labelled.splits import one_split
 from jbert.data.sources.file import SourceFile
@@ -25,7 +36,7 @@ from jbert.tokenizer.markers import SENTINELS
 log = logging.getLogger(__name__)
 
 _TAIL_SHARE = 0.05  # of the last document, held out where there are too few to spare whole ones
-_BLOCK = 2**22
+_MOST_TOKENS_AT_RANDOM = 2**30  # unless data.order is set. Runs' orders depend on it.
 
 
 class Input(NamedTuple):
@@ -49,7 +60,7 @@ class TrainingCorpus(NamedTuple):
 
     name: str
     weight: float
-    corpus: Corpus
+    corpus: Corpus | Segments  # the second is read in blocks
     counts: np.ndarray  # of each id
     identity: str
     code: str | None = None
@@ -160,19 +171,60 @@ def open_corpora(config: Config, inputs: Inputs, tokenizer: Tokenizer) -> Corpor
     stores = [_store(entry, tokenizer, config.data) for entry in inputs.train]
     train, held_out = [], {}
     for entry, store in zip(inputs.train, stores, strict=True):
-        corpus, counts = store.corpus, np.pad(store.counts, (0, tokenizer.size - len(store.counts)))
         if config.pretrain.pair_head:
-            _check_has_pairs(corpus.document_count, corpus.sentence_count, entry.name, config.pretrain.pair_head)
-        if not inputs.eval:
-            corpus, spared = _split(store, entry.name)
+            sizes = store.manifest["documents"], store.manifest["sentences"]
+            _check_has_pairs(*sizes, entry.name, config.pretrain.pair_head)
+        open_split = _in_blocks if _is_read_in_blocks(store, config) else _whole
+        corpus, spared, counts = open_split(store, entry.name, not inputs.eval)
+        counts = np.pad(counts, (0, tokenizer.size - len(counts)))
+        if spared:
             counts = counts - np.bincount(spared.ids, minlength=len(counts))
             held_out[entry.name] = HeldOutCorpus(entry.weight, spared, entry.code)
+            if twins := store.manifest.get("near_twins"):
+                log.warning(f"{entry.name}: {twin_warning(twins)}")
         identity = f"{store.manifest['content']}:{corpus.sentence_count}"
         train.append(TrainingCorpus(entry.name, entry.weight, corpus, counts, identity, entry.code))
     for entry in inputs.eval:
-        unseen = _unseen(_store(entry, tokenizer, config.data), stores, entry.name)
+        unseen = _unseen(_opened(_store(entry, tokenizer, config.data)), stores, entry.name)
         held_out[entry.name] = HeldOutCorpus(entry.weight, unseen, entry.code)
     return Corpora(tokenizer, train, held_out)
+
+
+def twin_warning(count: int) -> str:
+    return (
+        f"{count:,} held-out document(s) have a near twin in training, which flatters the held-out metrics. "
+        "Run `jbert clean` on the text and prepare it anew, or set data.eval."
+    )
+
+
+def _is_read_in_blocks(store: StoreHeader, config: Config) -> bool:
+    if config.data.order or config.finetune.task:
+        return config.data.order == "blocks"
+    return bool(config.data.version > 2 and store.manifest["tokens"] > _MOST_TOKENS_AT_RANDOM)
+
+
+def _opened(store: StoreHeader) -> TokenStore:
+    return store if isinstance(store, TokenStore) else open_store(store.folder)
+
+
+def _whole(header: StoreHeader, name: str, holds_out: bool) -> tuple[Corpus, Corpus | None, np.ndarray]:
+    """The documents to train on, those held out, and how often each id occurs in both."""
+    store = _opened(header)
+    corpus, spared = _split(store, name) if holds_out else (store.corpus, None)
+    return corpus, spared, store.counts
+
+
+def _in_blocks(store: StoreHeader, name: str, holds_out: bool) -> tuple[Segments, Corpus | None, np.ndarray]:
+    """As `_whole`, but only what is held out is read now."""
+    every, spared = split_in_segments(store)
+    counts = read_array(store, "counts", 0, store.manifest["vocab_size"])
+    if counts.sum() != store.manifest["tokens"]:
+        raise damaged(store.folder, "counts.bin has changed")
+    if not holds_out:
+        return every, None, counts
+    if not spared.document_count:
+        raise UserError(f"{name} has too few documents to be read in blocks. Set data.order=random.")
+    return Segments(store, every.index[:-1]), spared.read(0), counts
 
 
 def whole_corpus(paths: Sequence[str], tokenizer: Tokenizer, reading: DataConfig) -> Corpus:
@@ -182,12 +234,12 @@ def whole_corpus(paths: Sequence[str], tokenizer: Tokenizer, reading: DataConfig
         entry = entry._replace(source=one_split(entry.source))
     elif entry.source.tokenizer.fingerprint != tokenizer.fingerprint:
         raise UserError(f"{paths[0]} was made with {entry.source.tokenizer}, and the model has {tokenizer}. Pass text.")
-    return _store(entry, tokenizer, reading).corpus
+    return _opened(_store(entry, tokenizer, reading)).corpus
 
 
-def _store(entry: Input, tokenizer: Tokenizer, reading: DataConfig) -> TokenStore:
+def _store(entry: Input, tokenizer: Tokenizer, reading: DataConfig) -> StoreHeader:
     if isinstance(store := entry.source, StoreHeader):
-        return open_store(store.folder)
+        return store
     key = source_key(store, reading, tokenizer.fingerprint)
     folder = cache_folder() / "stores" / (key if reading.version == 1 else f"{key}-{reading.version}")
     with writing_cache():
@@ -242,12 +294,11 @@ def _split(store: TokenStore, name: str) -> tuple[Corpus, Corpus]:
     return train._replace(documents=np.unique([*earlier, first, cut])), train._replace(documents=np.array([cut, end]))
 
 
-def _unseen(held_out: TokenStore, train: Sequence[TokenStore], name: str) -> Corpus:
+def _unseen(held_out: TokenStore, train: Sequence[StoreHeader], name: str) -> Corpus:
     """The held-out documents that are not also training documents."""
     seen = np.zeros(len(held_out.hashes), bool)
-    for hashes in (store.hashes for store in train):
-        for start in range(0, len(hashes), _BLOCK):
-            seen |= np.isin(held_out.hashes, hashes[start : start + _BLOCK])
+    for hashes in (own for store in train for own in hashes_of(store)):
+        seen |= np.isin(held_out.hashes, hashes)
     if seen.all():
         log.warning(f"Every document of {name} is also in the training text, so the held-out metrics will flatter.")
     elif seen.any():

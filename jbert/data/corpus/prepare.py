@@ -1,60 +1,42 @@
-"""Build a token store from files: in parallel, resumably, and in shares if several machines help."""
+"""Build a token store from files: in parallel, resumably, and on a cluster or in shares if several machines help."""
 
 import collections
 import contextlib
 import dataclasses
-import hashlib
+import functools
 import itertools
-import json
 import os
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from jbert.config import ReadConfig
 from jbert.data.corpus.assemble import assemble_store
 from jbert.data.corpus.chunks import batch_documents, encode_chunk
-from jbert.data.corpus.store import FORMAT, MANIFEST, UNFINISHED, DamagedStoreError, TokenStore, is_store, open_store
-from jbert.data.readers.formats import format_suffix
+from jbert.data.corpus.shards import Shard, shards_of, source_key
+from jbert.data.corpus.store import (
+    FORMAT,
+    MANIFEST,
+    UNFINISHED,
+    DamagedStoreError,
+    StoreHeader,
+    is_store,
+    open_store,
+    read_header,
+)
+from jbert.data.corpus.workers import Pool, Workers
 from jbert.data.readers.reader import Reader
 from jbert.data.sources.checksums import with_checksums
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 from jbert.progress import Progress
-from jbert.storage.files import read_json, require_vacant, write_json
+from jbert.storage.buckets import is_remote
+from jbert.storage.files import files_in, read_json, remove_folder, require_vacant, to_path, write_json
 from jbert.storage.locks import waiting_for
 from jbert.tokenizer import Tokenizer
 
 PARTS_FOLDER = "parts"
-GROUP_BYTES = 1_000_000  # small files are read in groups of about this size
-
-
-class _Group(NamedTuple):
-    """Files that are read together. Its parts are named by its content, so an edit elsewhere does not void them."""
-
-    files: list[SourceFile]
-    prefix: Path
-
-    @property
-    def size(self) -> int:
-        return sum(file.size for file in self.files)
-
-    @property
-    def receipt(self) -> Path:
-        """Written once all its chunks are."""
-        return self.prefix.with_suffix(".json")
-
-    def chunk(self, number: int) -> Path:
-        return self.prefix.with_suffix(f".{number}.npz")
-
-
-def source_key(files: Sequence[SourceFile], config: ReadConfig, purpose: str) -> str:
-    """Changes with the files' content and with how they are read, and not with where they lie."""
-    contents = [(file.checksum, format_suffix(file.path)) for file in with_checksums(files)]
-    options = [getattr(config, field.name) for field in dataclasses.fields(ReadConfig)]
-    return hashlib.sha256(json.dumps([contents, options, purpose]).encode()).hexdigest()[:24]
+GROUP_BYTES = 1_000_000
 
 
 def prepare_store(
@@ -63,36 +45,109 @@ def prepare_store(
     tokenizer: Tokenizer,
     config: ReadConfig,
     share: tuple[int, int] = (1, 1),
-    workers: int | None = None,
-) -> TokenStore | None:
+    pool: Pool = Pool(in_threads=True),  # noqa: B008, as it is a tuple
+) -> StoreHeader | None:
     """Do share I of N. Returns the store if that completes it, and None if other shares are still out."""
     if not is_store(folder):
         require_vacant(folder, "--output")
-    files, (number, shares) = with_checksums(files), share
-    key, parts = source_key(files, config, tokenizer.fingerprint), folder / PARTS_FOLDER
-    if (folder / MANIFEST).exists():
-        return finished_store(folder, key)
-    groups = [
-        _Group(members, parts / f"{index}-{source_key(members, config, tokenizer.fingerprint)}")
-        for index, members in enumerate(_gather(files))
-    ]
-    folder.mkdir(parents=True, exist_ok=True)
-    with waiting_for(folder / f".share-{number}-of-{shares}.lock"):
-        if not (folder / MANIFEST).exists():
-            write_json(folder / UNFINISHED, {"format": FORMAT})
-            parts.mkdir(exist_ok=True)
-            _encode_groups(groups[number - 1 :: shares], tokenizer, config, workers or _core_count())
-        with waiting_for(folder / ".lock"):
+    files, (number, shares), parts = with_checksums(files), share, folder / PARTS_FOLDER
+    if not (folder / MANIFEST).exists():
+        shards = shards_of(files, config, tokenizer.fingerprint, GROUP_BYTES)
+        folder.mkdir(parents=True, exist_ok=True)
+        with waiting_for(folder / f".share-{number}-of-{shares}.lock"):
             if not (folder / MANIFEST).exists():
-                if not all(group.receipt.exists() for group in groups):
-                    return None
-                receipts = [_read_receipt(group.receipt) for group in groups]
-                counts = (receipt["chunks"] for receipt in receipts)
-                chunks = [group.chunk(n) for group, count in zip(groups, counts, strict=True) for n in range(count)]
-                assemble_store(folder, chunks, receipts, tokenizer, config.drop_duplicates, key)
-            shutil.rmtree(parts, ignore_errors=True)
-            (folder / UNFINISHED).unlink(missing_ok=True)
-    return finished_store(folder, key)
+                write_json(folder / UNFINISHED, {"format": FORMAT})
+                parts.mkdir(exist_ok=True)
+                _encode(shards[number - 1 :: shares], parts, tokenizer, config, pool)
+            with waiting_for(folder / ".lock"):
+                if not (folder / MANIFEST).exists():
+                    if _unfinished(shards, parts):
+                        return None
+                    _assemble(shards, folder, tokenizer, config, source_key(files, config, tokenizer.fingerprint))
+                remove_folder(parts)
+                (folder / UNFINISHED).unlink(missing_ok=True)
+    store = read_header(folder) if is_remote(folder) else open_store(folder)
+    # A store that an earlier release made of the same files stays as it is.
+    keys = (source_key(files, own, tokenizer.fingerprint) for own in (config, dataclasses.replace(config, version=2)))
+    if store.manifest["source"] not in keys:
+        raise UserError(
+            f"{folder} holds a store made from other files, options or another tokenizer. "
+            "Pass another --output, or remove it."
+        )
+    return store
+
+
+def _unfinished(shards: Sequence[Shard], parts: Path) -> list[Shard]:
+    """A shard's receipt is written once all its chunks are."""
+    present = set(files_in(parts))
+    return [shard for shard in shards if f"{shard.name}.json" not in present]
+
+
+def _encode(shards: Sequence[Shard], parts: Path, tokenizer: Tokenizer, config: ReadConfig, pool: Pool) -> None:
+    unfinished = _unfinished(shards, parts)
+    total, left = (sum(shard.size for shard in own) for own in (shards, unfinished))
+    with pool.started(left, parts.parent / UNFINISHED) as workers, Progress("Tokenizing", total) as progress:
+        progress.skip(total - left)
+        # One worker would be busy with such a shard long after the others had finished.
+        largest = 0 if pool.in_threads else max(left // (2 * workers.size()), GROUP_BYTES)
+        handed_out = [shard for shard in unfinished if shard.is_portable and shard.size <= largest]
+        for shard, _ in workers.run(functools.partial(encode_shard, tokenizer, config, str(parts)), handed_out):
+            progress.advance(shard.size, os.path.basename(shard.files[0].path))
+        if len(handed_out) < len(unfinished):
+            _read_here(_unfinished(unfinished, parts), parts, tokenizer, config, workers, progress)
+
+
+def encode_shard(tokenizer: Tokenizer, config: ReadConfig, parts: str, shard: Shard) -> None:
+    reader, count = Reader(config), 0
+    for count, (path, documents) in enumerate(_chunks_of(shard, reader, to_path(parts)), 1):  # noqa: B007
+        _save_chunk(tokenizer, (str(path), documents))
+    _write_receipt(shard, to_path(parts), reader, count)
+
+
+def _read_here(
+    shards: Sequence[Shard], parts: Path, tokenizer: Tokenizer, config: ReadConfig, workers: Workers, progress: Progress
+) -> None:
+    """This process reads the shards, and the workers encode their chunks."""
+    unsaved: set[str] = set()
+    read: collections.deque[tuple[Shard, Reader, list[str]]] = collections.deque()
+
+    def write_receipts() -> None:
+        while read and unsaved.isdisjoint(read[0][2]):
+            shard, reader, paths = read.popleft()
+            _write_receipt(shard, parts, reader, len(paths))
+
+    def chunks() -> Iterator[tuple[str, list[str]]]:
+        for shard in shards:
+            reader, paths, shown, name = Reader(config), [], 0, os.path.basename(shard.files[0].path)
+            for path, documents in _chunks_of(shard, reader, parts):
+                paths.append(str(path))
+                unsaved.add(str(path))
+                yield str(path), documents
+                done = min(max(reader.bytes_read - shard.size * shard.files[0].part[0], shown), shard.size)
+                progress.advance(done - shown, name)
+                shown = done
+            progress.advance(shard.size - shown, name)
+            read.append((shard, reader, paths))
+
+    for (path, _), _ in workers.run(functools.partial(_save_chunk, tokenizer), chunks()):
+        unsaved.remove(path)
+        write_receipts()
+    write_receipts()
+
+
+def _chunks_of(shard: Shard, reader: Reader, parts: Path) -> Iterator[tuple[Path, list[str]]]:
+    batches = batch_documents(itertools.chain.from_iterable(map(reader.documents, shard.files)))
+    return ((parts / f"{shard.name}.{number}.npz", documents) for number, documents in enumerate(batches))
+
+
+def _save_chunk(tokenizer: Tokenizer, chunk: tuple[str, list[str]]) -> None:
+    if not (path := to_path(chunk[0])).exists():
+        encode_chunk(chunk[1], tokenizer).save(path)
+
+
+def _write_receipt(shard: Shard, parts: Path, reader: Reader, chunks: int) -> None:
+    account = {"files": shard.file_count, "skipped": reader.skipped, "notices": reader.notices, "chunks": chunks}
+    write_json(parts / f"{shard.name}.json", account)
 
 
 def _read_receipt(path: Path) -> dict[str, Any]:
@@ -102,83 +157,12 @@ def _read_receipt(path: Path) -> dict[str, Any]:
     raise DamagedStoreError(f"{path} is damaged. Remove {path.parents[1]}, and run this again.")
 
 
-def finished_store(folder: Path, key: str) -> TokenStore:
-    store = open_store(folder)
-    if store.manifest["source"] != key:
-        raise UserError(
-            f"{folder} holds a store made from other files, options or another tokenizer. "
-            "Pass another --output, or remove it."
-        )
-    return store
-
-
-def _core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _gather(files: Sequence[SourceFile]) -> list[list[SourceFile]]:
-    groups: list[list[SourceFile]] = []
-    size = GROUP_BYTES
-    for file in files:
-        if size + file.size > GROUP_BYTES or not groups:
-            groups.append([])
-            size = 0
-        groups[-1].append(file)
-        size += file.size
-    return groups
-
-
-@contextlib.contextmanager
-def _one_thread_per_call() -> Iterator[None]:
-    """Stop `tokenizers` from starting threads of its own, so that the number of workers is the number of cores used."""
-    before = os.environ.get("TOKENIZERS_PARALLELISM")
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    try:
-        yield
-    finally:
-        del os.environ["TOKENIZERS_PARALLELISM"]
-        os.environ.update({} if before is None else {"TOKENIZERS_PARALLELISM": before})
-
-
-def _encode_groups(groups: Sequence[_Group], tokenizer: Tokenizer, config: ReadConfig, workers: int) -> None:
-    """Read in this thread and encode in the others: `tokenizers`, which does most of the work, releases the GIL."""
-
-    def encode(documents: list[str], path: Path) -> None:
-        encode_chunk(documents, tokenizer).save(path)
-
-    def write_receipt(chunks: list[Future[None]], path: Path, content: Mapping[str, object]) -> None:
-        for chunk in chunks:
-            chunk.result()
-        write_json(path, content)
-
-    pending: collections.deque[Future[None]] = collections.deque()
-    receipts = []
-    with (
-        _one_thread_per_call(),
-        ThreadPoolExecutor(workers) as encoders,
-        ThreadPoolExecutor(1) as bookkeeper,
-        Progress("Tokenizing", sum(group.size for group in groups)) as progress,
-    ):
-        for group in groups:
-            if group.receipt.exists():
-                progress.skip(group.size)
-                continue
-            reader, chunks, shown, name = Reader(config), 0, 0, os.path.basename(group.files[0].path)
-            for documents in batch_documents(itertools.chain.from_iterable(map(reader.documents, group.files))):
-                if not group.chunk(chunks).exists():
-                    pending.append(encoders.submit(encode, documents, group.chunk(chunks)))
-                while len(pending) > 2 * workers:
-                    pending.popleft().result()
-                progress.advance(reader.bytes_read - shown, name)
-                chunks, shown = chunks + 1, reader.bytes_read
-            progress.advance(group.size - shown, name)
-            account: dict[str, object] = {
-                "files": len(group.files),
-                "skipped": reader.skipped,
-                "notices": reader.notices,
-            }
-            receipts.append(
-                bookkeeper.submit(write_receipt, list(pending), group.receipt, account | {"chunks": chunks})
-            )
-        for receipt in receipts:
-            receipt.result()
+def _assemble(shards: Sequence[Shard], folder: Path, tokenizer: Tokenizer, config: ReadConfig, key: str) -> None:
+    parts = folder / PARTS_FOLDER
+    receipts = [_read_receipt(parts / f"{shard.name}.json") for shard in shards]
+    chunks = [
+        parts / f"{shard.name}.{number}.npz"
+        for shard, receipt in zip(shards, receipts, strict=True)
+        for number in range(receipt["chunks"])
+    ]
+    assemble_store(folder, chunks, receipts, tokenizer, config, key)

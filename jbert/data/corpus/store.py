@@ -46,6 +46,10 @@ class Corpus(NamedTuple):
         return int(self.documents[-1] - self.documents[0])
 
     @property
+    def token_count(self) -> int:
+        return len(self.ids)
+
+    @property
     def ids(self) -> np.ndarray:
         return self.tokens[self.sentences[self.documents[0]] : self.sentences[self.documents[-1]]]
 
@@ -88,7 +92,7 @@ class TokenStore(StoreHeader):
             starts = sentences[first : last + 1] if 0 <= first < last else sentences[:0]
             is_whole = len(starts) > 1 and (starts[1:] > starts[:-1]).all()
             if not is_whole or integrity.document_hash(tokens[starts[0] : starts[-1]]) != self.hashes[number].tobytes():
-                raise _damaged(self.folder, f"document {number:,} has changed since it was written")
+                raise damaged(self.folder, f"document {number:,} has changed since it was written")
 
     def check_around(self, tokens: np.ndarray) -> None:
         sentences = np.searchsorted(self.corpus.sentences, tokens, "right") - 1
@@ -111,9 +115,9 @@ def read_header(folder: Path) -> StoreHeader:
         raise UserError(f"The token store {folder} is unfinished. Run its `jbert prepare` command again to finish it.")
     manifest = read_versioned(folder / MANIFEST, FORMAT, _KEYS)
     if manifest["id_type"] not in ("<u2", "<u4"):
-        raise _damaged(folder, f"its {MANIFEST} has changed")
+        raise damaged(folder, f"its {MANIFEST} has changed")
     if missing := [name for name in (*integrity.ARRAYS, "counts") if not (folder / f"{name}.bin").is_file()]:
-        raise _damaged(folder, f"{missing[0]}.bin is missing or cut short")
+        raise damaged(folder, f"{missing[0]}.bin is missing or cut short")
     return StoreHeader(folder, manifest)
 
 
@@ -123,7 +127,7 @@ def open_store(folder: Path) -> TokenStore:
     def mapped(name: str, kind: np.dtype, length: int) -> np.ndarray:
         path = on_disk / f"{name}.bin"
         if not path.is_file() or path.stat().st_size != length * kind.itemsize:
-            raise _damaged(folder, f"{path.name} is missing or cut short")
+            raise damaged(folder, f"{path.name} is missing or cut short")
         return np.asarray(np.memmap(path, kind, "r"))
 
     corpus = Corpus(
@@ -135,15 +139,15 @@ def open_store(folder: Path) -> TokenStore:
     store = TokenStore(folder, manifest, corpus, hashes, mapped("counts", OFFSET_TYPE, manifest["vocab_size"]))
     store.check_documents(integrity.spread_sample(len(hashes)))
     if store.counts.sum() != manifest["tokens"]:
-        raise _damaged(folder, "counts.bin has changed")
+        raise damaged(folder, "counts.bin has changed")
     if corpus.tokens.nbytes > integrity.WHOLE_CHECK_BYTES:
         return dataclasses.replace(store, corpus=corpus._replace(check_around=store.check_around))
     if not integrity.has_its_content(on_disk, manifest):
-        raise _damaged(folder, "its arrays have changed since they were written")
+        raise damaged(folder, "its arrays have changed since they were written")
     return store
 
 
-def _damaged(folder: Path, problem: str) -> DamagedStoreError:
+def damaged(folder: Path, problem: str) -> DamagedStoreError:
     return DamagedStoreError(
         f"The token store {folder} is damaged: {problem}. Copy it again, or remove it and prepare it anew."
     )

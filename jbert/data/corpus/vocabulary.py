@@ -6,9 +6,8 @@ import shutil
 from collections.abc import Callable, Sequence
 
 from jbert.config import ReadConfig, VocabConfig
-from jbert.config.sections import DATA_VERSION
-from jbert.data.corpus.prepare import source_key
 from jbert.data.corpus.sampling import sample_passages
+from jbert.data.corpus.shards import source_key
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 from jbert.storage.files import cache_folder, new_folder, writing_cache
@@ -36,7 +35,7 @@ def sample_corpora(corpora: Sequence[Sequence[SourceFile]], weights: Sequence[fl
 def corpus_vocabulary(
     corpora: Sequence[Sequence[SourceFile]], weights: Sequence[float], reading: ReadConfig, config: VocabConfig
 ) -> Tokenizer:
-    purpose = str([dataclasses.astuple(config), list(weights), [len(files) for files in corpora], DATA_VERSION])
+    purpose = str([dataclasses.astuple(config), list(weights), [len(files) for files in corpora], reading.version])
     key = source_key([file for files in corpora for file in files], reading, purpose)
     return cached_vocabulary(key, lambda: sample_corpora(corpora, weights, reading), config)
 

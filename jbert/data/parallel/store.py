@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jbert.config import DataConfig
-from jbert.data.corpus.prepare import source_key
+from jbert.data.corpus.shards import source_key
 from jbert.data.parallel.encoding import PairRules
 from jbert.data.parallel.files import PairFiles
 from jbert.data.parallel.pairs import Pair, Pairs

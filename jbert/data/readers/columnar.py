@@ -1,7 +1,6 @@
 """Parquet and Arrow."""
 
 import contextlib
-import itertools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
@@ -15,26 +14,27 @@ from jbert.data.readers.records import RECORDS_TO_INSPECT, Record, choose_field,
 from jbert.errors import UserError, first_line
 
 
-def columnar_records(stream: BinaryIO, head: bytes, reading: Reading) -> Iterator[Record]:
+def columnar_records(
+    stream: BinaryIO, head: bytes, reading: Reading, part: tuple[int, int] = (0, 1)
+) -> Iterator[Record]:
     """Records that hold the text column alone."""
-    rows, field = itertools.count(1), None
+    field = None
     with _refusing_damage(reading):
-        for batch in _batches(stream, head, reading, text_only=True):
+        for first_row, batch in _batches(stream, head, reading, part, text_only=True):
             if field is None:
                 field = named_field(batch.schema.names, reading)
             if field is None:
                 field = choose_field(batch.slice(0, RECORDS_TO_INSPECT).to_pylist(), reading)
-            for value in _values(batch.column(field)):
-                yield f"row {next(rows)}", {field: value}
+            for row, value in enumerate(_values(batch.column(field)), first_row):
+                yield f"row {row}", {field: value}
 
 
-def whole_records(stream: BinaryIO, head: bytes, reading: Reading) -> Iterator[Record]:
+def whole_records(stream: BinaryIO, head: bytes, reading: Reading, part: tuple[int, int] = (0, 1)) -> Iterator[Record]:
     """Records with every column, and with the class names that Hugging Face keeps beside the data."""
-    rows = itertools.count(1)
     with _refusing_damage(reading):
-        for batch in _batches(stream, head, reading, text_only=False):
-            for record in batch_records(batch):
-                yield f"row {next(rows)}", record
+        for first_row, batch in _batches(stream, head, reading, part, text_only=False):
+            for row, record in enumerate(batch_records(batch), first_row):
+                yield f"row {row}", record
 
 
 def batch_records(batch: pyarrow.RecordBatch) -> Iterator[dict[str, Any]]:
@@ -71,9 +71,25 @@ def _values(column: pyarrow.Array) -> Iterator[Any]:
         yield from column.slice(start, RECORDS_TO_INSPECT).to_pylist()
 
 
-def _batches(stream: BinaryIO, head: bytes, reading: Reading, text_only: bool) -> Iterator[pyarrow.RecordBatch]:
-    is_parquet = head.startswith(b"PAR1")
-    return filter(len, _parquet_batches(stream, reading, text_only) if is_parquet else _arrow_batches(stream, head))
+def _batches(
+    stream: BinaryIO, head: bytes, reading: Reading, part: tuple[int, int], text_only: bool
+) -> Iterator[tuple[int, pyarrow.RecordBatch]]:
+    """Each with the number of its first row. Only Parquet with a named text column is split, by its row groups."""
+    (number, count), first_row = part, 1
+    batches: Iterable[pyarrow.RecordBatch] = ()
+    if head.startswith(b"PAR1"):
+        file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        field, groups = named_field(file.schema_arrow.names, reading) if text_only else None, file.num_row_groups
+        own = (
+            range(groups * number // count, groups * (number + 1) // count) if field else range(0 if number else groups)
+        )
+        first_row += sum(file.metadata.row_group(index).num_rows for index in range(own.start))
+        batches = _parquet_batches(file, own, field, first_row, reading)
+    elif not number:
+        batches = _arrow_batches(stream, head)
+    for batch in filter(len, batches):
+        yield first_row, batch
+        first_row += len(batch)
 
 
 def _arrow_batches(stream: BinaryIO, head: bytes) -> Iterable[pyarrow.RecordBatch]:
@@ -83,11 +99,10 @@ def _arrow_batches(stream: BinaryIO, head: bytes) -> Iterable[pyarrow.RecordBatc
     return map(file.get_batch, range(file.num_record_batches))
 
 
-def _parquet_batches(stream: BinaryIO, reading: Reading, text_only: bool) -> Iterator[pyarrow.RecordBatch]:
-    file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-    field = named_field(file.schema_arrow.names, reading) if text_only else None
-    first_row = 1
-    for index in range(file.num_row_groups):
+def _parquet_batches(
+    file: pyarrow.parquet.ParquetFile, groups: range, field: str | None, first_row: int, reading: Reading
+) -> Iterator[pyarrow.RecordBatch]:
+    for index in groups:
         group = file.metadata.row_group(index)
         columns = map(group.column, range(group.num_columns))
         wanted = [column for column in columns if field in (None, column.path_in_schema.partition(".")[0])]

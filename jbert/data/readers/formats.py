@@ -50,6 +50,7 @@ class Text(NamedTuple):
     sample: str  # how it begins
     kind: Literal["json", "table", "other"]
     has_line_feeds: bool  # and not only the carriage returns of old Macs
+    is_compressed: bool
 
 
 @contextlib.contextmanager
@@ -86,9 +87,10 @@ def as_text(file: SourceFile, raw: BinaryIO, head: bytes, reading: Reading) -> T
     encoding = encoding or ("utf-8" if is_json else decoding.guess_encoding(decoding.decompress(raw), reading))
     decoded = head.decode(encoding, "replace")
     sample = re.sub(r"\r\n?", "\n", decoded)[:_SAMPLE_CHARACTERS]
-    stream = decoding.open_text(decoding.decompress(raw), encoding)
-    has_line_feeds = "\n" in decoded
-    return Text(stream, sample, "json" if is_json else "table" if suffix else "other", has_line_feeds)
+    stream = decoding.open_text(content := decoding.decompress(raw), encoding)
+    return Text(
+        stream, sample, "json" if is_json else "table" if suffix else "other", "\n" in decoded, content is not raw
+    )
 
 
 def _why_not_text(head: bytes, sample: str) -> str | None:

@@ -17,10 +17,11 @@ _BLOCK = 2**18
 
 def json_records(stream: TextIO, sample: str, reading: Reading) -> Iterator[Record]:
     """Records one to a line, or else the elements of an array or a run of indented objects."""
-    opening = sample.lstrip()
-    if opening.startswith("[") or re.match(r"\{\s*\n", opening):
-        return _ValueStream(stream, reading).records()
-    return _lines(stream, reading)
+    return _lines(stream, reading) if is_json_lines(sample) else _ValueStream(stream, reading).records()
+
+
+def is_json_lines(sample: str) -> bool:
+    return not re.match(r"\s*(\[|\{\s*\n)", sample)
 
 
 def member_records(stream: TextIO, key: str, reading: Reading) -> Iterator[Record]:

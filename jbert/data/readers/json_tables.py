@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jbert.data.readers.formats import Text, format_suffix
-from jbert.data.readers.json_records import json_records, member_records
+from jbert.data.readers.json_records import is_json_lines, json_records, member_records
 from jbert.data.readers.reading import Reading
 from jbert.data.readers.records import Record
 
@@ -22,6 +22,7 @@ def json_rows(text: Text, reading: Reading, is_column: Callable[[str], bool]) ->
         values = json_records(text.stream, text.sample, reading)
     first = list(itertools.islice(values, 2))
     is_alone = len(first) == 1 and text.sample.lstrip().startswith("{") and format_suffix(reading.path) in ("", ".json")
+    is_alone &= not reading.first_byte
     previous, number = None, 0
     for line, value in itertools.chain(first, values):
         for row in _rows(value, is_alone, is_column):
@@ -29,6 +30,10 @@ def json_rows(text: Text, reading: Reading, is_column: Callable[[str], bool]) ->
             is_ambiguous = line == previous and not (isinstance(row, dict) and row.keys() & {"paragraphs", "qas"})
             yield f"{line}, record {number}" if is_ambiguous else line, row
             previous = line
+
+
+def has_a_row_to_a_line(text: Text) -> bool:
+    return is_json_lines(text.sample) and not _WRAPPER_OPENING.match(text.sample)
 
 
 def _rows(value: Any, is_alone: bool, is_column: Callable[[str], bool]) -> list[Any]:

@@ -48,14 +48,19 @@ def text_lines(stream: TextIO, reading: Reading) -> Iterator[str]:
         number += line.endswith("\n")
 
 
-def read_plain(stream: TextIO, sample: str, reading: Reading) -> Iterator[str]:
+def layout_of(sample: str, reading: Reading) -> Layout:
+    if reading.as_written:
+        return _LAYOUTS["lines"]
+    return _LAYOUTS[reading.config.layout] if reading.config.layout else _detect_layout(sample, reading)
+
+
+def read_plain(stream: TextIO, layout: Layout, reading: Reading) -> Iterator[str]:
     if reading.as_written:
         if is_damaged(text := stream.read()):
             number = next(number for number, line in enumerate(text.split("\n"), 1) if is_damaged(line))
             reading.bad_bytes(f"line {number}")
             return iter(())
         return iter([text])
-    layout = _LAYOUTS[reading.config.layout] if reading.config.layout else _detect_layout(sample, reading)
     return _documents(text_lines(stream, reading), layout)
 
 

@@ -37,6 +37,8 @@ class Reading:
     as_written: bool = False  # for scoring, where white space counts
     code_field: str | None = None
     code: str | None = None  # what that field holds in the record whose text was read last
+    url: str | None = None  # of the same record, if it has one
+    first_byte: int = 0  # of the part that is being read
 
     def notice(self, message: str) -> None:
         self.notices.setdefault(message, self.path)

@@ -70,16 +70,17 @@ def is_prose(text: str) -> bool:
     return sum(map(str.isalpha, text[:200])) >= 4 and (" " in text.strip() or (len(text) > 8 and not text.isascii()))
 
 
-def read_records(records: Iterator[Record], reading: Reading) -> Iterator[str]:
+def read_records(records: Iterator[Record], reading: Reading, head: Sequence[Record] = ()) -> Iterator[str]:
+    """The field is chosen by the first records; or by `head`, those of the whole file, if these are only a part."""
     sample = first_records(records)
-    objects = [value for _, value in sample if isinstance(value, dict)]
+    objects = [value for _, value in head or sample if isinstance(value, dict)]
     parts = joined_fields(reading.config.text_field, [name for record in objects for name in record])
     field = "text" if parts or not objects else choose_field(objects, reading)
     for place, value in itertools.chain(sample, records):
         if reading.code_field and not (code := _code_of(value, reading.code_field)):
             reading.bad_record(place, f"the control code, `{reading.code_field}`, is missing or not text")
             continue
-        reading.code = code if reading.code_field else None
+        reading.code, reading.url = code if reading.code_field else None, _url_of(value)
         if parts and isinstance(value, dict):
             value = {field: "\n".join(filter(None, (_as_text(value.get(part)) for part in parts)))}
         is_object = isinstance(value, dict)
@@ -95,6 +96,11 @@ def read_records(records: Iterator[Record], reading: Reading) -> Iterator[str]:
             yield clean_article(text, str(value["title"]))
         else:
             yield unwrap(text, reading)
+
+
+def _url_of(record: Any) -> str | None:
+    places = (record, record.get("metadata")) if isinstance(record, dict) else ()
+    return next((own["url"] for own in places if isinstance(own, dict) and isinstance(own.get("url"), str)), None)
 
 
 def _code_of(record: Any, field: str) -> str | None:

@@ -31,13 +31,13 @@ class CausalRows:
         self._corpus, self._seq_len, self._opening = corpus, seq_len, np.array(opening(tokenizer, code), np.int32)
         self._end = _NO_TARGET if tokenizer.special.end is None else tokenizer.special.end
         self._repeated = len(self._opening) if code else 0
-        self._circle = Circle(corpus, len(self._opening), seq_len - self._repeated, random_bits(seq_len, *seed))
-        self.rows_per_epoch = self._circle.windows
+        self.circle = Circle(corpus, len(self._opening), seq_len - self._repeated, random_bits(seq_len, *seed))
+        self.rows_per_epoch = self.circle.windows
 
     def __call__(self, rows: np.ndarray) -> Batch:
-        corpus, begins = self._corpus, self._circle.window_starts(rows)
-        documents = self._circle.document_at(begins)
-        offsets = np.maximum(begins - self._circle.place_of(documents) - self._repeated, 0)
+        corpus, begins = self._corpus, self.circle.window_starts(rows)
+        documents = self.circle.document_at(begins)
+        offsets = np.maximum(begins - self.circle.place_of(documents) - self._repeated, 0)
         ids, targets, positions, segment_ids = np.zeros((4, len(rows), self._seq_len), np.int32)
         visited = []
         for row, (document, offset) in enumerate(zip(documents.tolist(), offsets.tolist(), strict=True)):

@@ -14,6 +14,10 @@ class Circle:
         self.length = int(self.place_of(np.array(corpus.document_count)))
         self.windows = -(-self.length // stride)
 
+    def windows_for(self, tokens: np.ndarray, documents: np.ndarray) -> np.ndarray:
+        """How many other corpora would have, of these sizes."""
+        return -(-(tokens + self._margin * documents) // self._stride)
+
     def window_starts(self, rows: np.ndarray) -> np.ndarray:
         epoch, turn = np.divmod(rows, self.windows)
         epoch_keys = random_bits(self._key, -1, epoch)

@@ -29,8 +29,8 @@ class PackedRows:
         self._capacity = seq_len - 2 - self._separators
         # On the circle a document takes its tokens and a margin, so few enough start in one window to share a row.
         self._stride = min(self._capacity, (MIN_EXAMPLE_LENGTH + 1) * (self._max_examples - 1))
-        self._circle = Circle(corpus, MIN_EXAMPLE_LENGTH, self._stride, self._key)
-        self.rows_per_epoch = self._circle.windows
+        self.circle = Circle(corpus, MIN_EXAMPLE_LENGTH, self._stride, self._key)
+        self.rows_per_epoch = self.circle.windows
 
     def __call__(self, rows: np.ndarray) -> Batch:
         return self.packed(self.examples(rows))
@@ -77,13 +77,11 @@ class PackedRows:
     def _enter_windows(self, rows: np.ndarray) -> tuple[Cursor, np.ndarray]:
         """Where each row starts, and how many later documents start inside its window."""
         starts, documents, count = self._corpus.sentences, self._corpus.documents, self._corpus.document_count
-        begin = self._circle.window_starts(rows)
-        laps, last_place = np.divmod(begin + self._stride - 1, self._circle.length)
-        document, last_document = self._circle.document_at(np.stack([begin, last_place]))
+        begin = self.circle.window_starts(rows)
+        laps, last_place = np.divmod(begin + self._stride - 1, self.circle.length)
+        document, last_document = self.circle.document_at(np.stack([begin, last_place]))
 
-        token = starts[documents[document]] + np.maximum(
-            begin - self._circle.place_of(document) - MIN_EXAMPLE_LENGTH, 0
-        )
+        token = starts[documents[document]] + np.maximum(begin - self.circle.place_of(document) - MIN_EXAMPLE_LENGTH, 0)
         sentence = np.searchsorted(starts, token, "right") - 1
         # The tail of a sentence that no row can hold would never be seen, so such a one is entered midway.
         stays = (token == starts[sentence]) | (starts[sentence + 1] - starts[sentence] > self._capacity)

@@ -42,12 +42,12 @@ class CorruptedRows:
         self._corpus, self._tokenizer, self._key = corpus, tokenizer, random_bits(seq_len, *seed)
         self._tokens, self._hidden, self._spans = span_counts(config, seq_len)
         self._sentinels = tokenizer.ids_of(SENTINELS[: self._spans])
-        self._circle = Circle(corpus, 0, self._tokens, self._key)
-        self._lengths, self.rows_per_epoch = (seq_len, self._hidden + self._spans + 1), self._circle.windows
+        self.circle = Circle(corpus, 0, self._tokens, self._key)
+        self._lengths, self.rows_per_epoch = (seq_len, self._hidden + self._spans + 1), self.circle.windows
 
     def __call__(self, rows: np.ndarray) -> Batch:
         corpus, end, pairs = self._corpus, [self._tokenizer.end_id], []
-        places = (self._circle.window_starts(rows)[:, None] + np.arange(self._tokens)) % self._circle.length
+        places = (self.circle.window_starts(rows)[:, None] + np.arange(self._tokens)) % self.circle.length
         if corpus.check_around:
             corpus.check_around(places.ravel() + corpus.sentences[corpus.documents[0]])
         for row, ids in zip(rows.tolist(), corpus.ids[places], strict=True):

@@ -17,7 +17,7 @@ class RowsWithMemory:
     ) -> None:
         self._corpus, self._tokenizer, self._memory = corpus, tokenizer, config.memory
         self._pairs = PackedRows(corpus, tokenizer, MlmConfig(nsp=True, short_rate=config.short_rate), seq_len, seed)
-        self.rows_per_epoch = self._pairs.rows_per_epoch
+        self.circle, self.rows_per_epoch = self._pairs.circle, self._pairs.rows_per_epoch
 
     def __call__(self, rows: np.ndarray) -> Batch:
         examples = self._pairs.examples(rows)

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from jbert.data.sources.file import SourceFile
+from jbert.errors import UserError
 
 log = logging.getLogger(__name__)
 
-# What Hugging Face `datasets`, Spark, Excel and Windows write.
+UNFINISHED_CLEANING = "clean-unfinished.json"
+
+# What Hugging Face `datasets`, Spark, Excel, Windows and `jbert clean` write.
 _BOOKKEEPING = re.compile(
     r"dataset_(infos?|dict)\.json|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow|_SUCCESS|_(common_)?metadata"
-    r"|_(started|committed)_\d+|~\$.*|Thumbs\.db|desktop\.ini"
+    r"|_(started|committed)_\d+|~\$.*|Thumbs\.db|desktop\.ini|clean-report\.json|clean-samples\.txt"
 )
 _DESCRIPTION = re.compile(r"(readme|licen[sc]e|citation|changelog)([._-]\w+)*", re.IGNORECASE)
 _RECORDS = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|arrow|xls[xm]|conll\w*)(\.\w+)?$", re.IGNORECASE)
@@ -39,6 +42,10 @@ def data_among(files: Sequence[SourceFile], source: str, version: int) -> list[S
         ours = {folder for folder, names in entries.items() if names & _MARKS_IN_VERSION_1}
     else:
         ours = {folder for folder, names in entries.items() if any(pair <= names for pair in _OUR_OUTPUT)}
+    if unfinished := [folder for folder, names in entries.items() if UNFINISHED_CLEANING in names]:
+        if PurePosixPath() in unfinished:
+            raise UserError(f"{source} is unfinished. Run its `jbert clean` command again to finish it.")
+        ours.update(unfinished)
     ours.discard(PurePosixPath())
     if ours:
         log.info(f"{source}: skipped {len(ours):,} folder(s) that jbert wrote, such as {min(ours)}.")

@@ -22,11 +22,17 @@ class SourceFile:
     checksum: str | None = None  # where the storage knows one
     decode_records: Callable[["SourceFile"], Iterator[dict[str, Any]]] | None = None  # for a data set's shards
     open_member: Callable[[], BinaryIO] | None = None  # for a member of an archive, or a sheet
+    part: tuple[int, int] = (0, 1)  # which of how many, of a large file that is split
 
     @property
     def in_folder(self) -> bool:
         """The user did not name it, so it need not be text."""
         return bool(self.name)
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether another process can open it."""
+        return not (self.decode_records or self.open_member)
 
     def open(self) -> BinaryIO:
         if self.open_member:

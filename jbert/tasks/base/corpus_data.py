@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import zlib
+from collections.abc import Callable
 
 import numpy as np
 from jax.sharding import Mesh
@@ -13,13 +14,17 @@ from jbert.data.corpus.codes import by_code
 from jbert.data.corpus.corpora import (
     Corpora,
     Inputs,
+    TrainingCorpus,
     check_stores,
     choose_tokenizer,
     find_inputs,
     given_tokenizer,
     open_corpora,
 )
+from jbert.data.corpus.segments import Segments
+from jbert.data.corpus.store import Corpus
 from jbert.data.readers.reader import Reader
+from jbert.data.rows.blocks import BlockRows, CircleRows
 from jbert.data.rows.causal import opening
 from jbert.data.rows.corpus_rows import corpus_rows
 from jbert.data.rows.mixing import MixedRows
@@ -31,7 +36,7 @@ from jbert.tasks.base.task import Dataset, Setup, TaskData
 from jbert.tokenizer import Tokenizer
 from jbert.training.loop import Stage
 from jbert.training.phases import Phase, plan_phases
-from jbert.types import Tokens
+from jbert.types import Batch, Tokens
 
 log = logging.getLogger(__name__)
 
@@ -100,12 +105,10 @@ def corpus_dataset(config: Config, corpora: Corpora) -> Dataset:
     phases, stages = plan_phases(config.train), []
     for phase_number, phase in enumerate(phases):
         sources = [
-            corpus_rows(
-                config, part.corpus, corpora.tokenizer, phase.seq_len, (config.seed, phase_number, index), part.code
-            )
+            _rows(config, part, corpora.tokenizer, phase, (config.seed, phase_number, index))
             for index, part in enumerate(corpora.train)
         ]
-        rows = MixedRows(sources, [part.weight for part in corpora.train])
+        rows = MixedRows(sources, [part.weight for part in corpora.train]) if len(sources) > 1 else sources[0]
         stages.append(Stage(phase, rows, HeldOut(corpora, config, phase)))
     _warn_of_unknown_tokens(config, corpora)
     held_out = [part.corpus for part in corpora.held_out.values()]
@@ -118,6 +121,17 @@ def corpus_dataset(config: Config, corpora: Corpora) -> Dataset:
         held_out_text=list(corpora.held_out.values()),
         preview=_preview(stages[0].rows(np.arange(SHOWN_EXAMPLES)).tokens, corpora.tokenizer),
     )
+
+
+def _rows(
+    config: Config, part: TrainingCorpus, tokenizer: Tokenizer, phase: Phase, seed: tuple[int, ...]
+) -> Callable[[np.ndarray], Batch]:
+    def rows_of(corpus: Corpus, seed: tuple[int, ...]) -> CircleRows:
+        return corpus_rows(config, corpus, tokenizer, phase.seq_len, seed, part.code)
+
+    if isinstance(part.corpus, Segments):
+        return BlockRows(part.corpus, rows_of, phase.batch_size, seed)
+    return rows_of(part.corpus, seed)
 
 
 def _preview(rows: Tokens, tokenizer: Tokenizer) -> list[tuple[str, str]]:
@@ -143,10 +157,11 @@ def _summary(corpora: Corpora, phases: list[Phase]) -> list[tuple[str, str]]:
     tokens = sum(phase.steps * phase.batch_size * phase.seq_len for phase in phases)
     rows.append(("tokens", f"{tokens:,} in the whole run"))
     for part in corpora.train:
-        epochs = tokens * part.weight / sum(other.weight for other in corpora.train) / len(part.corpus.ids)
+        epochs = tokens * part.weight / sum(other.weight for other in corpora.train) / part.corpus.token_count
         digits = ",.0f" if epochs >= 100 else ".3g"
-        size = f"{len(part.corpus.ids):,} tokens in {part.corpus.document_count:,} documents"
-        rows.append(("corpus", f"{part.name}: {size}, about {epochs:{digits}} epochs"))
+        order = ", read in blocks" if isinstance(part.corpus, Segments) else ""
+        size = f"{part.corpus.token_count:,} tokens in {part.corpus.document_count:,} documents"
+        rows.append(("corpus", f"{part.name}: {size}, about {epochs:{digits}} epochs{order}"))
     for name, (_, corpus, _) in corpora.held_out.items():
         rows.append(("held out", f"{name}: {len(corpus.ids):,} tokens in {corpus.document_count:,} documents"))
     return rows

@@ -51,7 +51,7 @@ class LabelledData(TaskData):
     def __init__(self, task_type: type["FinetuneTask[Any]"], config: Config) -> None:
         self._task_type, self._splits = task_type, read_splits(task_type.read, config.data)
         self._groups: list[SequenceGroup] = []  # the training examples as tokens, once there is a tokenizer
-        if config.data.version < DATA_VERSION:
+        if config.data.version == 1:  # the later versions read labelled data alike
             self._compare_with_current_rules(config)
 
     def _compare_with_current_rules(self, config: Config) -> None:

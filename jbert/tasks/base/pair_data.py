@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 
 from jbert.config import Config
 from jbert.config.directions import Direction, parse_directions
-from jbert.data.corpus.prepare import source_key
 from jbert.data.corpus.sampling import sample_of
+from jbert.data.corpus.shards import source_key
 from jbert.data.corpus.vocabulary import SAMPLE_CHARACTERS, cached_vocabulary
 from jbert.data.labelled.splits import held_out_among
 from jbert.data.parallel.encoding import BADLY_MATCHED, CUT, PairRules

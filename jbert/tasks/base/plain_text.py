@@ -7,6 +7,7 @@ import numpy as np
 
 from jbert.config import Config, PretrainConfig
 from jbert.data.corpus.corpora import Corpora, find_inputs, open_corpora
+from jbert.data.corpus.store import Corpus
 from jbert.data.retrieval.matches import Match, Matches
 from jbert.data.rows.crops import SHORTEST_PASSAGE, Crops
 from jbert.errors import UserError
@@ -50,6 +51,7 @@ class PlainText:
         return [
             _with_passages(part.name, Crops(part.corpus, tokenizer, length, (seed, number)))
             for number, part in enumerate(self.corpora(tokenizer).train)
+            if isinstance(part.corpus, Corpus)  # as each is in fine-tuning
         ]
 
     def held_out(self, tokenizer: Tokenizer) -> dict[str, Matches]:

@@ -1,0 +1,132 @@
+"""Take a corpus's shards through the stages of cleaning, from wherever an earlier command left off."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jbert.data.cleaning import stages
+from jbert.data.cleaning.duplicates import bucket_ranges
+from jbert.data.cleaning.report import Account, shortened
+from jbert.data.cleaning.stages import Settings
+from jbert.data.corpus.shards import Shard, shards_of
+from jbert.data.corpus.workers import Pool, Workers
+from jbert.data.sources.bookkeeping import UNFINISHED_CLEANING
+from jbert.data.sources.file import SourceFile
+from jbert.errors import UserError
+from jbert.progress import Progress
+from jbert.storage.files import files_in, read_json, remove_folder, require_vacant, write_bytes, write_json
+from jbert.storage.lease import HeldError
+from jbert.storage.locks import exclusive
+
+REPORT, SAMPLES = "clean-report.json", "clean-samples.txt"
+GROUP_BYTES = 8_000_000
+
+_PARTS = ".parts"
+_OUTPUT_NAME = re.compile(r"part-(\d+)\.jsonl")
+
+
+def clean(files: Sequence[SourceFile], folder: Path, settings: Settings, pool: Pool) -> dict[str, Any]:
+    """Gives the report."""
+    shards = shards_of(files, settings.reading, _digest(_described(settings)), GROUP_BYTES)
+    # The output names each document's file.
+    shards = [own._replace(name=f"{own.name}-{_digest([file.name for file in own.files])[:8]}") for own in shards]
+    key, sign = _digest([shard.name for shard in shards]), folder / UNFINISHED_CLEANING
+    with contextlib.ExitStack() as held:
+        if not (sign.is_file() or (folder / REPORT).is_file()):
+            require_vacant(folder, "--output")
+        try:
+            held.enter_context(exclusive(folder / ".lock"))
+        except HeldError:
+            raise UserError(f"Another command is writing {folder}. Wait for it, or pass another --output.") from None
+        if not (folder / REPORT).is_file():
+            write_json(sign, {})
+            (folder / _PARTS).mkdir(exist_ok=True)
+            with pool.started(sum(shard.size for shard in shards), sign) as workers:
+                account = _run_stages(shards, folder / _PARTS, key, settings, workers)
+            for found in filter(None, map(_OUTPUT_NAME.fullmatch, files_in(folder))):
+                if int(found[1]) >= len(shards):  # from an unfinished command that had more input
+                    (folder / found[0]).unlink()
+            write_bytes(folder / SAMPLES, account.samples_as_text().encode(errors="replace"))
+            report = {"source": key, "files": len(files), **account.report(settings.rules)}
+            _require_text(report, folder)
+            write_json(folder / REPORT, report)
+        if (report := read_json(folder / REPORT)).get("source") != key:
+            raise UserError(f"{folder} was cleaned from other files or with other flags. Pass another --output.")
+        remove_folder(folder / _PARTS)
+        sign.unlink(missing_ok=True)
+    return {name: value for name, value in report.items() if name != "source"}
+
+
+def _run_stages(shards: Sequence[Shard], parts: Path, key: str, settings: Settings, workers: Workers) -> Account:
+    present, account, passed = set(files_in(parts)), Account(), 0
+    _filter([own for own in shards if f"{own.name}.json" not in present], shards, parts, settings, workers)
+    for shard in shards:
+        account.merge(receipt := read_json(parts / f"{shard.name}.json"))
+        passed += receipt["passed"]
+
+    ranges = {f"{key}-{buckets.start}.duplicates": buckets for buckets in bucket_ranges(passed)}
+    job = functools.partial(stages.find_duplicates, str(parts), [shard.name for shard in shards])
+    _with_progress("Finding duplicates", workers, job, [task for task in ranges.items() if task[0] not in present])
+
+    # A receipt stands for a file of the output, which a command with other input may have written over since.
+    for stale in (name for name in present if name.endswith(".done") and not name.startswith(key)):
+        (parts / stale).unlink()
+    tasks = [(shard.number, shard.name, f"{key}-{shard.number}.done") for shard in shards]
+    job = functools.partial(stages.finish_shard, settings, str(parts), list(ranges), len(shards))
+    _with_progress("Writing", workers, job, [task for task in tasks if task[2] not in present])
+    for _, _, receipt_name in tasks:
+        account.merge(read_json(parts / receipt_name))
+
+    for sample in account.samples.get("near_duplicate", ()):
+        number, place = sample["twin"]
+        twin = next(itertools.islice(stages.records_in(parts / f"{shards[number].name}.jsonl"), place, None))
+        opening = shortened(" ".join(twin["text"].split()), 150)
+        sample["note"] = f"repeats {twin.get('url') or twin['source']}: {opening}"
+    return account
+
+
+def _filter(
+    unfinished: Sequence[Shard], shards: Sequence[Shard], parts: Path, settings: Settings, workers: Workers
+) -> None:
+    job = functools.partial(stages.filter_shard, settings, str(parts))
+    total, left = (sum(shard.size for shard in own) for own in (shards, unfinished))
+    with Progress("Filtering", total) as progress:
+        progress.skip(total - left)
+        # Only this process has an archive or a data set open.
+        here = ((shard, job(shard)) for shard in unfinished if not shard.is_portable)
+        for shard, _ in itertools.chain(workers.run(job, [own for own in unfinished if own.is_portable]), here):
+            progress.advance(shard.size, os.path.basename(shard.files[0].path))
+
+
+def _with_progress(label: str, workers: Workers, job: Any, tasks: Sequence[Any]) -> None:
+    with Progress(label, len(tasks)) as progress:
+        for done, _ in enumerate(workers.run(job, tasks), 1):
+            progress.advance(1, f"{done:,}/{len(tasks):,}")
+
+
+def _require_text(report: dict[str, Any], folder: Path) -> None:
+    if not report["documents"]:
+        reasons = "".join(f" Skipped: {reason} ({count:,})." for reason, count in report["skipped"].items())
+        raise UserError(f"The input holds no text.{reasons} Pass files that do.")
+    if not report["kept_documents"]:
+        rule = max(report["dropped"], key=lambda rule: report["dropped"][rule]["characters"], default="too_short")
+        raise UserError(
+            f"All {report['documents']:,} document(s) were dropped, most of their text by the rule `{rule}`. "
+            f"Read {folder / SAMPLES}, and change the flags or pass --without={rule}."
+        )
+
+
+def _described(settings: Settings) -> list[Any]:
+    hashes = {weight: hashlib.sha256(own.tobytes()).hexdigest() for weight, own in settings.quotations.hashes.items()}
+    return [hashes, *(getattr(settings, own.name) for own in dataclasses.fields(settings) if own.name != "quotations")]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]

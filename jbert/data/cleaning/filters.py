@@ -1,0 +1,79 @@
+"""Rules on a document's length, repetition and boilerplate. None needs spaces, full stops or a list of stop words."""
+
+import itertools
+from collections import Counter
+
+import numpy as np
+import regex
+
+from jbert.data.cleaning.words import WORD, Words, word_count
+from jbert.data.corpus.sentences import ENDS_SENTENCE
+
+_MENU_WORDS, _MENU_LINES = 6, 4  # so many lines in a row, each of fewer words and with no sentence's end
+_LONGEST_MENU_LINE = 120  # characters, which only saves counting words
+_LEAST_LETTERS = 0.5
+_MOST_GARBLED = 0.01
+# These follow Rae et al. (2021), but for the runs, where theirs take treaties and the Universal Declaration for spam.
+_MOST_IN_REPEATED_LINES, _MOST_IN_ONE_PAIR, _MOST_IN_REPEATED_RUNS, _MOST_CUT_LINES = 0.2, 0.2, 0.3, 0.3
+_RUN_WORDS, _FEWEST_REPEATS, _FEWEST_CUT_LINES = 10, 5, 3
+
+_NOT_LETTERS = regex.compile(r"[^\p{L}\p{M}\s]")
+_CUT_LINE = regex.compile(r"(?r)(\.\.\.|…)[\p{Pe}\s]*$")
+
+
+def without_menus(lines: list[str]) -> tuple[list[str], list[str]]:
+    """The lines that stay, and those of menus, lists of links and tables."""
+
+    def is_label(line: str) -> bool:
+        return len(line) < _LONGEST_MENU_LINE and not ENDS_SENTENCE.match(line) and word_count(line) < _MENU_WORDS
+
+    kept: list[str] = []
+    dropped: list[str] = []
+    for are_labels, group in itertools.groupby(lines, is_label):
+        run = list(group)
+        (dropped if are_labels and len(run) >= _MENU_LINES else kept).extend(run)
+    return kept, dropped
+
+
+def is_garbled(text: str, words: Words) -> bool:
+    return text.count("\ufffd") > _MOST_GARBLED * len(text)
+
+
+def has_few_letters(text: str, words: Words) -> bool:
+    """As tables of numbers and most code have."""
+    others = len(_NOT_LETTERS.findall(text))
+    return others > (1 - _LEAST_LETTERS) * (len(text) - text.count(" ") - text.count("\n"))
+
+
+def has_repeated_lines(text: str, words: Words) -> bool:
+    repeated = sum((count - 1) * len(line) for line, count in Counter(text.split("\n")).items())
+    return repeated > _MOST_IN_REPEATED_LINES * len(text)
+
+
+def has_repeated_words(text: str, words: Words) -> bool:
+    """One pair of words makes up much of it, or long runs do that it has had before."""
+    pairs, _ = words.runs(2 * WORD)
+    most = np.unique(pairs, return_counts=True)[1].max(initial=0)
+    if most >= _FEWEST_REPEATS and 2 * most > _MOST_IN_ONE_PAIR * words.count:
+        return True
+    runs, ends = words.runs(_RUN_WORDS * WORD)
+    is_repeat = np.ones(len(runs), bool)
+    is_repeat[np.unique(runs, return_index=True)[1]] = False
+    covered = np.maximum.accumulate(ends * is_repeat) > np.arange(len(runs))
+    return bool(covered.sum() > _MOST_IN_REPEATED_RUNS * len(words.units))
+
+
+def has_cut_lines(text: str, words: Words) -> bool:
+    """As a list of teasers has."""
+    lines = text.split("\n")
+    cut = sum(bool(_CUT_LINE.match(line)) for line in lines)
+    return cut >= _FEWEST_CUT_LINES and cut > _MOST_CUT_LINES * len(lines)
+
+
+FILTERS = {
+    "garbled": is_garbled,
+    "few_letters": has_few_letters,
+    "repeated_lines": has_repeated_lines,
+    "repeated_words": has_repeated_words,
+    "cut_lines": has_cut_lines,
+}

@@ -1,0 +1,165 @@
+"""The three stages of cleaning. Each is a plain function, whose results are files that appear whole."""
+
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from jbert.config import ReadConfig
+from jbert.data.cleaning import duplicates
+from jbert.data.cleaning.addresses import masked
+from jbert.data.cleaning.exclusion import Quotations
+from jbert.data.cleaning.filters import FILTERS, without_menus
+from jbert.data.cleaning.language import UNKNOWN, Language, identify
+from jbert.data.cleaning.report import KEPT, Account
+from jbert.data.cleaning.words import Words, word_count, words_of
+from jbert.data.corpus.shards import Shard
+from jbert.data.readers.reader import Reader
+from jbert.storage.files import new_file, to_path, write_json
+
+Record = dict[str, Any]  # a line of the output
+
+_WORDS_AT_ONCE = 2**18
+_COMMON_IN_DOCUMENTS = 5  # of one shard
+_LONG_DOCUMENT = 200_000  # characters
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """All that bears on the output, beside the files."""
+
+    reading: ReadConfig
+    rules: tuple[str, ...]  # that apply
+    languages: Sequence[Language]
+    identifies: bool  # whether there is an identifier, to name each document's language
+    min_words: int
+    quotations: Quotations
+    masks: bool
+
+
+def filter_shard(settings: Settings, parts: str, shard: Shard) -> None:
+    """The first stage: all that can be told from a document by itself."""
+    folder, reader, account = to_path(parts), Reader(settings.reading), Account()
+    bands, waiting, size, count = [np.zeros((0, duplicates.BANDS), np.uint64)], [], 0, 0
+    with new_file(folder / f"{shard.name}.jsonl") as output:
+        for file in shard.files:
+            source = file.name or PurePosixPath(file.path).name
+            for text, url in reader.documents_with_urls(file):
+                record = {"text": text, "source": source} | ({"url": url} if url else {})
+                if (words := _filter(record, settings, account)) is None:
+                    continue
+                output.write(_as_line(record))
+                count += 1
+                if "near_duplicate" in settings.rules:
+                    # A document without words is told by its characters.
+                    waiting.append(words.hashes if words.units else np.array(list(map(ord, record["text"])), np.uint64))
+                    if (size := size + len(waiting[-1])) > _WORDS_AT_ONCE:
+                        bands.append(duplicates.bands_of(waiting))
+                        waiting, size = [], 0
+    bands += [duplicates.bands_of(waiting)] if waiting else []
+    duplicates.write_bands(folder / f"{shard.name}.bands", shard.number, np.concatenate(bands))
+    account.skipped, account.notices = reader.skipped, reader.notices | account.notices
+    write_json(folder / f"{shard.name}.json", vars(account) | {"passed": count})
+
+
+def _filter(record: Record, settings: Settings, account: Account) -> Words | None:
+    """Brings the record to its clean form and gives its words, or counts it as dropped."""
+    lines, found = list(filter(None, map(str.strip, record["text"].split("\n")))), Counter[str]()
+    lines, menus = without_menus(lines) if "menus" in settings.rules else (lines, [])
+    text, menu = "\n".join(lines), "\n".join(menus)
+    words = words_of(text)
+    if settings.identifies and text:
+        record["language"] = identify(text)
+    rule, note = _failed_rule(text, words, record.get("language", UNKNOWN), settings)
+    if settings.masks:  # in the samples too
+        text, menu = masked(text, found), masked(menu, Counter())
+    if text and menu:
+        account.add("menus", record | {"text": menu})
+    record["text"] = text or menu
+    if not rule:
+        account.masked += found
+        return words
+    account.add(rule, record, note=None if found else note)
+    if len(text) > _LONG_DOCUMENT:
+        notice = "a very long document was dropped whole; if each line is a text by itself, pass --layout=lines"
+        account.notices.setdefault(notice, record["source"])
+    return None
+
+
+def _failed_rule(text: str, words: Words, language: str, settings: Settings) -> tuple[str | None, str | None]:
+    """The first, and what there is to say of it."""
+    rules = settings.rules
+    if not text or ("too_short" in rules and words.count < settings.min_words):
+        return "too_short", None
+    if "language" in rules and not any(own.fits(text, language) for own in settings.languages):
+        return "language", f"identified as {language}"
+    if failed := next((rule for rule, applies in FILTERS.items() if rule in rules and applies(text, words)), None):
+        return failed, None
+    if quoted := settings.quotations.found_in(words):
+        return "excluded", f"quotes: {quoted}"
+    return None, None
+
+
+def find_duplicates(parts: str, shard_names: Sequence[str], task: tuple[str, range]) -> None:
+    """The second stage, for one range of the bands' values."""
+    folder, (name, buckets) = to_path(parts), task
+    duplicates.write_duplicates(folder / name, [folder / f"{own}.bands" for own in shard_names], buckets)
+
+
+def finish_shard(
+    settings: Settings, parts: str, duplicate_names: Sequence[str], shards: int, task: tuple[int, str, str]
+) -> None:
+    """The third stage: drop the duplicates, and then the lines that many of the remaining documents have."""
+    folder, account, (number, name, receipt) = to_path(parts), Account(), task
+    copies = duplicates.duplicates_in(number, shards, [folder / own for own in duplicate_names])
+    common: set[int] = set()
+    if "common_lines" in settings.rules:
+        originals = (own for place, own in enumerate(records_in(folder / f"{name}.jsonl")) if place not in copies)
+        counts = Counter(hash(line) for own in originals for line in set(own["text"].split("\n")))
+        common = {line for line, count in counts.items() if count >= _COMMON_IN_DOCUMENTS}
+
+    def kept() -> Iterator[Record]:
+        for place, record in enumerate(records_in(folder / f"{name}.jsonl")):
+            if place in copies:
+                account.add("near_duplicate", record, twin=copies[place])
+            elif _trim(record, common, settings, account):
+                account.add(KEPT, record)
+                account.languages.update([record["language"]] if "language" in record else [])
+                yield record
+
+    with new_file(path := folder.parent / output_name(number)) as output:
+        output.writelines(map(_as_line, kept()))
+    if not account.documents[KEPT]:
+        path.unlink(missing_ok=True)
+    write_json(folder / receipt, vars(account))
+
+
+def _trim(record: Record, common: set[int], settings: Settings, account: Account) -> bool:
+    """Takes the common lines out of the record, and says whether enough is left."""
+    lines = record["text"].split("\n")
+    if not (dropped := [line for line in lines if hash(line) in common]):
+        return True
+    text = "\n".join(line for line in lines if hash(line) not in common)
+    if not text or ("too_short" in settings.rules and word_count(text) < settings.min_words):
+        account.add("too_short", record, note="without the lines that many documents have")
+        return False
+    account.add("common_lines", record | {"text": "\n".join(dropped)}, len(record["text"]) - len(text))
+    record["text"] = text
+    return True
+
+
+def output_name(shard: int) -> str:
+    return f"part-{shard:06d}.jsonl"
+
+
+def records_in(path: Path) -> Iterator[Record]:
+    with path.open("rb") as lines:
+        yield from map(json.loads, lines)
+
+
+def _as_line(record: Record) -> bytes:
+    return json.dumps(record, ensure_ascii=False).encode(errors="replace") + b"\n"

@@ -1,0 +1,150 @@
+"""An order with locality, in which a store is read a few megabytes at a time, each byte once in an epoch.
+
+An epoch shuffles the store's segments and takes them four to a block. A block is a small corpus by itself, with its
+rows in random order. The blocks' rows, end to end, are cut into as many stretches as a batch has lanes, and each lane,
+a few neighbouring rows of every batch, walks along its own. So a host reads only the blocks of its own lanes.
+"""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from jbert.data.corpus.segments import Segments, concatenated
+from jbert.data.corpus.store import Corpus
+from jbert.data.rows.circle import Circle
+from jbert.data.rows.hashing import random_bits, shuffled
+from jbert.types import Batch
+
+# Runs' orders depend on these three.
+_SEGMENTS_IN_A_BLOCK, _NARROWEST_LANE, _MOST_LANES = 4, 8, 256
+
+_ROWS_AT_ONCE = 128  # of one block, which cost little more than one does
+_READERS = 32
+
+
+class CircleRows(Protocol):
+    """Any of the classes that make rows of a corpus."""
+
+    circle: Circle
+
+    def __call__(self, rows: np.ndarray) -> Batch: ...
+
+
+class _Epoch(NamedTuple):
+    segments: np.ndarray  # in their order
+    first_rows: np.ndarray  # of each block, and the end
+
+
+class _Place(NamedTuple):
+    epoch: int
+    block: int
+    row: int  # in the block
+
+
+class _Lane:
+    """What is held for one lane: its block, at most one that comes next, and some rows that are ready."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[tuple[int, int], list[Future[Corpus]]] = {}
+        self.rows: tuple[tuple[int, int], CircleRows] | None = None
+        self.block_bytes = 0
+        self.ready: tuple[_Place, Batch] | None = None
+
+
+class BlockRows:
+    """One corpus as an endless, numbered series of rows. A row depends on its number and the batch size alone."""
+
+    def __init__(
+        self,
+        segments: Segments,
+        rows_of: Callable[[Corpus, tuple[int, ...]], CircleRows],
+        batch_size: int,
+        seed: tuple[int, ...],
+    ) -> None:
+        self._segments, self._rows_of, self._batch_size, self._seed = segments, rows_of, batch_size, seed
+        circle = rows_of(Corpus(np.zeros(1, np.int32), np.arange(2), np.arange(2)), seed).circle
+        documents, _, tokens = np.diff(segments.index, axis=0).T
+        self._row_counts = circle.windows_for(tokens, documents)
+        count = max(len(tokens) // _SEGMENTS_IN_A_BLOCK, 1)
+        self._first_segments = np.arange(count + 1) * len(tokens) // count
+        narrowest = max(min(_NARROWEST_LANE, batch_size), -(-batch_size // _MOST_LANES))
+        self._width = next(width for width in range(narrowest, batch_size + 1) if batch_size % width == 0)
+        self._total = int(self._row_counts.sum())
+        self.steps_per_epoch = -(-self._total // batch_size)
+        self._steps_ahead = max(self._total // count // self._width // 2, 1)  # half a block's
+        self._epoch = functools.lru_cache(maxsize=2)(self._new_epoch)
+        self._lanes: dict[int, _Lane] = {}
+        self._readers = ThreadPoolExecutor(_READERS, "jbert-store")
+
+    def __call__(self, rows: np.ndarray) -> Batch:
+        steps, columns = np.divmod(rows, self._batch_size)
+        lanes, offsets = np.divmod(columns, self._width)
+        # Runs of rows that follow each other in a lane.
+        starts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (offsets == 0)).tolist()
+        runs = [(int(lanes[at]), int(steps[at]), int(offsets[at])) for at in starts]
+        for lane, step, offset in runs:  # all are asked for before any is waited for
+            if lane not in self._lanes:
+                self._ask(lane, self._place(lane, step, offset), None)
+        parts = []
+        for (lane, step, offset), count in zip(runs, np.diff([*starts, len(rows)]).tolist(), strict=True):
+            while count:
+                parts.append(self._some_rows(lane, step, offset, count))
+                offset, count = offset + parts[-1].size, count - parts[-1].size
+        batch: Batch = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+        return batch
+
+    def bytes_held(self) -> int:
+        lanes = self._lanes.values()
+        read = [part.result() for lane in lanes for parts in lane.blocks.values() for part in parts if part.done()]
+        arrays = jax.tree.leaves([read, [lane.ready[1] for lane in lanes if lane.ready]])
+        return sum(array.nbytes for array in arrays) + sum(lane.block_bytes for lane in lanes)
+
+    def _new_epoch(self, number: int) -> _Epoch:
+        count = len(self._row_counts)
+        order = shuffled(np.arange(count), count, np.repeat(random_bits(*self._seed, number), count))
+        return _Epoch(order, np.append(0, np.cumsum(self._row_counts[order]))[self._first_segments])
+
+    def _place(self, lane: int, step: int, offset: int) -> _Place:
+        epoch, turn = divmod(step, self.steps_per_epoch)
+        position, first_rows = (
+            ((lane * self.steps_per_epoch + turn) * self._width + offset) % self._total,
+            self._epoch(epoch).first_rows,
+        )
+        block = int(first_rows.searchsorted(position, "right")) - 1
+        return _Place(epoch, block, position - int(first_rows[block]))
+
+    def _ask(self, number: int, now: _Place, soon: _Place | None) -> _Lane:
+        """Start reading these blocks, and let go of the lane's others."""
+        lane, blocks = self._lanes.setdefault(number, _Lane()), {}
+        for epoch, block, _ in filter(None, (now, soon)):
+            if (epoch, block) not in lane.blocks:
+                own = self._epoch(epoch).segments[slice(*self._first_segments[block : block + 2])]
+                lane.blocks[epoch, block] = [self._readers.submit(self._segments.read, each) for each in own.tolist()]
+            blocks[epoch, block] = lane.blocks[epoch, block]
+        lane.blocks = blocks
+        return lane
+
+    def _some_rows(self, number: int, step: int, offset: int, most: int) -> Batch:
+        """From this one on, as far as they are ready together."""
+        place, lane = self._place(number, step, offset), self._lanes[number]
+        first, batch = lane.ready or (None, None)
+        if not (first and batch and first[:2] == place[:2] and 0 <= place.row - first.row < batch.size):
+            first, batch = lane.ready = place, self._make_rows(number, place, step)
+        return batch.take(slice(place.row - first.row, place.row - first.row + most))
+
+    def _make_rows(self, number: int, place: _Place, step: int) -> Batch:
+        first, stop = self._epoch(place.epoch).first_rows[place.block : place.block + 2].tolist()
+        left = stop - first - place.row
+        # The lane leaves this block when it has used it up, or when the epoch ends.
+        steps_left = min(left // self._width + 1, self.steps_per_epoch - step % self.steps_per_epoch)
+        soon = self._place(number, step + steps_left, 0) if steps_left <= self._steps_ahead else None
+        lane, key = self._ask(number, place, soon), place[:2]
+        if not lane.rows or lane.rows[0] != key:
+            corpus = concatenated([part.result() for part in lane.blocks[key]])
+            lane.block_bytes = sum(array.nbytes for array in jax.tree.leaves(corpus))
+            lane.rows, lane.blocks[key] = (key, self._rows_of(corpus, (*self._seed, *key))), []
+        return lane.rows[1](place.row + np.arange(min(max(_ROWS_AT_ONCE, self._width), left)))
