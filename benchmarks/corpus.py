@@ -77,15 +77,18 @@ def vocabulary(files: list[str], scratch: Path) -> list[bool]:
 
 def preparing(files: list[str], scratch: Path) -> list[bool]:
     flags = [sys.executable, "-m", "jbert", "prepare", f"--tokenizer={scratch / 'tokenizer'}"]
-    seconds, megabytes = measured(*flags, "--input", *files, f"--output={scratch / 'store'}")
-    report("prepare", f"{seconds:.1f} s, {megabytes:.0f} MB")
-
     texts, bare = paragraphs(files), tokenizers.Tokenizer.from_file(str(scratch / "tokenizer" / "tokenizer.json"))
-    started = time.perf_counter()
-    for start in range(0, len(texts), 4096):
-        bare.encode_batch_fast(texts[start : start + 4096], add_special_tokens=False)
-    bare_seconds = time.perf_counter() - started
-    report("bare encode_batch_fast of the text, already in memory", f"{bare_seconds:.1f} s")
+    rounds = []
+    for _ in range(3):
+        shutil.rmtree(scratch / "store", ignore_errors=True)
+        ours, megabytes = measured(*flags, "--input", *files, f"--output={scratch / 'store'}")
+        started = time.perf_counter()
+        for start in range(0, len(texts), 4096):
+            bare.encode_batch_fast(texts[start : start + 4096], add_special_tokens=False)
+        rounds.append((ours, time.perf_counter() - started))
+        report("prepare; encode_batch_fast of the text in memory", "{:.1f} s; {:.1f} s".format(*rounds[-1]))
+    seconds, bare_seconds = np.median(rounds, axis=0)
+    report("prepare's largest process", f"{megabytes:.0f} MB")
 
     (scratch / "tenfold").mkdir()
     for number, path in enumerate(files * 10):

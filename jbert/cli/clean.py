@@ -24,7 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--exclude", nargs="+", action="extend", default=[], metavar="FILES", help="drop documents that quote these"
     )
-    parser.add_argument("--min-words", type=positive, default=10, metavar="N", help="default: %(default)s")
+    parser.add_argument("--min-words", type=positive, default=5, metavar="N", help="default: %(default)s")
     parser.add_argument("--mask-addresses", action="store_true", help="replace e-mail and IP addresses")
     parser.add_argument("--without", type=as_list, default=[], metavar="RULES", help="as the report names them")
     add_worker_flags(parser)

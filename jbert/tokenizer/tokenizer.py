@@ -5,7 +5,6 @@ import functools
 import hashlib
 import itertools
 import json
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +30,7 @@ _WORD_BY_WORD_SPLITTERS = [
     {"WhitespaceSplit", "Metaspace", "Split"},
 ]
 _BLOCK_CHARACTERS, _LONGEST_WORD = 2**13, 2**16
+_REMEMBERED_WORDS = 400_000  # about 60 MB
 _RULES = ("normalizer", "pre_tokenizer", "model")
 _FIX = "Pass the tokenizer of BERT or of one of its successors, or learn one with `jbert vocab`."
 
@@ -106,6 +106,7 @@ class Tokenizer:
         marked = self._special_pieces()
         backend.add_special_tokens([token for token in self.special_tokens.values() if token not in marked])
         self._set_template("plain" if None in (self.special.cls, self.special.sep) else "cls_first")
+        self._ids_by_word: dict[str, bytes] = {}
         self.description = json.loads(backend.to_str())
 
     def with_type_ids(self, has_type_ids: bool) -> "Tokenizer":
@@ -259,16 +260,16 @@ class Tokenizer:
         if not sentences or not self._encodes_word_by_word:
             return self._encode_each(sentences)
         # Words repeat so often that encoding each only once is several times faster.
-        words = " ".join(sentences).split(" ")
-        numbers: defaultdict[str, int] = defaultdict(itertools.count().__next__)
-        occurrences = np.fromiter(map(numbers.__getitem__, words), np.int64, len(words))
-        ids, sizes = self._encode_each(list(numbers))
-        sources, sizes = (np.cumsum(sizes) - sizes)[occurrences], sizes[occurrences]
-        ends = np.cumsum(sizes)
-        last_words = np.cumsum([sentence.count(" ") + 1 for sentence in sentences]) - 1
-        return ids[np.repeat(sources - (ends - sizes), sizes) + np.arange(ends[-1])], np.diff(
-            ends[last_words], prepend=0
-        )
+        if len(self._ids_by_word) > _REMEMBERED_WORDS:
+            self._ids_by_word = {}  # and not cleared, as another thread may be reading it
+        known, words = self._ids_by_word, [sentence.split(" ") for sentence in sentences]
+        new = list(set().union(*words).difference(known))
+        ids, sizes = self._encode_each(new)
+        content, ends = ids.tobytes(), (np.append(0, np.cumsum(sizes)) * ids.itemsize).tolist()
+        known.update(zip(new, (content[start:stop] for start, stop in itertools.pairwise(ends)), strict=True))
+        encoded = [b"".join(map(known.__getitem__, own)) for own in words]
+        lengths = np.fromiter(map(len, encoded), np.int64, len(encoded)) // ids.itemsize
+        return np.frombuffer(bytearray().join(encoded), self.id_type), lengths
 
     def _encode_each(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         ids = [self._known(own.ids) for own in self._literal_backend.encode_batch_fast(texts, add_special_tokens=False)]

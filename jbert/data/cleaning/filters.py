@@ -11,6 +11,7 @@ from jbert.data.corpus.sentences import ENDS_SENTENCE
 
 _MENU_WORDS, _MENU_LINES = 6, 4  # so many lines in a row, each of fewer words and with no sentence's end
 _LONGEST_MENU_LINE = 120  # characters, which only saves counting words
+_BYTES_IN_A_WORD = 8
 _LEAST_LETTERS = 0.5
 _MOST_GARBLED = 0.01
 # These follow Rae et al. (2021), but for the runs, where theirs take treaties and the Universal Declaration for spam.
@@ -33,6 +34,11 @@ def without_menus(lines: list[str]) -> tuple[list[str], list[str]]:
         run = list(group)
         (dropped if are_labels and len(run) >= _MENU_LINES else kept).extend(run)
     return kept, dropped
+
+
+def is_short(text: str, words: float, fewest: int) -> bool:
+    """Some languages say in one long word what others say in five, so a text may also be long enough by its bytes."""
+    return words < fewest and len(text.encode()) < _BYTES_IN_A_WORD * fewest
 
 
 def is_garbled(text: str, words: Words) -> bool:

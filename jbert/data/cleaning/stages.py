@@ -13,7 +13,7 @@ from jbert.config import ReadConfig
 from jbert.data.cleaning import duplicates
 from jbert.data.cleaning.addresses import masked
 from jbert.data.cleaning.exclusion import Quotations
-from jbert.data.cleaning.filters import FILTERS, without_menus
+from jbert.data.cleaning.filters import FILTERS, is_short, without_menus
 from jbert.data.cleaning.language import UNKNOWN, Language, identify
 from jbert.data.cleaning.report import KEPT, Account
 from jbert.data.cleaning.words import Words, word_count, words_of
@@ -93,7 +93,7 @@ def _filter(record: Record, settings: Settings, account: Account) -> Words | Non
 def _failed_rule(text: str, words: Words, language: str, settings: Settings) -> tuple[str | None, str | None]:
     """The first, and what there is to say of it."""
     rules = settings.rules
-    if not text or ("too_short" in rules and words.count < settings.min_words):
+    if not text or ("too_short" in rules and is_short(text, words.count, settings.min_words)):
         return "too_short", None
     if "language" in rules and not any(own.fits(text, language) for own in settings.languages):
         return "language", f"identified as {language}"
@@ -144,7 +144,7 @@ def _trim(record: Record, common: set[int], settings: Settings, account: Account
     if not (dropped := [line for line in lines if hash(line) in common]):
         return True
     text = "\n".join(line for line in lines if hash(line) not in common)
-    if not text or ("too_short" in settings.rules and word_count(text) < settings.min_words):
+    if not text or ("too_short" in settings.rules and is_short(text, word_count(text), settings.min_words)):
         account.add("too_short", record, note="without the lines that many documents have")
         return False
     account.add("common_lines", record | {"text": "\n".join(dropped)}, len(record["text"]) - len(text))

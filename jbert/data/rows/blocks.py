@@ -22,7 +22,7 @@ from jbert.types import Batch
 # Runs' orders depend on these three.
 _SEGMENTS_IN_A_BLOCK, _NARROWEST_LANE, _MOST_LANES = 4, 8, 256
 
-_ROWS_AT_ONCE = 128  # of one block, which cost little more than one does
+_ROWS_AT_ONCE = 256  # of one block, which cost little more than one does
 _READERS = 32
 
 
