@@ -8,6 +8,7 @@ import contextlib
 import functools
 import gzip
 import http.server
+import io
 import json
 import logging
 import random
@@ -129,7 +130,17 @@ class Handler(RequestHandler):
             part = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
             if method == "GET" and query.get("alt") == "media" and described and part:
                 return self.serve_range(described, bucket, name, int(part[1]), int(part[2]))
+            if self.headers.get("Content-Type", "").startswith("multipart/related"):
+                self.close_with_crlf()
             return getattr(super(), f"do_{method}")()
+
+    def close_with_crlf(self):
+        """gcsfs ends its lines with LF alone, so the emulator's mail parser would drop an object's last CR."""
+        body, closing = self.body(), f"\n--{self.headers.get_boundary()}--".encode()
+        if body.endswith(closing) and not body.partition(b"\n")[0].endswith(b"\r"):
+            body = body.removesuffix(closing) + b"\r" + closing
+        self.rfile = io.BytesIO(body)
+        self.headers.replace_header("Content-Length", str(len(body)))
 
     def serve_gzipped(self, stored):
         """Whole, whatever range was asked for, and decompressed unless the client takes gzip."""

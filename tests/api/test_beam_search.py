@@ -134,6 +134,7 @@ def test_evaluate_scores_what_generate_writes(t5, tmp_path):
     )
     assert (tmp_path / "out.txt").read_text().splitlines() == texts
     found = json.loads(command("evaluate", *flags, f"--data={tmp_path}/test", "--directions=en-fr", "--json").out)
+    assert set(found.pop("intervals")) == {"bleu", "chrf"}
     assert found == {**metrics.bleu(texts, references), **metrics.chrf(texts, references), "examples": 5}
     assert 0 < found["chrf"] < 1
 

@@ -79,6 +79,7 @@ def test_evaluate_predict_and_a_pipeline_on_the_export(classifier, tmp_path):
     model = f"--model={folder / 'run'}"
     (tmp_path / "mine.csv").write_text("label;text\nDOG;The dog sees the river.\nCat;The dog sees the river.\n")
     figures = json.loads(jbert("evaluate", model, f"--data={tmp_path / 'mine.csv'}", "--json").out)
+    assert figures.pop("intervals")["accuracy"] == [0, 1]
     assert figures == {"accuracy": 0.5, "f1": 2 / 3, "matthews": 0, "examples": 2}
     assert (
         "true \\ predicted  cat  dog\ncat                 7    0"

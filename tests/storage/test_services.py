@@ -43,6 +43,11 @@ def copy_up(folder, target, leaving_out=()):
     return target
 
 
+def test_the_emulator_keeps_a_last_carriage_return(bucket):
+    write_bytes(bucket / "ends", b"a\r")
+    assert (bucket / "ends").read_bytes() == b"a\r"
+
+
 def test_an_object_that_is_stored_gzipped_is_read_whole(bucket):
     content = "".join(json.dumps({"text": f"Document {number}."}) + "\n" for number in range(2000)).encode()
     stored = dict(data=gzip.compress(content), fixed_key_metadata={"content_encoding": "gzip"})
