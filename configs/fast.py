@@ -1,9 +1,9 @@
-"""The recipe that we recommend for a new encoder: ModernBERT-base's layout, trained with Muon on your own vocabulary.
+"""The recipe that we recommend for a new encoder, at ModernBERT-base's size. docs/recipe.md has its rules and evidence.
 
     python -m jbert.train --config=configs/fast.py --config.data.train=CORPUS
 
-It needs accelerators, and reads 26 billion tokens; set train.steps to your budget, and the schedule follows.
-It has been trained at small scale only, as fast_tiny.py, so its rate and batch are not tuned for this size.
+It needs accelerators, and reads 26 billion tokens. Set model.hidden, model.layers and train.steps to your budget, as
+`jbert plan --hours` suggests, and the rest follows. It has been trained only at under a hundredth of this size.
 """
 
 from ml_collections import ConfigDict
@@ -14,11 +14,12 @@ import jbert
 def get_config() -> ConfigDict:
     config = ConfigDict()
     config.model = jbert.load_config("modernbert").model
-    config.model.max_positions = 512
-    config.vocab = dict(size=32_768, cased=True)
+    config.model.update(layers=22, hidden=768, max_positions=512)
+    config.model.update(heads="by_size", feed_forward="by_size", windows="by_size", init_std="by_size")
+    config.vocab = dict(size="by_size", cased=True)
     config.pretrain = dict(mask_rate=0.3, nsp=False)
-    config.optimizer = dict(name="muon", learning_rate=1e-3, beta2=0.98, weight_decay=0.1)
-    config.optimizer.update(warmup_fraction=0.01, steady_fraction=0.6)
-    config.train = dict(steps=100_000, batch_size=2_048, seq_len=128)
-    config.train.update(long_fraction=0.1, long_seq_len=512, long_batch_size=512)
+    config.optimizer = dict(name="muon", learning_rate="by_size", beta2=0.98, weight_decay=0.1)
+    config.optimizer.update(warmup_fraction=0.05, steady_fraction=0.5)
+    config.train = dict(steps=100_000, batch_size="by_size", seq_len="by_size")
+    config.train.update(long_fraction=0.25, long_seq_len="by_size", long_batch_size="by_size")
     return config

@@ -1,5 +1,6 @@
 """What each released format stored must still open, resume and export. Never regenerate these folders."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -8,8 +9,11 @@ import pytest
 import transformers
 
 from jbert.cli.flags import take_overrides
+from jbert.config.convert import to_config
 from jbert.config.loading import read_config_file
+from jbert.runs import stored_config
 from jbert.runs.stored_config import config_for, config_from_values
+from jbert.storage.files import read_json, write_json
 from jbert.training.records import read_metrics
 from jbert.training.workdir import Workdir
 from tests.helpers import change_shipped, jbert
@@ -68,3 +72,19 @@ def test_a_config_made_in_python_resumes_a_run_of_the_earlier_recipe(caplog):
     config = read_config_file(config_flag.removeprefix("--config="), overrides).config
     assert (config.pretrain.split_rate, config_from_values(config, workdir).pretrain.split_rate) == (0.9, 0)
     assert "pretrain.split_rate: 0.0 in this run, 0.9 now" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["fast", "fast_tiny"])
+@pytest.mark.parametrize(
+    "own", [{}, {"model.hidden": 384, "model.layers": 6, "optimizer.learning_rate": 0.005, "train.batch_size": 4_096}]
+)
+def test_a_run_of_the_fast_recipe_from_before_its_rules_keeps_its_values(name, own, tmp_path):
+    earlier = read_json(Path(stored_config.__file__).with_name("unrecorded_configs.json"))[name]
+    stored = to_config(earlier | own | {"data.version": 1})
+    run = shutil.copytree(FORMATS / "2-pretraining" / "run", tmp_path / "run")
+    record = {key: value for key, value in read_json(run / "run.json").items() if key != "shipped_configs"}
+    write_json(run / "run.json", record | {"config": dataclasses.asdict(stored)})
+    file, workdir = read_config_file(name, own), Workdir(run)
+    assert file.config.model.windows != stored.model.windows
+    for config in (config_for(run, file, own)[0], config_from_values(file.config, workdir)):
+        assert stored_config.with_data_version(config, workdir) == stored

@@ -13,8 +13,8 @@ from ml_collections import ConfigDict
 
 from jbert.api.model import Model
 from jbert.config import Config, OptimizerConfig
-from jbert.config.convert import flatten, to_config
-from jbert.config.loading import chosen_keys, read_config_file
+from jbert.config.convert import to_config
+from jbert.config.loading import chosen_keys, dotted, read_config_file
 from jbert.config.values import Precision
 from jbert.errors import UserError
 from jbert.loading.sources import load_weights
@@ -79,7 +79,7 @@ def fit(
         if config is None or isinstance(config, str | os.PathLike):
             file = None if config is None else read_config_file(os.fspath(config), overrides)
             return *config_for(path, file, overrides), file.chosen if file else frozenset()
-        values = flatten(config.to_dict() if isinstance(config, ConfigDict) else config)
+        values = dotted(config)
         return config_from_values(to_config(values | dict(overrides)), Workdir(path)), None, chosen_keys(config)
 
     with logging_shown():

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from typing import Any
 
 from jbert.cli.flags import add_config_flags, positive
@@ -24,6 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--utilization", type=_share, metavar="SHARE", help="of the chips' peak; default: modelled for GPUs, else 0.35"
     )
+    parser.add_argument("--hours", type=_hours, metavar="N", help="suggest a size, batch and steps for so many")
     parser.add_argument("--hlo", metavar="DIR", help="also write each phase's optimised HLO, as DIR/ROWSxLENGTH.txt")
     parser.add_argument("--quick", action="store_true", help="skip the search for the largest batch")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -35,15 +37,26 @@ def _share(text: str) -> float:
     return float(text)
 
 
+def _hours(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a number of hours above 0")
+    return float(text)
+
+
 def run(flags: argparse.Namespace) -> None:
-    _, config, _, chosen = read_config_file(flags.config, flags.overrides)
+    file = read_config_file(flags.config, flags.overrides)
     import jax
 
     jax.config.update("jax_platforms", "cpu")
+    from jbert.runs.budget import plan_for_hours
     from jbert.runs.plan import plan
 
     hlo_folder = to_path(flags.hlo) if flags.hlo else None
-    report = plan(config, flags.topology, flags.slices, flags.utilization, not flags.quick, hlo_folder, chosen)
+    options = flags.topology, flags.slices, flags.utilization, not flags.quick, hlo_folder
+    if flags.hours:
+        report = plan_for_hours(file, flags.overrides, flags.hours, *options)
+    else:
+        report = plan(file.config, *options, file.chosen)
     print(json.dumps(report) if flags.json else _as_text(report))
 
 
@@ -55,7 +68,19 @@ def _as_text(report: dict[str, Any]) -> str:
     rows.append(("estimate", f"{cost}, if the chips run at {report['utilization']:.0%} of their peak (--utilization)"))
     if report["warning"]:
         rows.append(("warning", report["warning"]))
-    return table(rows)
+    return table(rows + _advice_rows(report["advice"]) if "advice" in report else rows)
+
+
+def _advice_rows(advice: dict[str, Any]) -> list[tuple[str, str]]:
+    epochs = ", ".join(f"{count:,.1f} epochs of {name}" for name, count in advice["epochs"].items())
+    if advice["epochs_are_estimated"]:
+        epochs += ", guessed from its bytes; a token store gives the count"
+    rows = [
+        ("train with", " ".join(f"--config.{key}={value}" for key, value in advice["settings"].items())),
+        ("  which is", f"{advice['tokens']:,} tokens at a rate of {advice['learning_rate']:g}: {epochs}"),
+        *((f"  {name}", rule) for name, rule in advice["rules"].items()),
+    ]
+    return [*rows, ("warning", advice["warning"])] if advice["warning"] else rows
 
 
 def _phase_rows(phase: dict[str, Any], capacity_gib: float) -> list[tuple[str, str]]:

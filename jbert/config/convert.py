@@ -11,7 +11,10 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from jbert.config.config import Config
+from jbert.config.model import Architecture
 from jbert.config.sections import SubtaskConfig
+from jbert.config.sizing import BY_SIZE, SIZED_KEYS, by_size
+from jbert.config.values import Count
 from jbert.errors import UserError
 
 Section = TypeVar("Section")
@@ -35,7 +38,29 @@ def to_config(values: Mapping[str, Any]) -> Config:
     for key in flat:
         if key not in known:
             raise UserError(f"There is no config key {key}. Did you mean {_nearest_key(key, list(known))}?")
-    return to_section(Config, flat)
+    return to_section(Config, flat | sized_values(flat))
+
+
+def sized_keys(flat: Mapping[str, Any]) -> list[str]:
+    return [key for key in SIZED_KEYS if isinstance(flat.get(key), str) and flat[key] == BY_SIZE]
+
+
+def sized_values(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """For the keys that are left to the model's size."""
+    if not (keys := sized_keys(flat)):
+        return {}
+
+    def own(key: str, default: int) -> int:
+        return default if key in keys else _convert(key, flat.get(key, default), Count)
+
+    rules = by_size(own("model.hidden", Architecture.hidden), own("model.layers", Architecture.layers))
+    # Where the user has set other rows, the long phase is no shorter and has no fewer tokens.
+    rows, length = (own(key, rules[key]) for key in ("train.batch_size", "train.seq_len"))
+    longest = flat.get("model.max_positions") or Architecture.max_positions
+    long_length = min(max(rules["train.long_seq_len"], length), _convert("model.max_positions", longest, Count))
+    rules["train.long_seq_len"], unit = own("train.long_seq_len", long_length), rules["train.long_batch_size"]
+    rules["train.long_batch_size"] = unit * math.ceil(rows * length / rules["train.long_seq_len"] / unit)
+    return {key: rules[key] for key in keys}
 
 
 def to_section(section: type[Section], flat: Mapping[str, Any], prefix: str = "") -> Section:

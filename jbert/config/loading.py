@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from jbert.config.config import Config
-from jbert.config.convert import flatten, to_config
+from jbert.config.convert import flatten, sized_keys, to_config
+from jbert.config.sizing import BY_SIZE, SizedValue
 from jbert.errors import UserError, first_line
 
 Shipped = Mapping[str, Mapping[str, Any]]  # shipped configs by name, each as dotted keys
@@ -35,22 +36,46 @@ class _WatchedSection(ConfigDict):
         super().__setitem__(key, value)
         vars(self).get("assigned", set()).add(key)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # which sets every key
+        object.__setattr__(self, "assigned", set(state.get("assigned", ())))
+
+
+def dotted(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted keys. A value that still follows this config's size is `BY_SIZE` again, for a later change of size."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, SizedValue) and value.follows(config.get("model")):
+            return BY_SIZE
+        if isinstance(value, FieldReference):
+            return plain(value.get())
+        if isinstance(value, ConfigDict):
+            return {name: plain(own) for name, own in value.items(preserve_field_references=True)}
+        return {name: plain(own) for name, own in value.items()} if isinstance(value, Mapping) else value
+
+    return flatten(plain(config))
+
 
 def chosen_keys(values: ConfigDict | Mapping[str, Any]) -> frozenset[str]:
     """The keys of `model` that the user set. Of a section that lists them all, as a stored one does, none is known."""
     if isinstance(section := values.get("model"), _WatchedSection):
-        return frozenset(vars(section)["assigned"])
-    flat = flatten(values.to_dict() if isinstance(values, ConfigDict) else values)
-    named = frozenset(key.removeprefix("model.") for key in flat if key.startswith("model."))
+        named = frozenset(vars(section)["assigned"])
+    else:
+        named = frozenset(key.removeprefix("model.") for key in dotted(values) if key.startswith("model."))
     return frozenset() if named >= _IN_EVERY_WHOLE_SECTION else named
 
 
 def load_config(name_or_path: str | os.PathLike[str]) -> ConfigDict:
     """A shipped config such as "base", or the config in a file, with every key present and free to change."""
-    values = dataclasses.asdict(read_config(os.fspath(name_or_path), {}))
+    flat = _values(_find(os.fspath(name_or_path)))[0]
+    values = dataclasses.asdict(to_config(flat))
     # Values are checked when the config is used, with better messages than ConfigDict's own.
     sections = {name: _unchecked(value) for name, value in values.items()}
-    sections["model"] = _WatchedSection(values["model"], type_safe=False)
+    sections["model"] = model = _WatchedSection(values["model"], type_safe=False)
+    for key in sized_keys(flat):
+        section, name = key.split(".")
+        sections[section][name] = SizedValue(model, key)
+    vars(model)["assigned"].clear()
     return ConfigDict(sections, type_safe=False)
 
 
@@ -71,6 +96,7 @@ class ConfigFile(NamedTuple):
     config: Config
     shipped: Shipped  # the file itself if it is a shipped one, or else those that it loaded
     chosen: frozenset[str]  # the keys of `model` that the user set, and no shipped config
+    sized: frozenset[str] = frozenset()  # the keys that are left to the model's size
 
 
 def read_config_file(name_or_path: str, overrides: Mapping[str, Any], earlier: Shipped | None = None) -> ConfigFile:
@@ -79,7 +105,8 @@ def read_config_file(name_or_path: str, overrides: Mapping[str, Any], earlier: S
     token = _watching.set((earlier or {}, used))
     try:
         values, chosen = _values(_find(name_or_path))
-        return ConfigFile(name_or_path, to_config({**values, **overrides}), used, chosen | chosen_keys(overrides))
+        values, chosen = {**values, **overrides}, chosen | chosen_keys(overrides)
+        return ConfigFile(name_or_path, to_config(values), used, chosen, frozenset(sized_keys(values)))
     finally:
         _watching.reset(token)
 
@@ -89,10 +116,10 @@ def _values(path: Path) -> tuple[Mapping[str, Any], frozenset[str]]:
     watching, folder = _watching.get(), _shipped_folder().resolve()
     if not watching or not path.resolve().is_relative_to(folder):
         config = _run(path)
-        return flatten(config.to_dict()), chosen_keys(config)
+        return dotted(config), chosen_keys(config)
     (earlier, used), name = watching, path.resolve().relative_to(folder).with_suffix("").as_posix()
     # In an empty context, so that the shipped configs that this one builds on are not recorded as well.
-    values = earlier[name] if name in earlier else flatten(contextvars.Context().run(_run, path).to_dict())
+    values = earlier[name] if name in earlier else dotted(contextvars.Context().run(_run, path))
     used[name] = {key: os.fspath(value) if isinstance(value, Path) else value for key, value in values.items()}
     return used[name], frozenset()
 

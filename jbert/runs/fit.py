@@ -23,7 +23,7 @@ from jbert.runs.devices import hardware_name, keep_compiled_steps
 from jbert.runs.run import Run, build_run
 from jbert.runs.starting_point import StartingPoint
 from jbert.runs.stored_config import with_data_version
-from jbert.runs.summary import ProgressLog, log_summary
+from jbert.runs.summary import ProgressLog, flops_until, log_summary
 from jbert.storage import hub
 from jbert.tasks import TASKS, task_of
 from jbert.training.averaging import Average, mean_of
@@ -163,7 +163,8 @@ def _recorder(
     records = stack.enter_context(Records(workdir.path, step, run.task.plot))
     track = stack.enter_context(tracking(config, workdir.path, is_resumed=step > 0))
     profiler = stack.enter_context(Profiler(records.board_folder, config.train.profile_step))
-    progress_log = ProgressLog(run, stack.enter_context(Progress("Training", config.train.last_step, step)))
+    progress = Progress("Training", flops_until(run, config.train.last_step), flops_until(run, step))
+    progress_log = ProgressLog(run, stack.enter_context(progress), records.lines)
     profiler.after_step(step, state)
 
     def record(report: Report) -> None:

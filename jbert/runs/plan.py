@@ -38,7 +38,7 @@ from jbert.training.step import Trainer
 from jbert.types import Batch
 
 _PUBLISHED_SIZE = 30_522
-_ASSUMED_UTILIZATION = 0.35
+ASSUMED_UTILIZATION = 0.35
 _TRIALS = 5  # compilations that the search for the largest batch may take
 _CLOSE_ENOUGH = 1.05
 
@@ -153,7 +153,7 @@ def _time(
     elif hlo and (breakdown := step_seconds(hlo, mesh, model, phase)):
         source, utilization = "cost model", at_peak / sum(breakdown.values())
     else:
-        source, utilization = "assumed", min(_ASSUMED_UTILIZATION, tokens / mesh.size / BUSY_TOKENS)
+        source, utilization = "assumed", min(ASSUMED_UTILIZATION, tokens / mesh.size / BUSY_TOKENS)
     return {
         "utilization": utilization,
         "utilization_source": source,

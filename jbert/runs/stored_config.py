@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from jbert.config import Config
-from jbert.config.convert import flatten, to_config
-from jbert.config.loading import ConfigFile, Shipped, read_config, read_config_file
+from jbert.config.convert import flatten, sized_values, to_config
+from jbert.config.loading import ConfigFile, Shipped, read_config_file
+from jbert.config.sizing import BY_SIZE
 from jbert.errors import UserError
 from jbert.storage.files import read_json
 from jbert.training.workdir import Workdir
@@ -42,8 +43,10 @@ def config_from_values(config: Config, workdir: Workdir) -> Config:
         return config
     given, stored = _flat(config), _flat(workdir.config())
     for name, values in read_json(_UNRECORDED).items():
-        then, now = _flat(to_config(values)), _flat(read_config(name, {}))
-        kept = {key: then[key] for key in then if then[key] != now[key]}
+        then, file = _flat(to_config(values)), read_config_file(name, {})
+        now = _flat(file.config) | {key: sized_values(given | {key: BY_SIZE})[key] for key in file.sized}
+        # A value of the user's own, which the run began with, says nothing of where the others came from.
+        kept = {key: then[key] for key in then if then[key] != now[key] and not given[key] == stored[key] != then[key]}
         if kept and all((given[key], stored[key]) == (now[key], then[key]) for key in kept):
             return _with_earlier_values(name, config, to_config(given | kept), workdir)
     return config

@@ -1,6 +1,7 @@
 """What a run says about itself on standard error."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -10,6 +11,7 @@ from jbert.distributed.mesh import describe_mesh
 from jbert.families import family_of
 from jbert.progress import Progress, table
 from jbert.runs.devices import idle_chips_warning, unused_gpu_warning
+from jbert.runs.forecast import final_loss
 from jbert.runs.run import Run
 from jbert.tasks.base.preview import printable
 from jbert.training.loop import Report
@@ -60,12 +62,22 @@ def by_length(label: str, texts: dict[int, str]) -> list[tuple[str, str]]:
     return [(label, f"at length {length}: {text}") for length, text in texts.items()]
 
 
+def flops_until(run: Run, step: int) -> int:
+    """What progress counts, since a step at length 512 may take several times as long as one at 128."""
+    total = 0
+    for phase in (stage.phase for stage in run.dataset.stages if stage.phase.start < step):
+        tokens = (min(step, phase.stop) - phase.start) * phase.batch_size * phase.seq_len
+        total += tokens * round(run.task.flops_per_token(phase.seq_len))
+    return total
+
+
 class ProgressLog:
     """Shows each step's report: the progress, the held-out metrics, and warnings."""
 
-    def __init__(self, run: Run, progress: Progress) -> None:
+    def __init__(self, run: Run, progress: Progress, earlier_lines: Sequence[Line]) -> None:
         config = run.config
-        self._task, self._steps, self._progress = run.task, config.train.last_step, progress
+        self._run, self._task, self._steps, self._progress = run, run.task, config.train.last_step, progress
+        self._lines = list(earlier_lines)
         self._patience = min(max(_PLATEAU_STEPS, config.optimizer.warmup_fraction * self._steps), self._steps)
         self._loss = self._speed = self._load = ""
         self._skipped = 0
@@ -87,10 +99,14 @@ class ProgressLog:
 
     def _show_progress(self, report: Report, line: Line) -> None:
         if line:
+            self._lines.append(line)
             self._loss = f"  loss {line['loss']:.3f}"
+            if not self._run.config.finetune.task and (final := final_loss(self._lines, self._steps)):
+                self._loss += f", heading for {final:.2f}"
             self._load = f"  MFU {line['mfu']:.0%}" if "mfu" in line else f"  {line['teraflops']:.2g} TFLOP/s"
             self._load += f"  {line['peak_memory_gib']:.1f} GiB  input wait {line['input_wait']:.0%}"
         if report.tokens_per_second:  # unknown until a step since the last line has finished
             self._speed = f"  {report.tokens_per_second:,.0f} tokens/s"
         detail = f"step {report.step:,}/{self._steps:,}{self._loss}{self._speed}{self._load}"
-        self._progress.advance(1, detail, as_line=bool(line))
+        flops = flops_until(self._run, report.step) - flops_until(self._run, report.step - 1)
+        self._progress.advance(flops, detail, as_line=bool(line))

@@ -1,12 +1,14 @@
 """No setting is ignored."""
 
+import copy
+
 import jax
 import numpy as np
 import pytest
 
 import jbert as api
 from jbert.config.convert import to_config
-from jbert.config.loading import chosen_keys, read_config_file
+from jbert.config.loading import chosen_keys, load_config, read_config_file
 from jbert.runs.settings import warn_of_unused_keys
 from jbert.runs.starting_point import StartingPoint
 from tests.experiments import HELD_OUT, TRAIN, short_config
@@ -105,3 +107,10 @@ def test_a_card_quotes_figures_only_for_the_weights_that_had_them(finished_run, 
     assert "Changed in Python" in changed
     assert "mlm" not in changed.partition("# ")[2].partition("\n")[2]
     assert "Held-out metrics" not in card(api.load(f"{finished_run[0]}@14"), "between evaluations")
+
+
+def test_copying_a_config_chooses_no_key():
+    config = load_config("finetune/classify")
+    assert chosen_keys(config.copy_and_resolve_references()) == set()
+    config.model.pooling = "mean"
+    assert chosen_keys(copy.deepcopy(config)) == chosen_keys(copy.copy(config)) == {"pooling"}

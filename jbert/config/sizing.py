@@ -1,0 +1,66 @@
+"""The values that the fast recipe takes from a model's width and depth. docs/recipe.md has the evidence for each.
+
+A run's command gives its values again by these rules when it resumes, so a released rule must stay as it is.
+"""
+
+import math
+from typing import Any
+
+from ml_collections import ConfigDict, FieldReference
+
+from jbert.config.values import nearest_divisor
+
+BY_SIZE = "by_size"  # as the value of a key that has a rule
+
+
+def by_size(width: int, depth: int) -> dict[str, Any]:
+    tokens = max(_power_of_two(262_144 * (depth * width**2 / (22 * 768**2)) ** 0.8), 1_024)  # in a step
+    length, window = min(max(_power_of_two(width), 128), 512), max(_power_of_two(width / 32), 4)
+    return {
+        # Rotary positions need heads of an even size.
+        "model.heads": nearest_divisor(max(width // 2, 1), round(width / 64)),
+        "model.feed_forward": 3 * width // 2,
+        "model.init_std": _rounded(width**-0.5),
+        "model.windows": (window,) * (depth // 2) + (0,) * (depth - depth // 2),
+        "vocab.size": min(max(_power_of_two(32_768 * (width / 768) ** 1.5), 2_048), 32_768),
+        "optimizer.learning_rate": _rounded(0.15 / math.sqrt(width * depth)),
+        "train.seq_len": length // 4,
+        "train.batch_size": 4 * tokens // length,
+        "train.long_seq_len": length,
+        "train.long_batch_size": tokens // length,
+    }
+
+
+def _power_of_two(at_most: float) -> int:
+    return int(2 ** math.floor(math.log2(at_most)))
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+SIZED_KEYS = tuple(by_size(64, 1))
+
+
+class SizedValue(FieldReference):
+    """In a `ConfigDict`, it reads as its rule's value for the size that `model` has at the time, until it is set."""
+
+    def __init__(self, model: ConfigDict, key: str) -> None:
+        super().__init__(0, object)
+        # Not the section itself, which holds this value: a ConfigDict with a cycle cannot be copied.
+        self._size: tuple[FieldReference, ...] = model.get_ref("hidden"), model.get_ref("layers")
+        self._key = key
+
+    def follows(self, model: Any) -> bool:
+        fields = dict(model.items(preserve_field_references=True)) if isinstance(model, ConfigDict) else {}
+        return bool(self._size) and fields.get("hidden") is self._size[0]
+
+    def set(self, value: Any, type_safe: bool = True) -> None:
+        super().set(value, type_safe=False)
+        self._size = ()
+
+    def get(self) -> Any:
+        return by_size(*(int(own.get()) for own in self._size))[self._key] if self._size else super().get()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)  # the base class restores only its own attributes

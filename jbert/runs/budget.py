@@ -1,0 +1,140 @@
+"""From hours on a topology to a model's size, its batch and its steps."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jbert.config import Config
+from jbert.config.loading import ConfigFile, read_config_file
+from jbert.data.corpus.corpora import Input, find_inputs
+from jbert.data.readers.reader import Reader
+from jbert.distributed.hardware import BUSY_TOKENS
+from jbert.distributed.topologies import Topology, find_topology
+from jbert.errors import UserError
+from jbert.models import sizes
+from jbert.runs.plan import ASSUMED_UTILIZATION, plan
+from jbert.training.phases import plan_phases
+
+SHAPES = ((128, 2), (128, 4), (192, 6), (256, 8), (384, 12), (512, 16), (768, 22), (1_024, 28), (1_536, 32))
+_TOKENS_PER_WEIGHT = 200
+_FEW_EPOCHS, _MOST_EPOCHS = 4, 40
+_SAMPLED_BYTES, _BYTES_PER_TOKEN = 50_000_000, 4.7  # the second is English Wikipedia's with BERT's vocabulary
+
+_RULES = {
+    "size": f"the largest that gets {_TOKENS_PER_WEIGHT} tokens for each weight of its layers. From papers: ten times "
+    "what Hoffmann et al. (2022) found for decoders, where Dervishi et al. (2025) find 10 to 100 times for encoders.",
+    "batch": f"by the size, but at least {BUSY_TOKENS:,} tokens for each chip. Ours, tried on small models only.",
+    "rate": "by the size. Ours, tried on small models only.",
+    "steps": "as many as fit in the hours, by the estimate above.",
+    "epochs": f"from papers: up to {_FEW_EPOCHS} are as good as fresh text for decoders (Muennighoff et al., 2023), "
+    f"and BERT had {_MOST_EPOCHS} (Devlin et al., 2019).",
+}
+
+
+def plan_for_hours(
+    file: ConfigFile,
+    overrides: Mapping[str, Any],
+    hours: float,
+    name: str,
+    slices: int,
+    utilization: float | None,
+    search: bool,
+    hlo_folder: Path | None,
+) -> dict[str, Any]:
+    """`plan`'s report of the suggested run, with `advice`. What the user or the config has fixed stays."""
+    if "train.steps" in overrides:
+        raise UserError("--hours chooses the steps. Leave out that, or --config.train.steps.")
+    if not file.config.data.train:
+        raise UserError("Advice depends on the corpus. Pass --config.data.train=PATH: a token store, or text.")
+    corpora = [(entry, *_tokens_in(entry, file.config)) for entry in find_inputs(file.config).train]
+    topology, settings = find_topology(name, slices), dict[str, Any]()
+
+    def config_with(more: Mapping[str, Any]) -> Config:
+        return read_config_file(file.name, {**overrides, **more}).config
+
+    rules = ["steps", "epochs"]
+    if "optimizer.learning_rate" in file.sized and not file.config.source:
+        rules.insert(0, "rate")
+    if "model.heads" in file.sized and not file.config.source and not file.chosen & {"hidden", "layers"}:
+        flops = 3600 * hours * len(topology.devices) * topology.chip.teraflops * 1e12
+        shapes = [{"model.hidden": width, "model.layers": depth} for width, depth in SHAPES]
+        fed = [own for own in shapes if _is_fed(config_with(own), flops * (utilization or ASSUMED_UTILIZATION))]
+        settings |= fed[-1] if fed else shapes[0]
+        rules.insert(0, "size")
+    if "train.batch_size" in file.sized:
+        settings |= _batches(config_with(settings), topology, "train.long_batch_size" in file.sized)
+        rules.insert(-2, "batch")
+
+    config = config_with(settings)
+    report = plan(config, name, slices, utilization, search, hlo_folder, file.chosen)
+    steps = config.train.last_step * hours / report["hours"]
+    if steps < 100:
+        raise UserError(f"In {hours:g} hours, this run would take under 100 steps. Pass more --hours.")
+    unit = 10 ** (math.floor(math.log10(steps)) - 1)
+    settings["train.steps"] = int(steps // unit * unit)
+    config = config_with(settings)
+
+    phases = plan_phases(config.train)
+    tokens = sum(phase.steps * phase.batch_size * phase.seq_len for phase in phases)
+    weight = sum(entry.weight for entry, _, _ in corpora)
+    epochs = {entry.name: tokens * entry.weight / weight / count for entry, count, _ in corpora}
+    advice = {
+        "settings": settings,
+        "learning_rate": config.optimizer.learning_rate,
+        "tokens": tokens,
+        "epochs": epochs,
+        "epochs_are_estimated": not all(is_exact for _, _, is_exact in corpora),
+        "rules": {rule: _RULES[rule] for rule in rules},
+        "warning": _epochs_warning(epochs, hours),
+    }
+    return _with_steps(report, [phase.steps for phase in phases]) | {"advice": advice}
+
+
+def _is_fed(config: Config, flops: float) -> bool:
+    model = config.model.architecture
+    per_token = sizes.encoder_flops_per_token(model, config.train.seq_len)
+    per_token += round(config.pretrain.mask_rate * sizes.vocabulary_flops(model, config.vocab.size))
+    weights = sizes.matrix_weights(dataclasses.replace(model, max_positions=0), 0)
+    return flops / per_token >= _TOKENS_PER_WEIGHT * weights
+
+
+def _batches(config: Config, topology: Topology, is_long_free: bool) -> dict[str, int]:
+    train, chips = config.train, len(topology.devices)
+    shapes = {"train.batch_size": (train.batch_size, train.seq_len)}
+    if train.long_fraction and train.long_batch_size and is_long_free:
+        shapes["train.long_batch_size"] = train.long_batch_size, train.long_seq_len
+    return {key: chips * math.ceil(max(rows / chips, BUSY_TOKENS / length)) for key, (rows, length) in shapes.items()}
+
+
+def _tokens_in(entry: Input, config: Config) -> tuple[float, bool]:
+    """And whether that is a count. Of text it is an estimate, from whole files spread over the corpus."""
+    if not isinstance(entry.source, list):
+        return entry.source.manifest["tokens"], True
+    files, reader = entry.source, Reader(config.data)
+    total = sum(file.size for file in files)
+    sample = files[:: max(total // _SAMPLED_BYTES, 1)]
+    text = sum(len(document.encode()) for file in sample for document in reader.documents(file))
+    if not text:
+        raise UserError(f"There is no text in {sample[0].path}. Pass some, or a token store.")
+    return text / _BYTES_PER_TOKEN * total / sum(file.size for file in sample), False
+
+
+def _epochs_warning(epochs: dict[str, float], hours: float) -> str | None:
+    name, most = max(epochs.items(), key=lambda item: item[1])
+    if most <= _MOST_EPOCHS:
+        return None
+    return (
+        f"The run would read {name} {most:,.0f} times, and is likely to learn it by heart. Add text; or pass fewer "
+        f"--hours than {hours:g}, or a --topology with fewer chips."
+    )
+
+
+def _with_steps(report: dict[str, Any], steps: list[int]) -> dict[str, Any]:
+    phases = [
+        phase | {"steps": own, "hours": own * phase["step_seconds"] / 3600}
+        for phase, own in zip(report["phases"], steps, strict=True)
+    ]
+    hours = sum(phase["hours"] for phase in phases)
+    return report | {"phases": phases, "hours": hours, "chip_hours": hours * report["chips"]}
