@@ -92,7 +92,8 @@ def _outcome(trial: Trial, store: Path, halves: tuple[list[Path], list[Path]], p
         settings, supplied, spent = trial.settings | {"data.train": str(store), "data.tokenizer": None}, None, 0.0
         if trial.detection_share:
             with mock.patch("jbert.runs.run.check_family"):  # no ModernBERT exports with this head, and none need
-                first = _run_of(trial, settings | {"pretrain.generator_size": 0.5}, trial.detection_share)
+                # A ModernBERT cannot share its embeddings with a narrower generator.
+                first = _run_of(trial, settings | {"pretrain.generator_size": 1}, trial.detection_share)
             supplied, spent = {"encoder": _train(trial, first, first, None)[0]["encoder"]}, _teraflops(first)
         run = later = _run_of(trial, settings, 1 - trial.detection_share)
         if trial.ending:
