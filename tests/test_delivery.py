@@ -1,6 +1,7 @@
 """What users get: the notebook, and the package outside its checkout."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -41,7 +42,8 @@ def test_the_tour_runs(tmp_path, monkeypatch):
     outputs, shown = run_notebook("tour", tmp_path, monkeypatch)
     assert any("Held out at step 60" in output.get("text", "") for output in outputs)
     assert sum("image/png" in data for data in shown) == 3
-    assert any('<progress value="60" max="60">' in data.get("text/html", "") for data in shown)
+    full_bar = re.compile(r'<progress value="(\d+)" max="\1">.*step 60/60')
+    assert any(full_bar.search(data.get("text/html", "")) for data in shown)
     assert any(data.get("text/plain") == "['money', 'river']" for data in shown)
     assert "model.safetensors" in shown[-1]["text/plain"]
 

@@ -108,7 +108,7 @@ def corpus_dataset(config: Config, corpora: Corpora) -> Dataset:
             _rows(config, part, corpora.tokenizer, phase, (config.seed, phase_number, index))
             for index, part in enumerate(corpora.train)
         ]
-        rows = MixedRows(sources, [part.weight for part in corpora.train]) if len(sources) > 1 else sources[0]
+        rows = MixedRows(sources, [part.weight for part in corpora.train])
         stages.append(Stage(phase, rows, HeldOut(corpora, config, phase)))
     _warn_of_unknown_tokens(config, corpora)
     held_out = [part.corpus for part in corpora.held_out.values()]
