@@ -33,7 +33,7 @@ CASES = {
     ),
     "squad": Case("squad/train-v1.1-subset.json.gz", "squad/xquad.en.json", "f1", 1),
 }
-RATE = 3e-4
+BERT_TINY, RATE = "google/bert_uncased_L-2_H-128_A-2", 3e-4
 
 
 def run(program: str, task: str, model: str, data: Path, seed: int) -> tuple[float, float]:
@@ -67,7 +67,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds glue/, conll2003/ and squad/")
     parser.add_argument("--results", type=Path, required=True, help="a folder; runs that are in it are not repeated")
-    parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
+    parser.add_argument("--model", default=BERT_TINY)
     parser.add_argument("--tasks", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="the first one's time is compared")
     flags = parser.parse_args()

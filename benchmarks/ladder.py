@@ -30,7 +30,7 @@ class Baseline(NamedTuple):
     target: float  # the share of its compute with which the fast recipe is to reach its loss
 
 
-RUNGS = (Rung(64, 2, 1.6), Rung(96, 2, 5), Rung(128, 3, 16))
+RUNGS = (Rung(64, 2, 1.2), Rung(96, 2, 4), Rung(128, 3, 12))
 BASELINES = {"BERT": Baseline("tiny", 2e-3, 1 / 5), "ModernBERT": Baseline("mini/modernbert", 4e-3, 1 / 2)}
 FACTORS = (0.5, 1, 2)  # of the rule's rate
 _FEWEST_STEPS = 20
