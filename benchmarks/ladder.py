@@ -105,6 +105,8 @@ def plot(curves: list[list[Outcome]], baselines: dict[str, list[Outcome]], path:
             (mark,) = axes.plot(outcomes[index].teraflops, outcomes[index].reported_loss, "s", label=name)
             axes.axhline(outcomes[index].reported_loss, color=mark.get_color(), linestyle=":", linewidth=1)
         axes.set(xscale="log", xlabel="TFLOP of a whole run", title=str(RUNGS[index]))
+        axes.set_xticks(compute, [f"{own:.2g}" for own in compute])
+        axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set(ylabel="held-out MLM loss")
     figure.axes[0].legend(frameon=False, loc="lower left")
