@@ -3,7 +3,7 @@
     python -m jbert.train --config=configs/fast.py --config.data.train=CORPUS
 
 It needs accelerators, and reads 26 billion tokens. Set model.hidden, model.layers and train.steps to your budget, as
-`jbert plan --hours` suggests, and the rest follows. It has been trained only at under a hundredth of this size.
+`jbert plan --hours` suggests, and the rest follows. It has been trained only at a sixtieth of this size or less.
 """
 
 from ml_collections import ConfigDict
