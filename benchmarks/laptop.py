@@ -1,4 +1,4 @@
-"""Train the `laptop` config on Wikipedia, and score it beside the published BERT-Tiny."""
+"""Train the `laptop` config on Wikipedia and books, and score it beside the published BERT-Tiny."""
 
 import argparse
 import json
@@ -23,10 +23,11 @@ def _kept(path: Path, measure: Callable[[], float]) -> float:
     return float(path.read_text())
 
 
-def _minutes_to_train(corpus: Path, workdir: Path) -> float:
+def _minutes_to_train(data: Path, workdir: Path) -> float:
     if workdir.exists():
         sys.exit(f"{workdir} holds a run that was cut off, whose time is unknown. Delete it.")
-    flags = "--config=laptop", f"--workdir={workdir}", f"--config.data.train={corpus}"
+    corpora = f"--config.data.train={data / 'wikipedia'},{data / 'gutenberg'}", "--config.data.weights=85,15"
+    flags = "--config=laptop", f"--workdir={workdir}", *corpora
     return measured(sys.executable, "-m", "jbert.train", *flags)[0] / 60
 
 
@@ -41,12 +42,12 @@ def _blimp(model: str, data: Path) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="holds wikipedia/, glue/, conll2003/ and blimp/")
+    parser.add_argument("--data", type=Path, required=True, help="wikipedia/, gutenberg/, glue/, conll2003/, blimp/")
     parser.add_argument("--results", type=Path, required=True, help="a folder; runs that are in it are not repeated")
     flags = parser.parse_args()
     flags.results.mkdir(parents=True, exist_ok=True)
     workdir = flags.results / "laptop"
-    minutes = _kept(flags.results / "minutes.json", partial(_minutes_to_train, flags.data / "wikipedia", workdir))
+    minutes = _kept(flags.results / "minutes.json", partial(_minutes_to_train, flags.data, workdir))
     held = [report("minutes to train", f"{minutes:.1f}", "60 or fewer", minutes <= 60)]
 
     models = {"laptop": str(workdir), "BERT-Tiny": finetuning.BERT_TINY}

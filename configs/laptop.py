@@ -1,4 +1,4 @@
-"""fast.py at the size that two cores train in an hour: four layers of 192. docs/recipe.md has its scores.
+"""fast.py at the size that two cores train in an hour: four layers of 128. docs/recipe.md has its scores.
 
 python -m jbert.train --config=configs/laptop.py --config.data.train=CORPUS
 """
@@ -10,6 +10,8 @@ import jbert
 
 def get_config() -> ConfigDict:
     config = jbert.load_config("fast")
-    config.model.update(layers=4, hidden=192)
-    config.train.update(steps=7_500, log_every=100, eval_every=1_000, eval_batches=16, save_every=500)
+    config.model.update(layers=4, hidden=128)
+    config.vocab.size = 8_192
+    config.train.update(steps=7_500, batch_size=128, long_fraction=0.5)
+    config.train.update(log_every=100, eval_every=1_000, eval_batches=8, save_every=500)
     return config
