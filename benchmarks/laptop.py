@@ -14,6 +14,8 @@ from benchmarks import finetuning
 from benchmarks.common import measured, report
 
 TASKS, SEEDS = ("sst2", "mrpc", "stsb", "conll"), (0, 1, 2)
+# For both models the best of 3e-4, 1e-3 and 3e-3, on a fifth held out of STS-B's and CoNLL's training rows.
+_RATE = 1e-3
 _MARGIN = 0.03
 
 
@@ -32,7 +34,7 @@ def _minutes_to_train(data: Path, workdir: Path) -> float:
 
 
 def _fine_tuned(model: str, task: str, data: Path, seed: int) -> float:
-    return finetuning.run("jbert", task, model, data, seed)[0]
+    return finetuning.run("jbert", task, model, data, seed, _RATE)[0]
 
 
 def _blimp(model: str, data: Path) -> float:
