@@ -45,6 +45,11 @@ def dataset_of(folder, name="tiny", **settings):
     return corpus_dataset(config, corpora.open_corpora(config, corpora.find_inputs(config), TOKENIZER))
 
 
+def block_rows(folder, **settings):
+    phase, rows, _ = dataset_of(folder, **settings).stages[0]
+    return phase, rows.sources[0]
+
+
 def assert_equal(one, other):
     jax.tree.map(np.testing.assert_array_equal, one, other)
 
@@ -62,7 +67,7 @@ def test_a_row_depends_on_its_number_alone(store, name):
 
 
 def test_each_epoch_visits_every_document_in_another_order(store):
-    phase, rows, _ = dataset_of(store.folder, **{"pretrain.nsp": False, "pretrain.short_rate": 0}).stages[0]
+    phase, rows = block_rows(store.folder, **{"pretrain.nsp": False, "pretrain.short_rate": 0})
     steps, train = rows.steps_per_epoch, store.split()[0]
     epochs = [np.array([rows(phase.rows(epoch * steps + n)).tokens.ids for n in range(steps)]) for epoch in range(2)]
     for ids in epochs:
@@ -74,7 +79,7 @@ def test_each_epoch_visits_every_document_in_another_order(store):
 def test_a_host_reads_only_its_own_lanes_and_holds_little(store, monkeypatch):
     reads, read = Counter(), segments.Segments.read
     monkeypatch.setattr(segments.Segments, "read", lambda self, number: reads.update([number]) or read(self, number))
-    phase, rows, _ = dataset_of(store.folder).stages[0]
+    phase, rows = block_rows(store.folder)
     for step in range(rows.steps_per_epoch):
         rows(phase.rows(step)[:8])
     count = store.manifest["tokens"] / 512
@@ -108,7 +113,7 @@ def test_damage_is_refused_when_it_is_read(store, name):
     content.tofile(store.folder / f"{name}.bin")
 
     def read_an_epoch():
-        phase, rows, _ = dataset_of(store.folder).stages[0]
+        phase, rows = block_rows(store.folder)
         for step in range(rows.steps_per_epoch):
             rows(phase.rows(step))
 
