@@ -203,7 +203,7 @@ def bucket(flags: argparse.Namespace) -> list[bool]:
                 batch = remote(phase.rows(step))
                 if step % 100 == 0:
                     batches.append(batch)
-                    held = max(held, remote.bytes_held())  # type: ignore[attr-defined]
+                    held = max(held, remote.sources[0].bytes_held())  # type: ignore[attr-defined]
             tokens = steps * phase.batch_size * phase.seq_len
             rate, read = tokens / (time.perf_counter() - started), sum(sizes)
         expected = [local(phase.rows(step)) for step in range(0, steps, 100)]
