@@ -13,15 +13,19 @@ BUSY_TOKENS = 2048
 
 Options = dict[str, bool | int]
 
-# These let the collectives of a sharded step run while the chip computes.
-_OVERLAP_ON_TPU: Options = {
-    "xla_enable_async_all_gather": True,
+# These let the collectives of a sharded step run while the chip computes. A TPU gets only those that Google's MaxText
+# sets on that generation.
+_ASYNC_GATHER: Options = {"xla_enable_async_all_gather": True}
+_OVERLAP_BETWEEN_SLICES: Options = {
+    "xla_tpu_enable_data_parallel_all_reduce_opt": True,
+    "xla_tpu_data_parallel_opt_different_sized_ops": True,
+}
+# For v5e alone: libtpu refuses the fusion on v5p and v6e, and with the last option it has given NaN on v6e.
+_FUSED_COLLECTIVES: Options = {
     "xla_tpu_enable_async_collective_fusion": True,
     "xla_tpu_enable_async_collective_fusion_fuse_all_gather": True,
     "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
     "xla_tpu_overlap_compute_collective_tc": True,
-    "xla_tpu_enable_data_parallel_all_reduce_opt": True,
-    "xla_tpu_data_parallel_opt_different_sized_ops": True,
 }
 _GRADIENT_TRANSFER_BYTES = 32 * 2**20
 _GPU_OPTIONS: Options = {
@@ -59,10 +63,11 @@ class Chip(NamedTuple):
 
 
 CHIPS = {
-    "v4": Chip(r"TPU v4$", 275, 32, {"xla_enable_async_all_gather": True}),
-    "v5e": Chip(r"TPU v5(e| lite)", 197, 16, _OVERLAP_ON_TPU),
-    "v5p": Chip(r"TPU v5p?$", 459, 95, _OVERLAP_ON_TPU),
-    "v6e": Chip(r"TPU v6(e| lite)", 918, 32, _OVERLAP_ON_TPU | {"xla_tpu_scoped_vmem_limit_kib": 98_304}),
+    "v4": Chip(r"TPU v4$", 275, 32, _ASYNC_GATHER),
+    "v5e": Chip(r"TPU v5(e| lite)", 197, 16, _ASYNC_GATHER | _OVERLAP_BETWEEN_SLICES | _FUSED_COLLECTIVES),
+    "v5p": Chip(r"TPU v5p?$", 459, 95, _ASYNC_GATHER | _OVERLAP_BETWEEN_SLICES),
+    "v6e": Chip(r"TPU v6(e| lite)", 918, 32, _ASYNC_GATHER | {"xla_tpu_scoped_vmem_limit_kib": 98_304}),
+    "tpu7x": Chip(r"TPU7x$", 1155, 96, {}),  # half a chip, as JAX makes a device of each of its two cores
     "a100": Chip(r"NVIDIA A100", 312, 80, {}, Gpu("NVIDIA A100-SXM4-80GB", 8, 108, 64, 164, 40, 1.41, 2039, 300)),
     "h100": Chip(r"NVIDIA H100 80GB", 989, 80, {}, Gpu("NVIDIA H100 80GB HBM3", 9, 132, 128, 228, 50, 1.98, 3352, 450)),
     "h200": Chip(r"NVIDIA H200$", 989, 140, {}, Gpu("NVIDIA H200", 9, 132, 128, 228, 50, 1.98, 4800, 450)),

@@ -9,12 +9,13 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from http import HTTPStatus
 from typing import Any, NoReturn
 
 import jax
 
 from jbert.distributed.control import ControlChannel, Place
-from jbert.errors import EXIT_FAILED, EXIT_RUN_AGAIN, UserError, first_line, message_and_status
+from jbert.errors import EXIT_FAILED, EXIT_RUN_AGAIN, ServiceError, UserError, first_line, message_and_status
 
 _HEARTBEAT_SECONDS = 50  # JAX's own watch, for a process that is frozen with its line still open
 _SECONDS_FOR_NEWS = 1
@@ -48,13 +49,39 @@ def detect_place(timeout: int) -> Place:
     # An interactive shell inside an allocation inherits the job's count of tasks, but not a step's.
     under_slurm = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
     # In the order that JAX declares them. A GKE pod also sees the metadata of the GCE machine under it.
-    for cluster in [clusters.SlurmCluster] if under_slurm else [clusters.GkeTpuCluster, clusters.GceTpuCluster]:
-        if cluster.is_env_present():
-            if cluster.get_process_count() == 1:
-                return _ALONE
+    candidates = [clusters.SlurmCluster] if under_slurm else [clusters.GkeTpuCluster, clusters.GceTpuCluster]
+    with _reporting_metadata_outages():
+        cluster = next((candidate for candidate in candidates if candidate.is_env_present()), None)
+        if cluster is None or cluster.get_process_count() == 1:
+            return _ALONE
+        try:
             address = cluster.get_coordinator_address(timeout, os.environ.get("JAX_COORDINATOR_PORT"))
-            return Place(address, cluster.get_process_count(), cluster.get_process_id())
-    return _ALONE
+        except RuntimeError as error:  # its name does not resolve until its pod has started
+            raise ServiceError("Host 0", error) from None
+        return Place(address, cluster.get_process_count(), cluster.get_process_id())
+
+
+@contextlib.contextmanager
+def _reporting_metadata_outages() -> Iterator[None]:
+    """Raise `ServiceError` if the metadata server fails. JAX would read its error page as a list of one host."""
+    from jax._src.clusters import cloud_tpu_cluster
+
+    get_metadata = cloud_tpu_cluster.get_metadata
+
+    def get_checked_metadata(key: str) -> tuple[str, int]:
+        try:
+            text, status = get_metadata(key)
+            if status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+                raise ConnectionError(f"status {status} for {key}")
+        except OSError as error:
+            raise ServiceError("The cloud's metadata server", error) from None
+        return text, status
+
+    cloud_tpu_cluster.get_metadata = get_checked_metadata
+    try:
+        yield
+    finally:
+        cloud_tpu_cluster.get_metadata = get_metadata
 
 
 def slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:

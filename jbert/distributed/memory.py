@@ -38,7 +38,10 @@ def device_capacity() -> int:
 
 def peak_bytes() -> int:
     """The most that one of this host's devices has held. On a CPU, that is the whole process."""
-    peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in jax.local_devices()]
+    # A TPU counts a step's scratch memory as reserved, and only the arrays as in use.
+    keys = ["peak_bytes_in_use", "peak_bytes_reserved"] if jax.default_backend() == "tpu" else ["peak_bytes_in_use"]
+    stats = [device.memory_stats() or {} for device in jax.local_devices()]
+    peaks = [sum(device_stats.get(key, 0) for key in keys) for device_stats in stats]
     return max(peaks) or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

@@ -11,6 +11,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from jbert.config import MeshConfig
+from jbert.distributed.hardware import GPUS_PER_NODE
 from jbert.errors import UserError
 from jbert.sharding import ROW_AXES
 
@@ -23,7 +24,7 @@ def choose_mesh(devices: Sequence[Any], parameters: int, heads: int, rows: int, 
 
     Heads are split only if there are more devices than rows, and weights only as far as memory asks.
     """
-    count, island = len(devices), len(devices) // _slice_count(devices)
+    count, island = len(devices), len(devices) // slice_count(devices)
     tensor = 1
     if rows < count and devices[0].platform != "cpu":
         tensor = next((n for n in divisors(math.gcd(island, heads)) if rows % (count // n) == 0), 1)
@@ -38,9 +39,20 @@ def divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
-def _slice_count(devices: Sequence[Any]) -> int:
+def slice_count(devices: Sequence[Any]) -> int:
     """TPU slices, or GPU nodes: groups with fast links inside and a network between."""
-    return len({getattr(device, "slice_index", 0) for device in devices})
+    attribute = "process_index" if _are_unnumbered_nodes(devices) else "slice_index"
+    return len({getattr(device, attribute, 0) for device in devices})
+
+
+def _are_unnumbered_nodes(devices: Sequence[Any]) -> bool:
+    """Return True if each process holds a whole node of GPUs, and yet all of them claim to be in one slice.
+
+    The devices that `plan` compiles for are like that, whereas in a real run each node is a slice.
+    """
+    processes = {getattr(device, "process_index", 0) for device in devices}
+    slices = {getattr(device, "slice_index", 0) for device in devices}
+    return devices[0].platform == "gpu" and len(slices) == 1 and len(devices) == GPUS_PER_NODE * len(processes)
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
@@ -67,13 +79,15 @@ def mesh_sizes(config: MeshConfig, count: int) -> dict[str, int]:
 
 def _arrange(shape: list[int], devices: Sequence[Any]) -> np.ndarray:
     """The slow links between slices go to the first axes, which talk least."""
-    if (slices := _slice_count(devices)) == 1:
+    if (slices := slice_count(devices)) == 1:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     across: list[int] = []
     for size in shape:
         across.append(math.gcd(size, slices // math.prod(across)))
     within = [size // part for size, part in zip(shape, across, strict=True)]
-    return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
+    return mesh_utils.create_hybrid_device_mesh(
+        within, across, devices, process_is_granule=_are_unnumbered_nodes(devices), allow_split_physical_axes=True
+    )
 
 
 def platform_of(mesh: Mesh) -> str:
@@ -82,7 +96,7 @@ def platform_of(mesh: Mesh) -> str:
 
 def describe_mesh(mesh: Mesh) -> str:
     devices = list(mesh.devices.flat)
-    groups = {"hosts": len({device.process_index for device in devices}), "slices": _slice_count(devices)}
+    groups = {"hosts": len({device.process_index for device in devices}), "slices": slice_count(devices)}
     spread = "".join(f", {count} {name}" for name, count in groups.items() if count > 1)
     axes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
     return f"{mesh.size} x {devices[0].device_kind} ({axes}){spread}"

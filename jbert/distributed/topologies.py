@@ -23,7 +23,8 @@ _NO_TELEMETRY = "--enable_runtime_uptime_telemetry=false"
 
 _FLAT = ["1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16"]
 _CUBIC = ["2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16", "8x16x16"]
-_TWO_CORES = ("v4", "v5p")  # whose names count cores, of which two make one device
+_TWO_CORES = ("v4", "v5p", "tpu7x")  # whose names count cores, two to a chip
+_MEGACORE = ("v4", "v5p")  # whose two cores make one device
 _TPU_SIZES = {
     "v2": (8, 32, 128, 256, 512),
     "v3": (8, 32, 64, 128, 256, 512, 1024, 2048),
@@ -31,6 +32,7 @@ _TPU_SIZES = {
     "v5p": (8, 16, 32, 64, *range(128, 12_289, 128)),
     "v5e": (1, 4, 8, 16, 32, 64, 128, 256),
     "v6e": (1, 4, 8, 16, 32, 64, 128, 256),
+    "tpu7x": (2, 8, 16, 32, 64, *range(128, 18_433, 128)),
 }
 _GPU_MEMORY_SHARE = 0.75  # what JAX takes unless told otherwise
 
@@ -66,10 +68,9 @@ def named_devices(name: str, slices: int) -> list[NamedDevice]:
             f"There is no accelerator type {name}. The nearest are {stem}-{nearest[0]} and {stem}-{nearest[1]}."
         )
     if kind not in _TPU_SIZES:
-        return [
-            NamedDevice("gpu", number // GPUS_PER_NODE * (size % GPUS_PER_NODE == 0)) for number in range(size * slices)
-        ]
-    count = size // 2 if kind in _TWO_CORES else size
+        node_size = size if size % GPUS_PER_NODE else GPUS_PER_NODE
+        return [NamedDevice("gpu", number // node_size) for number in range(size * slices)]
+    count = size // 2 if kind in _MEGACORE else size
     return [NamedDevice("tpu", number) for number in range(slices) for _ in range(count)]
 
 
@@ -84,12 +85,12 @@ def find_topology(name: str, slices: int) -> Topology:
 def _tpus(kind: str, size: int, slices: int) -> Topology:
     from jax.experimental import topologies
 
-    two_cores = kind in _TWO_CORES
-    shapes = {_product(shape) * (1 + two_cores): shape for shape in (_CUBIC if two_cores else _FLAT)}
+    cores, known_shapes = (2, _CUBIC) if kind in _TWO_CORES else (1, _FLAT)
+    shapes = {_product(shape) * cores: shape for shape in known_shapes}
     if size not in shapes:
         raise UserError(f"jbert knows no {kind}-{size}. Choose from: {', '.join(f'{kind}-{n}' for n in shapes)}.")
     os.environ.update(_OFFLINE, LIBTPU_INIT_ARGS=f"{os.environ.get('LIBTPU_INIT_ARGS', '')} {_NO_TELEMETRY}")
-    options: dict[str, Any] = {"chip_config_name": "megacore"} if two_cores else {}
+    options: dict[str, Any] = {"chip_config_name": "megacore"} if kind in _MEGACORE else {}
     options |= {"chips_per_host_bounds": (1, 1, 1)} if size == 1 else {}
     try:
         found = topologies.get_topology_desc(f"{kind}:{shapes[size]}", "tpu", num_slices=slices, **options)

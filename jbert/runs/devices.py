@@ -95,9 +95,13 @@ def idle_chips_warning(mesh: Mesh, phases: Sequence[Phase]) -> str | None:
 def keep_compiled_steps(workdir: Path) -> None:
     """Spare a restart the compilation, unless the user has a cache of their own."""
     # On a CPU it is a matter of seconds, and code built for one processor can crash on another.
-    if jax.default_backend() == "cpu" or jax.config.values["jax_compilation_cache_dir"]:
+    if jax.default_backend() == "cpu":
         return
-    # Only the first host writes to the cache, and a preempted machine loses its disk.
-    shared = jax.process_count() > 1 or is_remote(workdir)
-    compilation_cache.set_cache_dir(str(workdir / ".compiled" if shared else cache_folder() / "compiled"))
-    compilation_cache.reset_cache()
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        # Only the first host writes to the cache, and a preempted machine loses its disk.
+        shared = jax.process_count() > 1 or is_remote(workdir)
+        compilation_cache.set_cache_dir(str(workdir / ".compiled" if shared else cache_folder() / "compiled"))
+        compilation_cache.reset_cache()
+    if is_remote(jax.config.values["jax_compilation_cache_dir"]):
+        # JAX would have XLA keep a GPU's autotuning results there too, and XLA cannot open a bucket.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")

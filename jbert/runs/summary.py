@@ -7,7 +7,8 @@ from pathlib import Path
 import jax
 
 from jbert.config import MeshConfig
-from jbert.distributed.mesh import describe_mesh
+from jbert.distributed.mesh import describe_mesh, platform_of, slice_count
+from jbert.distributed.transport import nccl_transport
 from jbert.families import family_of
 from jbert.progress import Progress, table
 from jbert.runs.devices import idle_chips_warning, unused_gpu_warning
@@ -34,11 +35,14 @@ def log_summary(run: Run, workdir: Path, step: int) -> None:
         state = "already finished"
     name = family_of(model).model_type + (f" from {config.source}" if config.source else "")
     rate = f", peak learning rate {config.optimizer.learning_rate:g}"
+    mesh = run.trainer.mesh
+    transport = nccl_transport() if platform_of(mesh) == "gpu" and slice_count(list(mesh.devices.flat)) > 1 else None
     rows = [
         ("model", f"{name}, {model.depth} layers of {model.hidden}, {model.heads} heads"),
         ("parameters", f"{sum(sizes.values()):,} ({sizes['encoder'] + sizes.get('decoder', 0):,} without the heads)"),
         ("vocabulary", str(run.task.tokenizer)),
-        ("devices", describe_mesh(run.trainer.mesh) + chosen),
+        ("devices", describe_mesh(mesh) + chosen),
+        *([("network", f"NCCL over {transport.description}")] if transport else []),
         *by_length("compute", {phase.seq_len: str(compiler.expected(phase)) for phase in phases}),
         *by_length("attention", {phase.seq_len: compiler.kernels[phase].account for phase in phases}),
         ("optimizer", config.optimizer.name + (rate if run.trainer.has_schedule else ", with its own learning rate")),
@@ -49,6 +53,8 @@ def log_summary(run: Run, workdir: Path, step: int) -> None:
     log.info(table(rows) + "\n")
     if warning := unused_gpu_warning():
         log.warning(warning)
+    if transport and transport.fix:
+        log.warning(f"The nodes exchange gradients over TCP, which can take longer than the step. {transport.fix}")
     # Fine-tuning on one chip is short, and its batch is not worth changing.
     is_worth_saying = (run.trainer.mesh.size > 1 or not config.finetune.task) and not config.tasks
     if is_worth_saying and (warning := idle_chips_warning(run.trainer.mesh, phases)):
