@@ -7,6 +7,9 @@ ARG ACCELERATOR=cuda
 # Such as "--extra tfds".
 ARG EXTRAS=""
 WORKDIR /jbert
+# Without libibverbs and its drivers, NCCL falls back to TCP. Older KubeRay operators probe a pod with wget.
+RUN apt-get update && apt-get install --yes --no-install-recommends libibverbs1 ibverbs-providers wget && \
+    rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir uv
 
 # The dependencies come first, so that a change to the code rebuilds only a small layer.

@@ -6,6 +6,9 @@
 #   --gpus=N                 GPUs on each host
 #   --tpu=TYPE:TOPOLOGY      a GKE TPU slice, such as tpu-v6e-slice:4x4
 #   --hosts=N                the number of pods; default: 1
+#   --rdma=RESOURCE:N        RDMA devices for each pod, by their device plugin's name, such as rdma/ib:8
+#   --networks=NAME,...      on GKE instead, the RDMA networks that each pod joins
+#   --secret=NAME            a secret whose keys become the pods' variables, such as WANDB_API_KEY
 #   --claim=NAME             a persistent volume claim to mount at /mnt
 #   --service-account=NAME   whom the pods act as
 #   --on-workers=DIR         a folder that only the pods have, such as one in the image
@@ -33,7 +36,7 @@ string() {
 need_count() { [[ $2 =~ ^[1-9][0-9]{0,5}$ ]] || refuse "$1=$2 is not a count. Give a whole number above 0."; }
 
 read_arguments "$@"
-name=${options[0]-} image='' gpus='' tpu='' hosts=1 claim='' account=default
+name=${options[0]-} image='' gpus='' tpu='' hosts=1 claim='' account=default rdma='' networks='' secret=''
 need_name "$name"
 for option in "${options[@]:1}"; do
   case $option in
@@ -41,6 +44,9 @@ for option in "${options[@]:1}"; do
     --gpus=*) gpus=${option#*=} ;;
     --tpu=*) tpu=${option#*=} ;;
     --hosts=*) hosts=${option#*=} ;;
+    --rdma=*) rdma=${option#*=} ;;
+    --networks=*) networks=${option#*=} ;;
+    --secret=*) secret=${option#*=} ;;
     --claim=*) claim=${option#*=} ;;
     --service-account=*) account=${option#*=} ;;
     *) refuse "'$option' is not an option. Write each as --option=value; $0 --help lists them." ;;
@@ -72,7 +78,7 @@ elif [[ -n $tpu && -z $gpus ]]; then
     tpu-v5p-slice) kind=v5p-$((2 * chips)) ;;
     tpu-v5-lite-podslice | tpu-v5-lite-device) kind=v5litepod-$chips ;;
     tpu-v6e-slice) kind=v6e-$chips ;;
-    tpu7x) kind=devices-$((2 * chips)) ;;
+    tpu7x) kind=tpu7x-$((2 * chips)) ;;
     *) ! $checks || refuse "GKE has no TPU type ${tpu%:*} that is known here. Write it like --tpu=tpu-v6e-slice:4x4." ;;
   esac
   # A slice is a node pool, and all the pods must land in the same one.
@@ -81,6 +87,25 @@ elif [[ -n $tpu && -z $gpus ]]; then
 else
   refuse "The pods need one kind of accelerator. Give either --gpus=N or --tpu=TYPE:TOPOLOGY."
 fi
+
+limits="$resource: $devices" pod_annotations='' capabilities='' secrets=''
+if [ -n "$rdma" ]; then
+  [[ $rdma =~ ^[a-z0-9.-]+/[A-Za-z0-9_.-]+:[1-9][0-9]*$ ]] ||
+    refuse "--rdma=$rdma is not a resource and a count. Write it like --rdma=rdma/ib:8; kubectl describe node lists them."
+  limits+=", ${rdma%:*}: ${rdma##*:}"
+fi
+if [ -n "$networks" ]; then
+  [[ $networks =~ ^[a-z0-9-]+(,[a-z0-9-]+)*$ ]] ||
+    refuse "--networks=$networks is not a list of names. Write it like --networks=rdma-0,rdma-1."
+  interfaces='{"interfaceName": "eth0", "network": "default"}' number=0
+  for network in ${networks//,/ }; do
+    interfaces+=", {\"interfaceName\": \"eth$((++number))\", \"network\": \"$network\"}"
+  done
+  pod_annotations="networking.gke.io/default-interface: eth0, networking.gke.io/interfaces: $(string "[$interfaces]")"
+fi
+[ -z "$rdma$networks" ] || capabilities=IPC_LOCK # RDMA pins the memory that it sends
+[ -z "$secret" ] || secrets="{secretRef: {name: $(string "$secret")}}"
+
 need_tool kubectl
 [ -z "$claim" ] || check_flags+=(--on-workers=/mnt)
 if $checks && ! config_is_in_checkout; then
@@ -88,6 +113,9 @@ if $checks && ! config_is_in_checkout; then
     "pods do have it, add --no-check."
 fi
 check --elsewhere --topology="${kind-}"
+if [[ -n $gpus && $hosts -gt 1 && -z $rdma$networks ]]; then
+  say "The pods get no RDMA device, so NCCL will use TCP between them. If the nodes have any, add --rdma or --networks."
+fi
 
 # Kubernetes expands $(NAME) in arguments, and reads $$ as one dollar sign.
 dollars=\$\$
@@ -124,6 +152,8 @@ spec:
               - {action: Count, onPodConditions: [{type: DisruptionTarget, status: "True"}]}
               - {action: FailJob, onExitCodes: {containerName: jbert, operator: In, values: [1, 2]}}
           template:
+            metadata:
+              annotations: {$pod_annotations}
             spec:
               restartPolicy: Never
               terminationGracePeriodSeconds: 300
@@ -139,7 +169,9 @@ spec:
                     - name: HOST_INDEX
                       valueFrom:
                         fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
-                  resources: {limits: {$resource: $devices}}
+                  envFrom: [$secrets]
+                  resources: {limits: {$limits}}
+                  securityContext: {capabilities: {add: [$capabilities]}}
                   volumeMounts: [{name: shm, mountPath: /dev/shm}$mount]
               volumes:
                 - {name: shm, emptyDir: {medium: Memory}}  # NCCL needs more than a container's 64 MB

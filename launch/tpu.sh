@@ -13,6 +13,7 @@
 #   --no-check         do not run `jbert train --check` first
 #
 # CREATE_FLAGS, such as --spot, are those of `gcloud compute tpus queued-resources create`.
+# `run` sends the workers your WANDB_* and MLFLOW_* variables and HF_TOKEN, in a file that only you can read.
 # Every command takes --project=PROJECT, --slices=N for several slices, and --dry-run to print what it would do.
 set -euo pipefail
 # shellcheck source=launch/common.sh
@@ -36,7 +37,9 @@ state() {
     awk -v name="$name" '$1 == name { state = $2 "/" $3 } END { print state ? state : "MISSING/" }'
 }
 
-request() { tpus queued-resources create "$name" "${create_flags[@]}"; }
+request() {
+  act gcloud ${track:+"$track"} compute tpus queued-resources create "$name" "${create_flags[@]}" "${place[@]}" --quiet
+}
 
 delete() { tpus queued-resources delete "$name" --force; }
 
@@ -100,13 +103,30 @@ check_and_pack() {
   pack -C "$from" launched.py
 }
 
+# Any user can read a command line, so the values go into a file. Paths on this machine mean nothing to the workers.
+write_variables() {
+  local variable
+  for variable in $(compgen -e); do
+    case $variable in
+      *_DIR | *_PATH | WANDB_SERVICE) ;;
+      WANDB_* | MLFLOW_* | HF_TOKEN) variables+=("$variable") ;;
+    esac
+  done
+  [ ${#variables[@]} -gt 0 ] || return 0
+  say "The workers get these variables: ${variables[*]}"
+  # shellcheck disable=SC2016  # the inner shell expands them
+  act bash -c 'umask 077 && declare -p "$@" >"$0"' "$variables_file" "${variables[@]}"
+}
+
+send_variables() { [ ${#variables[@]} -eq 0 ] || tpus "$group" scp "$variables_file" "$name:" "${everyone[@]}"; }
+
 install() {
   tpus "$group" scp "$archive" "$name:" "${everyone[@]}" &&
-    on_workers "rm -rf $folder/jbert $folder/configs && mkdir -p $folder && tar -xzf $folder.tgz -C $folder" &&
+    on_workers "rm -rf $folder.env $folder/jbert $folder/configs && mkdir -p $folder && tar -xzf $folder.tgz -C $folder" &&
     on_workers "$worker install$extras"
 }
 
-start() { install && on_workers "$(quote "$worker" start "${train[@]}")"; }
+start() { install && send_variables && on_workers "$(quote "$worker" start "${train[@]}")"; }
 
 logs() { on_workers "$worker logs"; }
 
@@ -153,6 +173,30 @@ count_restart() {
   [ $restarts -eq 1 ] || back_off $((restarts - 1))
 }
 
+# A worker that is frozen or hangs would hold up the restart for ever, once another has ended.
+end_stragglers() {
+  local seen ended=' ([0-9]+|stopped|new) '
+  seen=$(statuses) || return 0
+  [[ $seen == *running* && " $seen" =~ $ended ]] || return 0
+  say "Some workers have ended. Any that still runs in ten minutes is killed."
+  on_workers "$worker force-end" || true
+}
+
+# Follows the log until every worker has ended, and asks for their statuses every two minutes.
+follow() {
+  local pauses=0
+  logs & # so that a signal is answered at once
+  follower=$!
+  while kill -0 $follower 2>/dev/null; do
+    sleep 1
+    if [ $((++pauses % 120)) -eq 0 ]; then
+      end_stragglers &
+      wait $!
+    fi
+  done
+  wait $follower
+}
+
 # One look at the TPU, and what follows from it. Fails if gcloud does, which a preemption can cause at any point.
 attend() {
   local seen step=''
@@ -178,9 +222,7 @@ attend() {
     start || return
   fi
   started=true patient=true has_tried=false lapses=0
-  logs & # so that a signal is answered at once
-  follower=$!
-  wait $follower
+  follow
 }
 
 leave() {
@@ -190,6 +232,7 @@ leave() {
 
 run() {
   check_and_pack
+  write_variables
   if $dry_run; then
     create && start && logs
     if $delete_at_end; then on_workers "$worker history" && delete; fi
@@ -219,7 +262,8 @@ default_runtime() {
     v5litepod-*) echo v2-alpha-tpuv5-lite ;;
     v5p-*) echo v2-alpha-tpuv5 ;;
     v6e-*) echo v2-alpha-tpuv6e ;;
-    *) refuse "No runtime is known for $1. Use v4-N, v5litepod-N, v5p-N or v6e-N, or add --runtime-version." ;;
+    tpu7x-*) echo v2-alpha-tpu7-ubuntu2404 ;;
+    *) refuse "No runtime is known for $1. Use v4-N, v5litepod-N, v5p-N, v6e-N or tpu7x-N, or add --runtime-version." ;;
   esac
 }
 
@@ -229,7 +273,7 @@ case $action in
   run | create | install | logs | stop | delete) need_name "$name" ;;
   *) refuse "Begin with run, create, install, logs, stop or delete, and the TPU's name. See $0 --help." ;;
 esac
-place=() create_flags=()
+place=() create_flags=() variables=() track=''
 for option in "${options[@]:2}"; do
   case $option in
     --zone=*) zone=${option#*=} place+=("$option") ;;
@@ -238,6 +282,7 @@ for option in "${options[@]:2}"; do
     --slices=* | --node-count=*) slices=${option#*=} ;;
     --delete-at-end) delete_at_end=true ;;
     --runtime-version=*) runtime=${option#*=} ;;
+    --provisioning-model=* | --max-run-duration=*) track=alpha create_flags+=("$option") ;; # flex-start's flags
     --*) create_flags+=("$option") ;;
     *) refuse "'$option' is not a flag. Write each as --flag=value." ;;
   esac
@@ -271,8 +316,8 @@ has_tried=false # a start has failed since the last that worked
 restarts=0 refusals=0 lapses=0 last_step='' extras='' follower=''
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-archive=$scratch/$folder.tgz
-! $dry_run || archive=./$folder.tgz
+archive=$scratch/$folder.tgz variables_file=$scratch/$folder.env
+! $dry_run || archive=./$folder.tgz variables_file=./$folder.env
 case $action in
   install)
     $dry_run || [[ $(statuses) != *running* ]] || refuse "$name is training on the code it has. Stop it first."

@@ -7,6 +7,12 @@ cd "$(dirname "$0")/.."
 running() { ! flock --shared --nonblock lock true; }
 await_end() { flock --shared lock true; }
 
+# Allows the time that a save may take, and then kills a trainer that is frozen or hangs.
+force_end() {
+  flock --shared --timeout "${JBERT_SECONDS_TO_END:-600}" lock true || kill -KILL "$(cat pid)" || true
+  await_end
+}
+
 case $1 in
   install)
     [ -x uv/bin/uv ] || python3 -m pip install --quiet --target uv uv
@@ -16,6 +22,8 @@ case $1 in
   start)
     shift
     if running; then exit; fi # gcloud repeats a command whose connection drops
+    # shellcheck source=/dev/null  # tpu.sh sends it
+    [ ! -f ../jbert-launch.env ] || source ../jbert-launch.env
     exec 9>lock
     flock 9
     rm -f status stopped
@@ -50,6 +58,7 @@ case $1 in
   stop)
     touch stopped
     if running; then kill "$(cat pid)" || true; fi # another worker's signal may end it first
-    await_end
+    force_end
     ;;
+  force-end) force_end ;;
 esac

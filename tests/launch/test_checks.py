@@ -23,6 +23,7 @@ BATCH = "--config.train.batch_size=100"
         ((*TPU, "--dry-run", "--accelerator-type=v6e-12"), BATCH, "no accelerator type v6e-12"),
         (TPU, "--config.data.train=", "no text to train on"),
         ((*JOBSET, "--dry-run"), BATCH, "does not divide over 16"),
+        ((*JOBSET[:3], "--tpu=tpu7x:2x2x2", "--hosts=2", "--dry-run"), BATCH, "does not divide over 16"),
         (JOBSET, "--config.train.stpes=5", "Did you mean train.steps"),
         ((*SLURM, "--dry-run"), BATCH, "does not divide over 16"),
         (SLURM, "--config.train.stpes=5", "Did you mean train.steps"),

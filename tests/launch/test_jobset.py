@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -66,6 +67,27 @@ def test_only_a_bug_or_a_mistake_ends_the_jobset(world):
     assert verdicts == {1: False, 2: False, 75: True, 134: True, 137: True}
     assert restarts(jobset, job, 1, {"DisruptionTarget"})
     assert pod["restartPolicy"] == "Never"
+    assert pod["terminationGracePeriodSeconds"] == 300  # after which a frozen pod is killed, with 137
+
+
+def test_gpu_pods_get_rdma_devices_or_a_warning(world):
+    def plan(*options):
+        return world.run("jobset.sh", *BASE, "--gpus=8", "--hosts=2", "--dry-run", *options, "--", *FLAGS)
+
+    assert "TCP" in plan().stderr
+    assert plan("--rdma=rdma/ib:4").stderr == plan("--networks=rdma-0").stderr == ""
+    (container,) = create(world, "--gpus=8", "--hosts=2", "--rdma=rdma/ib:4")[2]["containers"]
+    assert container["resources"] == {"limits": {"nvidia.com/gpu": 8, "rdma/ib": 4}}
+    assert container["securityContext"] == {"capabilities": {"add": ["IPC_LOCK"]}}
+    _, job, _ = create(world, "--gpus=8", "--hosts=2", "--networks=rdma-0,rdma-1")
+    interfaces = json.loads(job["template"]["metadata"]["annotations"]["networking.gke.io/interfaces"])
+    joined = {interface["interfaceName"]: interface["network"] for interface in interfaces}
+    assert joined == {"eth0": "default", "eth1": "rdma-0", "eth2": "rdma-1"}
+
+
+def test_a_secret_gives_the_pods_their_variables(world):
+    (container,) = create(world, "--gpus=1", "--secret=tracker")[2]["containers"]
+    assert container["envFrom"] == [{"secretRef": {"name": "tracker"}}]
 
 
 @pytest.mark.parametrize(("topology", "hosts", "chips"), [("4x4", 4, 4), ("2x2x4", 4, 4), ("2x4", 1, 8), ("1x1", 1, 1)])
@@ -102,6 +124,8 @@ def test_the_dry_run_prints_the_manifest_and_creates_nothing(world):
         (("bert", "--gpus=8", "--", *FLAGS), "--image=IMAGE"),
         ((*BASE, "--", *FLAGS), "either --gpus"),
         ((*BASE, "--gpus=8", "--tpu=tpu-v6e-slice:2x2", "--", *FLAGS), "either --gpus"),
+        ((*BASE, "--gpus=8", "--rdma=8", "--", *FLAGS), "--rdma=rdma/ib:8"),
+        ((*BASE, "--gpus=8", "--networks=a b", "--", *FLAGS), "--networks=rdma-0,rdma-1"),
         ((*BASE, "--gpu=8", "--", *FLAGS), "--help"),
         ((*BASE, "--gpus=many", "--", *FLAGS), "whole number"),
         ((*BASE, "--gpus=8", "--hosts=0", "--", *FLAGS), "whole number"),

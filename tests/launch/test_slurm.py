@@ -34,12 +34,22 @@ def test_a_job_at_its_time_limit_saves_and_is_requeued_with_the_same_flags(world
         ("1", 280, 1, 1),
         ("2", 280, 2, 1),
         ("75/kill 134 0", 86400, 0, 3),
+        ("75/freeze 0", 86400, 0, 2),
         ("kill", 280, 137, 11),
         ("75/1", 86400, 75, 11),
         ("75 " * 12 + "0", 280, 0, 13),
         ("134 " * 6 + "75 " + "134 " * 6 + "0", 280, 0, 14),
     ],
-    ids=["bug", "mistake", "crashes", "crash loop", "hidden bug", "time limits are free", "and clear the count"],
+    ids=[
+        "bug",
+        "mistake",
+        "crashes",
+        "frozen",
+        "crash loop",
+        "hidden bug",
+        "time limits are free",
+        "and clear the count",
+    ],
 )
 def test_the_status_decides_on_a_requeue(world, plan, seconds_left, status, attempts):
     result = world.run(*SUBMIT, PLAN=plan, SECONDS_LEFT=str(seconds_left))

@@ -1,6 +1,7 @@
 import shlex
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -52,6 +53,53 @@ def test_the_workers_statuses_decide_on_a_restart(world, plan, status, attempts)
 def test_when_gcloud_fails(world, accident, status, attempts, expected):
     (world.folder / "accident").write_text(f"{accident}\n")
     assert (world.run(*RUN).returncode, len(world.attempts()), changes(world)) == (status, attempts, expected)
+
+
+def test_a_frozen_worker_is_killed_once_another_has_ended_and_the_run_restarts(world):
+    result = world.run(*RUN, PLAN="75/freeze 0", JBERT_SECONDS_TO_END="0.2")
+    assert (result.returncode, len(world.attempts(1))) == (0, 2)
+    assert "137" in next(line for line in result.stderr.splitlines() if "The workers ended with" in line)
+
+
+def test_workers_that_all_train_are_left_alone(world):
+    script = world.start(*RUN, PLAN="train", JBERT_SECONDS_TO_END="0")
+    deadline = time.monotonic() + 20
+    while sum("status; else" in word for call in world.calls("gcloud") for word in call) < 3:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert not any("force-end" in word for call in world.calls("gcloud") for word in call)
+    (world.folder / "done").touch()
+    assert (script.wait(20), len(world.attempts())) == (0, 1)
+
+
+def test_stop_ends_a_frozen_worker_too(world):
+    script = world.start(*RUN, PLAN="train/freeze")
+    world.await_training()
+    assert world.run("tpu.sh", "stop", *POD, JBERT_SECONDS_TO_END="1").returncode == 0
+    assert (script.wait(20), len(world.attempts())) == (75, 1)
+
+
+def test_a_tracker_s_variables_reach_the_workers_and_show_nowhere(world):
+    sent = {"WANDB_API_KEY": f"hush {world.awkward[1]}", "MLFLOW_TRACKING_URI": "https://me:hush@a", "HF_TOKEN": "hush"}
+    plan = world.run("tpu.sh", "run", *SPOT, "--dry-run", "--", *FLAGS, **sent)
+    assert not list(world.folder.iterdir())
+    result = world.run(*RUN, PLAN="preempt 0", WANDB_DIR="/laptop", **sent)
+    assert (plan.returncode, result.returncode) == (0, 0)
+    received = (world.folder / "attempts/1/variables").read_text()
+    assert {f"{name}={value}" for name, value in sent.items()} <= set(received.split("\0"))
+    assert "WANDB_DIR" not in received
+    assert (world.folder / "workers/1/jbert-launch.env").stat().st_mode & 0o777 == 0o600
+    assert "hush" not in repr([plan, result, world.calls("gcloud"), world.attempts()])
+
+    assert world.run(*RUN).returncode == 0
+    assert "hush" not in (world.folder / "attempts/1/variables").read_text()
+
+
+def test_flex_start_is_requested_on_the_track_that_has_it(world):
+    flex_start = ("--accelerator-type=v6e-16", "--provisioning-model=flex-start", "--max-run-duration=4h")
+    assert world.run("tpu.sh", "run", *POD, *flex_start, "--", *FLAGS).returncode == 0
+    (request,) = [call for call in world.calls("gcloud") if call[0] == "alpha"]
+    assert {"create", *flex_start} <= set(request)
 
 
 def test_a_failed_request_ends_the_run_and_the_next_run_replaces_it(world):
@@ -180,6 +228,7 @@ def test_the_dry_run_prints_commands_that_do_the_job_and_runs_none(world):
         ("--accelerator-type=v5litepod-16", "v2-alpha-tpuv5-lite"),
         ("--accelerator-type=v5p-8", "v2-alpha-tpuv5"),
         ("--accelerator-type=v6e-8", "v2-alpha-tpuv6e"),
+        ("--accelerator-type=tpu7x-8", "v2-alpha-tpu7-ubuntu2404"),
         ("--accelerator-type=v9-8 --runtime-version=mine", "mine"),
     ],
 )
