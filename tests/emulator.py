@@ -1,7 +1,8 @@
 """A third party's Cloud Storage emulator on loopback, with what it lacks of the real service added.
 
 That is generation preconditions, objects stored with `Content-Encoding: gzip`, a bucket called `tree` that has a
-hierarchical namespace, and faults and latency, which `set_faults` and `set_latency` order.
+hierarchical namespace, one called `keyed` whose listings have no hashes, as under a customer-managed key, and faults
+and latency, which `set_faults` and `set_latency` order.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ from gcp_storage_emulator.server import RequestHandler
 from gcp_storage_emulator.storage import Storage
 
 ONE_AT_A_TIME = threading.Lock()
-FLAT, TREE = "bucket", "tree"
+FLAT, TREE, KEYED = "bucket", "tree", "keyed"
 DROP, LOSE_ANSWER = "drop", "lose the answer"  # faults beside the HTTP statuses; in the second, the work is done
 
 
@@ -83,6 +84,8 @@ class Buckets(Storage):
         if bucket_name == TREE and delimiter:  # as gcsfs's default client has them listed
             below = re.compile(re.escape(prefix or "") + "[^/]*/")
             prefixes = sorted({*prefixes, *filter(below.fullmatch, self.folders)})
+        if bucket_name == KEYED:
+            objects = [{key: entry[key] for key in entry.keys() - {"crc32c", "md5Hash"}} for entry in objects]
         return objects, prefixes
 
     def _write_config_to_file(self):
@@ -204,6 +207,7 @@ if __name__ == "__main__":
     storage = Buckets(use_memory_fs=True)
     create_bucket(FLAT, storage)
     create_bucket(TREE, storage)
+    create_bucket(KEYED, storage)
     storage.get_bucket(TREE)["hierarchicalNamespace"] = {"enabled": True}
     server = Server(("127.0.0.1", 0), functools.partial(Handler, storage))
     threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePath
 from typing import Any, cast
@@ -75,6 +75,25 @@ def objects_in(folder: Path) -> dict[str, dict[str, Any]]:
         for name, details in found.items()
         if name.startswith(prefix) and not name.endswith("/")
     }
+
+
+def with_hashes(objects: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Return a listing in which every object has its hashes, without any object that has been deleted since.
+
+    A listing leaves out the hashes of objects under a customer-managed key, so each of those costs a request.
+    """
+    storage, described = file_system("gs://"), dict(objects)
+
+    def describe(name: str) -> None:
+        try:
+            described[name] = storage.info(objects[name]["name"])
+        except FileNotFoundError:
+            del described[name]
+
+    unhashed = [name for name, entry in objects.items() if entry["type"] == "file" and "crc32c" not in entry]
+    with ThreadPoolExecutor(_TRANSFERS) as pool:
+        list(pool.map(describe, unhashed))
+    return described
 
 
 def upload(folder: Path, target: Path, names: Iterable[str]) -> None:

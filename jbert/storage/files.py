@@ -86,6 +86,7 @@ def local_copy(folder: Path, subfolders: bool = True) -> Path:
     if not is_remote(folder):
         return folder
     objects = {name: entry for name, entry in buckets.objects_in(folder).items() if subfolders or "/" not in name}
+    objects = buckets.with_hashes(objects)
     contents = sorted((name, entry["size"], entry.get("crc32c")) for name, entry in objects.items())
     copy = cache_folder() / "copies" / hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:24]
     with writing_cache(), waiting_for(copy.with_suffix(".lock")):

@@ -97,8 +97,17 @@ async def _patiently(request: Callable[[], Awaitable[Any]]) -> Any:
 
 def _may_pass(error: Exception) -> bool:
     """A time-out, a lost connection, a 429 or a 5xx. Credentials that are refused stay so."""
-    if isinstance(error, google.auth.exceptions.RefreshError):
-        return bool(error.retryable) or isinstance(error.__cause__, google.auth.exceptions.TransportError)
+    # gcsfs raises a 401 for any token that it could not renew, even if the metadata server was only down.
+    for renewal in (error, error.__cause__):
+        if isinstance(renewal, google.auth.exceptions.RefreshError):
+            return bool(renewal.retryable) or _went_unanswered(renewal.__cause__)
     if getattr(error, "code", None) == 401:
         return False
     return is_retriable(error) or isinstance(error, TimeoutError | google.auth.exceptions.TransportError)
+
+
+def _went_unanswered(error: BaseException | None) -> bool:
+    """Return False if the metadata server gave a final answer, as it does on a machine without a service account."""
+    if not isinstance(error, google.auth.exceptions.TransportError):
+        return False
+    return not any(400 <= getattr(response, "status", 0) < 500 for response in error.args)

@@ -36,7 +36,8 @@ def damage(folder: Path) -> str | None:
 def _checksums(folder: Path) -> dict[str, str]:
     """CRC-32C in Cloud Storage's notation. A bucket keeps that for every object, so nothing is read back from one."""
     if buckets.is_remote(folder):
-        return {name: entry["crc32c"] for name, entry in buckets.objects_in(folder).items() if name != CHECKSUMS}
+        objects = buckets.with_hashes(buckets.objects_in(folder))
+        return {name: entry["crc32c"] for name, entry in objects.items() if name != CHECKSUMS}
     return {name: _crc32c(folder / name) for name in files_in(folder) if name != CHECKSUMS}
 
 

@@ -87,7 +87,7 @@ def _on_disk(pattern: str) -> tuple[bool, dict[str, list[SourceFile]]]:
 def _in_bucket(pattern: str) -> tuple[bool, dict[str, list[SourceFile]]]:
     storage, matches = buckets.file_system(pattern), {}
     try:
-        for match, details in storage.glob(pattern.rstrip("/"), detail=True).items():
+        for match, details in buckets.with_hashes(storage.glob(pattern.rstrip("/"), detail=True)).items():
             entries = storage.find(match, detail=True) if details["type"] == "directory" else {match: details}
             matches[f"gs://{match}"] = [
                 SourceFile(
@@ -96,7 +96,7 @@ def _in_bucket(pattern: str) -> tuple[bool, dict[str, list[SourceFile]]]:
                     path.removeprefix(match).lstrip("/"),
                     entry.get("md5Hash") or entry.get("crc32c"),
                 )
-                for path, entry in entries.items()
+                for path, entry in buckets.with_hashes(entries).items()
                 if not path.endswith("/")
             ]
     except FileNotFoundError:

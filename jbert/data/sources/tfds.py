@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import struct
+import tempfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -13,7 +14,8 @@ import google_crc32c
 from jbert.data.readers.reading import MAX_RECORD_SIZE
 from jbert.data.readers.records import with_class_names
 from jbert.data.sources.file import SourceFile
-from jbert.errors import UserError, first_line
+from jbert.errors import ServiceError, UserError, first_line
+from jbert.storage import buckets
 
 _NAME = re.compile(r"(?P<name>.+?)(?::(?P<version>\d+\.\d+\.\d+))?(?:@(?P<split>[\w-]+))?")
 _TFRECORD_HEADER = struct.Struct("<QI")  # the length and its checksum
@@ -35,7 +37,7 @@ class Dataset:
                 for record in read(shard, stream):
                     example = self.features.deserialize_example_np(record)
                     yield {name: with_class_names(_plain(value), classes[name]) for name, value in example.items()}
-        except UserError:
+        except (UserError, ServiceError):
             raise
         except Exception as error:  # protobuf, ArrayRecord and Arrow each have errors of their own
             raise UserError(f"{shard.path} is damaged ({first_line(error)}). Build the data set again.") from None
@@ -74,6 +76,8 @@ def _find_folder(name: str, version: str | None) -> Any:
 
     root = epath.Path(os.path.expanduser(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"))
     base = epath.Path(name) if "://" in name or name.startswith(("/", ".")) else root / name
+    if buckets.is_remote(base):
+        base = epath.Path(buckets.bucket_path(str(base)))  # TFDS then reads through jbert's client
     patterns = ("dataset_info.json", "*/dataset_info.json", "*/*/dataset_info.json")
     found = [path.parent for pattern in patterns for path in base.glob(pattern)]
     found = [path for path in found if re.fullmatch(r"\d+\.\d+\.\d+", path.name) and version in (None, path.name)]
@@ -89,11 +93,25 @@ def _find_folder(name: str, version: str | None) -> Any:
 
 
 def _array_records(shard: SourceFile, _: BinaryIO) -> Iterator[bytes]:
+    """Yield a shard's records. ArrayRecord reads only local files, so a shard in a bucket is copied first."""
+    if not buckets.is_remote(shard.path):
+        yield from _local_array_records(shard.path)
+        return
+    with tempfile.NamedTemporaryFile(prefix="jbert-shard-") as copy:
+        try:
+            buckets.file_system(shard.path).get_file(shard.path, copy.name)
+        except OSError as error:
+            raise UserError(
+                f"{shard.path} cannot be copied to {copy.name} ({first_line(error)}). "
+                "Check that you may read it, and that TMPDIR has room for a shard."
+            ) from None
+        yield from _local_array_records(copy.name)
+
+
+def _local_array_records(path: str) -> Iterator[bytes]:
     from array_record.python.array_record_module import ArrayRecordReader
 
-    if "://" in shard.path:
-        raise UserError(f"{shard.path} is an ArrayRecord file, which must be local. Copy or mount the data set.")
-    reader = ArrayRecordReader(shard.path)
+    reader = ArrayRecordReader(path)
     try:
         if not reader.ok():
             raise ValueError("not an ArrayRecord file")
