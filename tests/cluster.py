@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
 
 SET_FLAGS, UP_AND_RUNNING = 0x8914, 0x41
@@ -40,6 +41,15 @@ def kill(process):
                 os.kill(number, signal.SIGKILL)
 
 
+def answers_kuberays_probe():
+    """Return True if the node's agent, which only ray[default] has, reports its health within a minute."""
+    for _ in range(120):
+        with contextlib.suppress(OSError), urllib.request.urlopen("http://127.0.0.1:52365/api/healthz", timeout=5):
+            return True
+        time.sleep(0.5)
+    return False
+
+
 def run_losing_a_node(arguments, parts):
     with node(f"--address={HEAD}") as second:
         command = [sys.executable, "-m", "jbert", *arguments, f"--cluster={HEAD}"]
@@ -62,6 +72,7 @@ if __name__ == "__main__":
     os.environ.update(RAY_health_check_period_ms="300", RAY_health_check_initial_delay_ms="0", PYTHONUNBUFFERED="1")
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     with tempfile.TemporaryDirectory() as scratch, node("--head", "--include-dashboard=false", f"--temp-dir={scratch}"):
+        assert answers_kuberays_probe()
         run_losing_a_node(["clean", f"--input={source}", f"--output={folder}/clean"], Path(folder, "clean", ".parts"))
         arguments = ["prepare", f"--input={folder}/clean", f"--tokenizer={tokenizer}", f"--output={folder}/store"]
         run_losing_a_node(arguments, Path(folder, "store", "parts"))
