@@ -40,12 +40,17 @@ def _jbert(config: Config, on_gpu: bool) -> Program:
     mesh = checked_mesh(config)
     setup = Setup(config.model.architecture, load_tokenizer(config.data.tokenizer), config.train.seq_len)
     compiler = checked_compiler(config, Mlm(config.pretrain, setup), mesh, plan_phases(config.train), {})
-    trainer = compiler.trainer
-    state, square = trainer.init(), jnp.ones((_SQUARE[on_gpu],) * 2, trainer.task.network.compute.precision)
+    trainer, (phase,), compiled = compiler.trainer, plan_phases(config.train), None
+    state, square = (
+        trainer.vectors.join(trainer.init()),
+        jnp.ones((_SQUARE[on_gpu],) * 2, trainer.task.network.compute.precision),
+    )
 
     def step(batch: Batch) -> None:
-        nonlocal state
-        state, _ = jax.block_until_ready(trainer.step(state, place(mesh, batch.take, np.arange(batch.size))))
+        nonlocal state, compiled
+        compiled = compiled or compiler.compile_phase(phase, batch.take(slice(1))).compiled
+        inputs = place(mesh, batch.take, np.arange(batch.size)), trainer.stop_votes(False), trainer.frozen
+        state, _ = jax.block_until_ready(compiled(state, *inputs))
 
     return Program(step, lambda: (square @ square).block_until_ready(), memory.peak_bytes)
 
@@ -64,7 +69,7 @@ def _peer(name: str, config: Config, vocab_size: int, on_gpu: bool) -> Program:
         if name == AS_IT_COMES:
             peer.step_as_it_comes(batch)
         else:
-            peer.step_at_masks(batch, compiled=name == COMPILED)
+            peer.leanest_step(batch, compiled=name == COMPILED)()
         backend.synchronize()
 
     def multiply() -> None:

@@ -107,7 +107,7 @@ def stepper(run: Run) -> tuple[Callable[[], None], jax.stages.Compiled]:
     """Takes the run's first step again at each call."""
     (stage,) = run.dataset.stages
     (step,) = run.compiler.compile_stages([stage])[0].values()
-    trainer, states = step.trainer, [step.trainer.init()]
+    trainer, states = step.trainer, [step.trainer.vectors.join(step.trainer.init())]
     inputs = place(trainer.mesh, stage.rows, stage.phase.rows(0)), trainer.stop_votes(False), trainer.frozen
 
     def take_step() -> None:

@@ -62,7 +62,7 @@ def longformer(corpus: str, layers: int, rounds: int) -> list[bool]:
         ((phase, read, _),), trainer = run.dataset.stages, run.trainer
         inputs = place(trainer.mesh, read, phase.rows(0)), trainer.stop_votes(False), trainer.frozen
         cases.append((length, trainer.compile(read(np.arange(1)), 1), inputs, []))
-    state = trainer.init()
+    state = trainer.vectors.join(trainer.init())
     for _ in range(rounds + 1):
         for _, step, inputs, seconds in cases:
             started = time.perf_counter()

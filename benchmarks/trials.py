@@ -131,7 +131,7 @@ def _train(trial: Trial, run: Run, later: Run, supplied: Params | None) -> tuple
     if trial.zero_outputs:
         state = state._replace(params=jax.tree.map_with_path(_zero_if_output, state.params))
     switch = round(last * (1 - trial.ending[0])) if trial.ending else last
-    losses, kept = [], []
+    state, losses, kept = run.trainer.vectors.join(state), [], []
     for own, steps in ((run, range(switch)), (later, range(switch, last))):
         compiled = own.compiler.compile_stages(own.dataset.stages)[0] if steps else {}
         for step in steps:
@@ -140,7 +140,7 @@ def _train(trial: Trial, run: Run, later: Run, supplied: Params | None) -> tuple
             state, output = compiled[phase].compiled(state, batch, votes, own.trainer.frozen)
             losses.append(round(means(jax.device_get(output.stats))["mlm_loss"], 4))
             if step + 1 >= last * (1 - trial.averaged_share) and (last - 1 - step) % _AVERAGED_EVERY == 0:
-                kept.append(jax.tree.map(np.array, state.params))
+                kept.append(jax.tree.map(np.array, run.trainer.vectors.split(state.params)))
     return jax.tree.map(lambda *values: np.mean(values, axis=0), *kept), losses
 
 

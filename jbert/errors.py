@@ -16,6 +16,10 @@ class DivergedError(Exception):
     """Training met too many non-finite gradients in a row to go on."""
 
 
+class CheckFailedError(Exception):
+    """A check of the hardware did not pass."""
+
+
 class StoppedError(Exception):
     """A signal or a missing host stopped the work, and the same command carries on from there."""
 
@@ -41,7 +45,7 @@ def message_and_status(error: BaseException) -> tuple[str, int] | None:
     # Libraries wrap it in errors of their own.
     if outage := next((cause for cause in causes(error) if isinstance(cause, ServiceError)), None):
         return str(outage), EXIT_RUN_AGAIN
-    if isinstance(error, UserError | DivergedError):
+    if isinstance(error, UserError | DivergedError | CheckFailedError):
         return f"error: {error}", EXIT_USER_ERROR if isinstance(error, UserError) else EXIT_FAILED
     if isinstance(error, BrokenPipeError):
         return "error: The reader of the output has closed it. For all of it, send it to a file.", EXIT_USER_ERROR

@@ -74,12 +74,20 @@ def _constrained(values: jax.Array, spec: PartitionSpec) -> jax.Array:
     return jax.lax.with_sharding_constraint(values, spec) if jax.sharding.get_abstract_mesh().size > 1 else values
 
 
-def on_own_rows(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Let each device run a function of rows by itself, so that a loop in it needs no agreement on when to end."""
+def on_own_rows(function: Callable[..., Any], shared: int = 0) -> Callable[..., Any]:
+    """Let each device run a function on its own rows, as a kernel or a loop with no common end needs.
+
+    The first `shared` arguments have no rows, and every device gets them whole.
+    """
     if jax.sharding.get_abstract_mesh().size <= 1:
         return function
-    spec = PartitionSpec(ROW_AXES)
-    return jax.shard_map(function, in_specs=spec, out_specs=spec, check_vma=False)
+
+    def split(*arguments: Any) -> Any:
+        rows = PartitionSpec(ROW_AXES)
+        specs = tuple(PartitionSpec() if number < shared else rows for number in range(len(arguments)))
+        return jax.shard_map(function, in_specs=specs, out_specs=rows, check_vma=False)(*arguments)
+
+    return split
 
 
 def on_each_device(attend: Callable[..., jax.Array], by_head: Any, segment_ids: Array) -> jax.Array:
@@ -104,16 +112,15 @@ def shared_out(function: Callable[[jax.Array], jax.Array], stack: jax.Array) -> 
     if mesh.size <= 1:
         return function(stack)
 
-    def own_share(copied: jax.Array) -> jax.Array:
-        count = math.ceil(len(copied) / mesh.shape["data"])
-        own = jax.lax.axis_index("data") * count + jnp.arange(count)
-        done = function(copied.at[own].get(mode="fill", fill_value=0))
-        # A sum costs the same on any number of devices, where a gather would carry the idle ones' padding.
-        return jax.lax.psum(jnp.zeros_like(copied).at[own].set(done, mode="drop"), "data")
+    def on_one_device(pieces: jax.Array) -> jax.Array:
+        """Swap this device's rows of every matrix for all rows of its share of the matrices, and back."""
+        whole = jax.lax.all_to_all(pieces, mesh.axis_names, split_axis=0, concat_axis=1, tiled=True)
+        done = jnp.pad(function(whole[:, :rows]), [(0, 0), (0, -rows % mesh.size), (0, 0)])
+        return jax.lax.all_to_all(done, mesh.axis_names, split_axis=1, concat_axis=0, tiled=True)
 
-    spec, spare = PartitionSpec(("fsdp", "tensor")), -len(stack) % (mesh.shape["fsdp"] * mesh.shape["tensor"])
-    padded = jnp.pad(stack, [(0, spare), (0, 0), (0, 0)])
-    return jax.shard_map(own_share, in_specs=spec, out_specs=spec, check_vma=False)(padded)[: len(stack)]
+    (count, rows, _), spec = stack.shape, PartitionSpec(None, mesh.axis_names)
+    padded = jnp.pad(stack, [(0, -count % mesh.size), (0, -rows % mesh.size), (0, 0)])
+    return jax.shard_map(on_one_device, in_specs=spec, out_specs=spec, check_vma=False)(padded)[:count, :rows]
 
 
 def with_shardings(shapes: Any, mesh: Mesh, over_data: bool = False) -> Any:

@@ -21,7 +21,13 @@ class MicroBatchKey:
     count: int = dataclasses.field(metadata={"static": True})
 
 
-DropoutKey: TypeAlias = jax.Array | MicroBatchKey
+class DrawnSeeds(NamedTuple):
+    """A dropout key whose rows' seeds are already drawn, for itself or for the keys that are derived from it."""
+
+    seeds: jax.Array  # [derived keys…, 2, B]
+
+
+DropoutKey: TypeAlias = jax.Array | MicroBatchKey | DrawnSeeds
 
 
 class Tokens(NamedTuple):

@@ -38,11 +38,11 @@ def make_mesh(shape):
     return Mesh(np.array(jax.devices()[: np.prod(shape)]).reshape(shape), ("data", "fsdp", "tensor"))
 
 
-def make_trainer(task=None, mesh=(1, 1, 1), micro_batches=1, optimizer="adamw"):
+def make_trainer(task=None, mesh=(1, 1, 1), micro_batches=1, optimizer="adamw", **options):
     optimizer = make_optimizer(OptimizerConfig(name=optimizer))
     task = task or make_task()
     precision = task.network.compute.precision
-    return Trainer(task, optimizer, lambda step: 0.01, make_mesh(mesh), micro_batches, 0, precision)
+    return Trainer(task, optimizer, lambda step: 0.01, make_mesh(mesh), micro_batches, 0, precision, **options)
 
 
 def compiler_for(name, settings, capacity, kernels=("xla",), mesh=(1, 1, 1), vocab_size=0):

@@ -11,6 +11,8 @@ import transformers
 from jbert.cli.flags import take_overrides
 from jbert.config.convert import to_config
 from jbert.config.loading import read_config_file
+from jbert.nn import attention
+from jbert.nn.dropout import dropout
 from jbert.runs import stored_config
 from jbert.runs.stored_config import config_for, config_from_values
 from jbert.storage.files import read_json, write_json
@@ -28,6 +30,8 @@ def flags_of(stored):
 @pytest.mark.parametrize("stored", sorted(FORMATS.iterdir()), ids=lambda path: path.name)
 def test_a_stored_run_resumes_as_it_would_have_and_exports(stored, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "stored"))
+    # These runs' losses were recorded with a hash for each attention weight. All else must be as it was then.
+    monkeypatch.setattr(attention, "drop_weights", lambda weights, rate, key, *_: dropout(weights, rate, key))
     recorded = read_metrics(Path("run"))  # up to step 4, and the checkpoint is of step 2
     outcome = jbert("train", *flags_of(stored), "--workdir=run")
     assert "resuming from step 2" in outcome.err

@@ -1,13 +1,13 @@
 """Flags and printing. Commands import their heavy parts when they run, so that `--help` answers at once."""
 
 import gc
-import importlib.metadata
 import io
 import logging
 import sys
 from collections.abc import Sequence
 
 from jbert.cli import (
+    benchmark,
     clean,
     compare,
     embed,
@@ -27,6 +27,7 @@ from jbert.cli.flags import Parser, take_overrides
 from jbert.errors import message_and_status
 from jbert.progress import StderrHandler
 from jbert.signals import terminate_like_interrupt
+from jbert.version import VERSION
 
 _COMMANDS = {
     "train": train,
@@ -34,6 +35,7 @@ _COMMANDS = {
     "prepare": prepare,
     "vocab": vocab,
     "plan": plan,
+    "benchmark": benchmark,
     "export": export,
     "embed": embed,
     "predict": predict,
@@ -65,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(arguments: list[str]) -> None:
     parser = Parser(prog="jbert", description="Pre-train, fine-tune and export BERT in JAX and Flax.")
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("jbert"))
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in _COMMANDS.items():
         command.add_flags(commands.add_parser(name, help=command.__doc__, description=command.__doc__))

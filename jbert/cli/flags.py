@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+import math
 from typing import Any, NoReturn, get_args
 
 from jbert.config import FieldConfig, ReadConfig
@@ -29,6 +30,12 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
     return int(text)
+
+
+def positive_number(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a number above 0")
+    return float(text)
 
 
 def add_config_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:

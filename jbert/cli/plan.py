@@ -2,10 +2,9 @@
 
 import argparse
 import json
-import math
 from typing import Any
 
-from jbert.cli.flags import add_config_flags, positive
+from jbert.cli.flags import add_config_flags, positive, positive_number
 from jbert.config import Compute
 from jbert.config.loading import read_config_file
 from jbert.progress import table
@@ -14,6 +13,8 @@ from jbert.storage.files import to_path
 _SOURCES = {
     "cost model": "by a cost model of the compiled step, not a timing",
     "assumed": "an assumption, not a timing",
+    "calibrated": "by the cost model, scaled to the benchmark's timing",
+    "measured": "as in the benchmark's nearest run",
     "given": "as --utilization says",
 }
 
@@ -22,10 +23,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
     parser.add_argument("--topology", required=True, metavar="NAME", help="such as v4-32, v5e-256, v6e-8 or h100-16")
     parser.add_argument("--slices", type=positive, default=1, metavar="N", help="so many TPU slices of that size")
-    parser.add_argument(
+    speed = parser.add_mutually_exclusive_group()
+    speed.add_argument(
         "--utilization", type=_share, metavar="SHARE", help="of the chips' peak; default: modelled for GPUs, else 0.35"
     )
-    parser.add_argument("--hours", type=_hours, metavar="N", help="suggest a size, batch and steps for so many")
+    speed.add_argument("--benchmark", metavar="FILE", help="take the rates from what `jbert benchmark` measured")
+    parser.add_argument(
+        "--hours", type=positive_number, metavar="N", help="suggest a size, batch and steps for so many"
+    )
     parser.add_argument("--hlo", metavar="DIR", help="also write each phase's optimised HLO, as DIR/ROWSxLENGTH.txt")
     parser.add_argument("--quick", action="store_true", help="skip the search for the largest batch")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -37,22 +42,17 @@ def _share(text: str) -> float:
     return float(text)
 
 
-def _hours(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text} is not a number of hours above 0")
-    return float(text)
-
-
 def run(flags: argparse.Namespace) -> None:
     file = read_config_file(flags.config, flags.overrides)
     import jax
 
     jax.config.update("jax_platforms", "cpu")
     from jbert.runs.budget import plan_for_hours
-    from jbert.runs.plan import plan
+    from jbert.runs.plan import Speed, plan
 
     hlo_folder = to_path(flags.hlo) if flags.hlo else None
-    options = flags.topology, flags.slices, flags.utilization, not flags.quick, hlo_folder
+    speed = Speed(flags.utilization, to_path(flags.benchmark) if flags.benchmark else None)
+    options = flags.topology, flags.slices, speed, not flags.quick, hlo_folder
     if flags.hours:
         report = plan_for_hours(file, flags.overrides, flags.hours, *options)
     else:
@@ -92,6 +92,7 @@ def _phase_rows(phase: dict[str, Any], capacity_gib: float) -> list[tuple[str, s
     rows = [
         ("phase", f"{phase['steps']:,} steps of {phase['batch_size']:,} x {phase['seq_len']}"),
         ("  attention", phase["attention"]),
+        *([("  norms", "one kernel with dropout and the sum")] if phase["fused_norm"] else []),
         ("  compute", str(StepPlan(compute, phase["micro_batches"]))),
         ("  memory", f"{used} of {capacity_gib:.0f} GiB on each chip: {verdict}"),
     ]

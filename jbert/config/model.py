@@ -181,6 +181,7 @@ class Compute:
     attention: Kernel = "xla"
     scan: bool = False
     remat: Remat = "off"
+    fused_norm: bool = False
 
 
 @dataclass(frozen=True)
@@ -191,6 +192,7 @@ class ModelConfig(Architecture):
     scan: bool | None = None
     remat: Remat | None = None
     attention: Kernel | None = None
+    fused_norm: bool | None = None
 
     @property
     def architecture(self) -> Architecture:

@@ -20,7 +20,7 @@ from jbert.config.values import (
 )
 from jbert.errors import UserError
 
-PUBLISHED_VOCABULARY = "google-bert/bert-base-uncased"
+PUBLISHED_VOCABULARY, PUBLISHED_VOCABULARY_SIZE = "google-bert/bert-base-uncased", 30_522
 REQUIRED = "required"  # as `init`, in a config that makes no sense without one
 MULTITASK = "multitask"  # as `finetune.task`, in a config that has `tasks`
 DATA_VERSION = 3  # of the rules by which files become examples; a run keeps the one that it began with
@@ -310,6 +310,7 @@ class TrainConfig:
     keep_checkpoints: Count = 3
     average_checkpoints: Count = 1
     max_skipped_in_a_row: Count = 10
+    watchdog_seconds: Annotated[float, Range(1)] | None = 120.0
     require_accelerator: bool = False
     peak_teraflops: Weight | None = None
     profile_step: Count | None = None

@@ -46,6 +46,7 @@ class _Line:
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         self._connection, self._reader, self._sending = connection, connection.makefile("rb"), threading.Lock()
         self.name = "host 0"
+        self.is_busy: bool | None = None  # by its last pulse; None if it has sent none since that was read
         self.messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
 
     def next_value(self) -> Any:
@@ -98,6 +99,17 @@ class ControlChannel:
     def report(self, news: str, status: int) -> None:
         self._send(news=news, status=status)
 
+    def pulse(self, is_busy: bool) -> dict[str, bool | None]:
+        """Show that this host is alive. Return whether each host at a line's end is busy, or None for a silent one.
+
+        Host 0 counts as busy while any host is.
+        """
+        others = {}
+        for line in self._lines:
+            others[line.name], line.is_busy = line.is_busy, None
+        self._send(busy=is_busy or (not self.place.number and any(others.values())))
+        return others
+
     def leave(self) -> None:
         self._send(leaves=True)
 
@@ -106,8 +118,11 @@ class ControlChannel:
             line.send(**message)
 
     def _listen(self, line: _Line) -> None:
-        while "value" in (message := line.receive()):
-            line.messages.put(message)
+        while (message := line.receive()).keys() & {"value", "busy"}:
+            if "value" in message:
+                line.messages.put(message)
+            else:
+                line.is_busy = message["busy"]
         if "leaves" in message:
             line.messages.put(message)
         else:

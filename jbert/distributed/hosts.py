@@ -17,7 +17,7 @@ import jax
 from jbert.distributed.control import ControlChannel, Place
 from jbert.errors import EXIT_FAILED, EXIT_RUN_AGAIN, ServiceError, UserError, first_line, message_and_status
 
-_HEARTBEAT_SECONDS = 50  # JAX's own watch, for a process that is frozen with its line still open
+_HEARTBEAT_SECONDS = 600  # JAX's own watch for a frozen process. It aborts without a word, so the watchdog comes first.
 _SECONDS_FOR_NEWS = 1
 _LOST_HOST = re.compile(
     r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED)\b|(?i:gloo|nccl|connection (reset|closed)|slice failure)"
@@ -138,6 +138,11 @@ def name() -> str:
     return _channel.name if _channel else "this host"
 
 
+def pulse(is_busy: bool) -> dict[str, bool | None]:
+    """Tell the other hosts that this one is alive, and return what they have said, as `ControlChannel.pulse` does."""
+    return _channel.pulse(is_busy) if _channel else {}
+
+
 def require_same(what: str, facts: Mapping[str, Any], fix: str) -> None:
     (first_name, first), *others = gather([name(), facts])
     for other_name, other in others:
@@ -162,6 +167,13 @@ def ending_together() -> Iterator[None]:
             _channel.report(f"{message} [from {name()}]", status)
             atexit.register(_exit, status)  # ahead of JAX's farewell, which the others will not attend
         raise
+
+
+def end_all(news: str, status: int) -> None:
+    """End this process and the other hosts' at once, from any thread."""
+    if _channel:
+        _channel.report(news, status)
+    _end_with_news(news, status)
 
 
 def _end_with_news(news: str, status: int) -> None:

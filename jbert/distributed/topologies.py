@@ -1,5 +1,6 @@
 """Devices that exist only to be compiled for, from names such as v5e-256 or h100-16."""
 
+import importlib.util
 import math
 import os
 import re
@@ -152,4 +153,10 @@ def _target_config(gpu: Gpu, memory: int) -> str:
         "cuda_compute_capability": f"{{ major: {gpu.compute_capability} }}",
     }
     device = " ".join(f"{name}: {value}" for name, value in facts.items())
-    return f'gpu_device_info {{ {device} }} platform_name: "CUDA" device_description_str: "{gpu.name}"'
+    # Without a version, XLA takes CUDA to be 0.0 and leaves out the calls that need a later one.
+    cuda = (
+        "runtime_version { major: 13 }"
+        if importlib.util.find_spec("jax_cuda13_plugin")
+        else "runtime_version { major: 12 minor: 9 }"
+    )
+    return f'gpu_device_info {{ {device} }} platform_name: "CUDA" device_description_str: "{gpu.name}" {cuda}'

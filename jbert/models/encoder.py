@@ -14,7 +14,7 @@ from jbert.models.xlnet import RelativeStack
 from jbert.nn.cache import Cache
 from jbert.nn.dropout import dropout, fold_in, split_key
 from jbert.nn.embeddings import Embeddings
-from jbert.nn.layers import ModelPart, gather
+from jbert.nn.layers import ModelPart, Table, gather
 from jbert.nn.masks import Mask
 from jbert.nn.positions import relative_buckets
 from jbert.nn.stack import Stack, stack_trees
@@ -61,7 +61,7 @@ class Encoder(ModelPart):
         with_weights: bool = False,
         wanted: Array | None = None,
         caches: Sequence[Cache] | None = None,
-        encoders_table: nn.Embed | None = None,
+        encoders_table: Table | None = None,
         **inputs: Any,
     ) -> Encoding:
         """Encode packed rows, through the first `depth` layers. `inputs` are those that only one kind of stack takes.

@@ -69,10 +69,13 @@ class LmHead(HeadModule):
             token_embeddings = nn.Embed(self.outputs, hidden.shape[-1], embedding_init=init, name="decoder").embedding
         has_bias = "vocabulary" in architecture.biases
         bias = self.param("bias", nn.initializers.zeros, (self.outputs,)) if has_bias else None
+        bias = None if bias is None else jnp.pad(bias, (0, len(token_embeddings) - self.outputs))  # as the table is
         if hidden.shape[:2] == (1, 1):  # one text's next token, for which a CPU reads the table faster this way round
             logits = product(self.compute.precision, "vh,h->v", token_embeddings, hidden[0, 0])[None, None]
-            return logits if bias is None else logits + bias
-        return affine(self.compute.precision, hidden, token_embeddings.T, bias, "float32")
+            logits = logits if bias is None else logits + bias
+        else:
+            logits = affine(self.compute.precision, hidden, token_embeddings.T, bias, "float32")
+        return logits[..., : self.outputs]
 
     def transform(self, hidden: jax.Array, size: int) -> jax.Array:
         return hidden

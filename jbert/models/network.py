@@ -209,4 +209,4 @@ class Network(nn.Module):
             hidden = self.encoder.pooler(hidden)
         if head.dropout:
             hidden = dropout(hidden, self.architecture.dropout, fold_in(key, 2))  # the encoder has taken 0 and 1
-        return by_rows(getattr(self, head.name)(hidden, self.encoder.embeddings.tokens.embedding))
+        return by_rows(getattr(self, head.name)(hidden, self.encoder.embeddings.tokens.padded))

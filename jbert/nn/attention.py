@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jbert.config import Compute
 from jbert.config.values import Precision
 from jbert.nn import causal, kernels, windows
+from jbert.nn.attention_dropout import drop_weights
 from jbert.nn.cache import Cache, SourceCache
-from jbert.nn.dropout import dropout, fold_in
-from jbert.nn.layers import ModelPart, gather, product
+from jbert.nn.layers import ModelPart, affine, gather, product
 from jbert.nn.masks import Mask, Projections, masked_scores
 from jbert.nn.positions import rotary_frequencies, rotate
 from jbert.types import Array, DropoutKey
@@ -36,7 +36,8 @@ def attend_plainly(
     """The context, and the whole square of weights, [B, heads, L, L]."""
     scores = masked_scores(precision, "bqhd,bkhd->bhqk", inputs.query, inputs.key, mask.dense(), mask.bias)
     weights = jax.nn.softmax(scores)
-    return product(precision, "bhqk,bkhd->bqhd", dropout(weights, rate, key), inputs.value), weights
+    kept = drop_weights(weights, rate, key, *jnp.ix_(*map(jnp.arange, weights.shape[1:])))
+    return product(precision, "bhqk,bkhd->bqhd", kept, inputs.value), weights
 
 
 class Source(NamedTuple):
@@ -51,9 +52,12 @@ class _Attention(ModelPart):
     def to_heads(self, name: str, hidden: jax.Array) -> jax.Array:
         architecture = self.architecture
         values = self.make_dense(architecture.attention_size, name, "attention")(hidden)
-        values = values.reshape(*hidden.shape[:2], architecture.heads, -1)
-        # Every kernel divides the scores by this, and T5 does not.
-        return values * values.shape[-1] ** 0.5 if name == "query" and not architecture.scale_scores else values
+        return values.reshape(*hidden.shape[:2], architecture.heads, -1)
+
+    @nn.nowrap
+    def scaled(self, query: jax.Array) -> jax.Array:
+        """Every kernel divides the scores by the root of the head size. For T5, which does not, this undoes it."""
+        return query if self.architecture.scale_scores else query * query.shape[-1] ** 0.5
 
     @nn.nowrap
     def from_heads(self, context: jax.Array, wanted: Array | None = None) -> jax.Array:
@@ -68,7 +72,7 @@ class CrossAttention(_Attention):
     def __call__(
         self, hidden: jax.Array, segment_ids: Array, source: Source | None, key: DropoutKey | None, cache: Cache | None
     ) -> tuple[jax.Array, Cache | None]:
-        query, precision = self.to_heads("query", hidden), self.compute.precision
+        query, precision = self.scaled(self.to_heads("query", hidden)), self.compute.precision
         if source is not None:
             keys, values = self.to_heads("key", source.hidden), self.to_heads("value", source.hidden)
             if cache is None:
@@ -113,7 +117,6 @@ class SelfAttention(_Attention):
 
         if mask.is_global is not None and not self.is_initializing():
             # A global token sees its whole example, through projections of its own.
-            key = fold_in(key, 0)
             if windows.saves_work(mask) and not self.with_weights:
                 global_context = windows.attend_from_global(precision, global_inputs, mask, rate, key)
             else:
@@ -127,9 +130,26 @@ class SelfAttention(_Attention):
 
     def _project(self, hidden: jax.Array, mask: Mask, positions: Array | None, prefix: str = "") -> Projections:
         architecture = self.architecture
-        query, key, value = (self.to_heads(prefix + name, hidden) for name in Projections._fields)
+        names = [prefix + name for name in Projections._fields]
+        if kernels.reads_joined_projections(self.compute.attention, mask) and not self.is_initializing():
+            query, key, value = self._project_at_once(hidden, names)
+        else:
+            query, key, value = (self.to_heads(name, hidden) for name in names)
+        query = self.scaled(query)
         if architecture.rotary_base:
             assert positions is not None
             frequencies = rotary_frequencies(architecture, mask.window)
             query, key = rotate(query, positions, frequencies), rotate(key, positions, frequencies)
         return Projections(query, key, value)
+
+    def _project_at_once(self, hidden: jax.Array, names: list[str]) -> list[jax.Array]:
+        """Make the three projections in one product. They are joined head by head, as a tensor mesh splits them."""
+        heads, precision = self.architecture.heads, self.compute.precision
+
+        def join(*parts: jax.Array) -> jax.Array:
+            leading = parts[0].shape[:-1]
+            return jnp.concatenate([part.reshape(*leading, heads, -1) for part in parts], -1).reshape(*leading, -1)
+
+        dense = jax.tree.map(join, *(self.get_variable("params", name) for name in names))
+        joined = affine(precision, hidden, dense["kernel"], dense.get("bias"), precision)
+        return jnp.split(joined.reshape(*hidden.shape[:2], heads, -1), 3, axis=-1)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jbert.config.values import Precision
-from jbert.nn.dropout import dropout_at
+from jbert.nn.attention_dropout import drop_weights
 from jbert.nn.layers import product
 from jbert.nn.masks import Mask, Projections, masked_scores
 from jbert.types import DropoutKey
@@ -21,7 +21,6 @@ def attend(precision: Precision, inputs: Projections, mask: Mask, rate: float, k
     """With the dropout mask of the whole square."""
     (_, length, heads, _), allowed, contexts = inputs.query.shape, mask.dense(), []
     query, keys, values = (part.swapaxes(1, 2) for part in inputs)
-    counting = jnp.arange(max(heads, length), dtype=jnp.uint32)
     block = max(_SMALLEST_BLOCK, -(-length // _MOST_BLOCKS))
     for start in range(0, length, block):
         stop = min(start + block, length)
@@ -29,7 +28,7 @@ def attend(precision: Precision, inputs: Projections, mask: Mask, rate: float, k
         scores = masked_scores(
             precision, "bhqd,bhkd->bhqk", query[:, :, own], keys[:, :, seen], allowed[:, :, own, seen]
         )
-        head, place, other = jnp.ix_(counting[:heads], counting[own], counting[seen])
-        weights = dropout_at(jax.nn.softmax(scores), rate, key, (head * length + place) * length + other)
+        places = jnp.ix_(jnp.arange(heads), jnp.arange(start, stop), jnp.arange(stop))
+        weights = drop_weights(jax.nn.softmax(scores), rate, key, *places)
         contexts.append(product(precision, "bhqk,bhkd->bhqd", weights, values[:, :, seen]))
     return jnp.concatenate(contexts, axis=2).swapaxes(1, 2)

@@ -59,6 +59,17 @@ class Dense(nn.Module):
         return affine(self.precision, inputs, kernel, bias, self.precision)
 
 
+class Table(nn.Embed):
+    """An embedding table that is read as `padded`, with rows of zeros up to a multiple. Those are no parameters."""
+
+    multiple: int = 1
+
+    def setup(self) -> None:
+        super().setup()
+        # All readers share one padded copy, so that their gradients are added before they travel between devices.
+        self.padded = jnp.pad(self.embedding, [(0, -self.num_embeddings % self.multiple), (0, 0)])
+
+
 class ModelPart(nn.Module):
     """A module that makes its dense layers, norms and embedding tables as the architecture says."""
 
@@ -81,11 +92,10 @@ class ModelPart(nn.Module):
         return layer_norm(self.compute.precision, self.architecture.norm_epsilon, has_bias, name)
 
     @nn.nowrap
-    def make_table(self, size: int, name: str | None = None) -> nn.Embed:
+    def make_table(self, size: int, multiple: int = 1) -> Table:
         init = nn.initializers.truncated_normal(self.architecture.init_std)
-        return nn.Embed(
-            size, self.architecture.embedding_size or self.architecture.hidden, embedding_init=init, name=name
-        )
+        features = self.architecture.embedding_size or self.architecture.hidden
+        return Table(size, features, embedding_init=init, multiple=multiple)
 
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -99,7 +109,10 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 def activate(name: str, values: jax.Array) -> jax.Array:
     function = _ACTIVATIONS[name]
-    return bfloat16.elementwise(function, values) if values.dtype == jnp.bfloat16 else function(values)
+    if values.dtype != jnp.bfloat16:
+        return function(values)
+    # Flat, as the product before it is, so that XLA sums that one's bias gradient in the same pass.
+    return bfloat16.elementwise(function, values.reshape(-1, values.shape[-1])).reshape(values.shape)
 
 
 def gather(hidden: jax.Array, positions: Array | None) -> jax.Array:

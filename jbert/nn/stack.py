@@ -11,9 +11,9 @@ import jax.numpy as jnp
 
 from jbert.nn import kernels
 from jbert.nn.attention import Source
-from jbert.nn.block import Block, BlockOutput
+from jbert.nn.block import DROPOUT_SITES, Block, BlockOutput
 from jbert.nn.cache import Cache
-from jbert.nn.dropout import split_key
+from jbert.nn.dropout import draw_ahead, split_key
 from jbert.nn.layers import ModelPart
 from jbert.nn.masks import Mask
 from jbert.types import Array, DropoutKey, Params
@@ -59,7 +59,8 @@ class Stack(ModelPart):
             self._create_params(hidden, mask, positions, source)
             return hidden, [BlockOutput(hidden, None)] * depth
         params: list[Params] = [self.get_variable("params", str(block)) for block in architecture.blocks[:depth]]
-        inputs: list[LayerInputs] = list(zip(params, split_key(key, depth), caches or [None] * depth, strict=True))
+        keys = split_key(draw_ahead(key, (depth, DROPOUT_SITES), hidden.shape[0]), depth)
+        inputs: list[LayerInputs] = list(zip(params, keys, caches or [None] * depth, strict=True))
         windows = architecture.layer_windows[:depth]
         kinds = [_Kind(window, self._starts_normed and number == 0) for number, window in enumerate(windows)]
 

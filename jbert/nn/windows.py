@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jbert.config.values import Precision
-from jbert.nn.dropout import dropout, fold_in
+from jbert.nn.attention_dropout import drop_weights
 from jbert.nn.layers import product
 from jbert.nn.masks import FORBIDDEN, Mask, Projections, masked_scores
 from jbert.types import Array, DropoutKey
@@ -25,17 +24,9 @@ def saves_work(mask: Mask) -> bool:
     return jax.export.is_symbolic_dim(length) or 3 * (mask.window // 2) < length  # an export takes any length
 
 
-def dropout_counters(window: int, heads: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """How `attend` numbers its weights: a weight's counter is its head's, plus its query's, plus its key's position."""
-    reach = window // 2
-    block, offset = np.divmod(np.arange(length), reach)
-    first_key = (block - 1) * reach
-    return np.arange(heads) * 3 * reach**2, (block * heads * reach + offset) * 3 * reach - first_key
-
-
 def attend(precision: Precision, inputs: Projections, mask: Mask, rate: float, rng: DropoutKey | None) -> jax.Array:
     """The context of each token, from its window and from its example's global tokens."""
-    reach, (rows, length) = mask.window // 2, mask.segment_ids.shape
+    reach, (rows, length), heads = mask.window // 2, mask.segment_ids.shape, jnp.arange(inputs.query.shape[2])
 
     def blocks(values: Array, filling: int = 0) -> jax.Array:
         return _in_blocks(values, reach, filling)
@@ -60,7 +51,9 @@ def attend(precision: Precision, inputs: Projections, mask: Mask, rate: float, r
         return jax.lax.dynamic_slice_in_dim(flat, 0, length, axis=1)
 
     def context(weights: jax.Array) -> jax.Array:
-        kept = dropout(weights, rate, rng)
+        starts = reach * jnp.arange(weights.shape[1])[:, None, None, None]
+        queries, keys = starts + jnp.arange(reach)[:, None], starts + jnp.arange(-reach, 2 * reach)
+        kept = drop_weights(weights, rate, rng, heads[:, None, None], queries, keys)
         return unblocked(product(precision, "bnhqk,bnkhd->bnqhd", kept, with_neighbours(inputs.value)))
 
     if mask.is_global is None:
@@ -71,7 +64,8 @@ def attend(precision: Precision, inputs: Projections, mask: Mask, rate: float, r
         return masked_scores(precision, "bqhd,bkhd->bqhk", inputs.query, chunk.of(inputs.key), allowed)
 
     def global_context(chunk: _Chunk) -> jax.Array:
-        weights = dropout(jnp.exp(global_scores(chunk) - totals[..., None]), rate, chunk.key(rng))
+        places = heads[:, None], jnp.arange(length)[:, None, None], chunk.places[:, None, None, :]
+        weights = drop_weights(jnp.exp(global_scores(chunk) - totals[..., None]), rate, rng, *places)
         return product(precision, "bqhk,bkhd->bqhd", weights, chunk.of(inputs.value))
 
     # One softmax spans both kinds of keys, so its denominator comes first.
@@ -92,7 +86,8 @@ def attend_from_global(
         weights = jax.nn.softmax(
             masked_scores(precision, "bqhd,bkhd->bhqk", chunk.of(inputs.query), inputs.key, allowed)
         )
-        kept = dropout(weights, rate, chunk.key(rng))
+        heads, keys = jnp.arange(weights.shape[1])[:, None, None], jnp.arange(weights.shape[3])
+        kept = drop_weights(weights, rate, rng, heads, chunk.places[:, None, :, None], keys)
         found = product(precision, "bhqk,bkhd->bqhd", kept, inputs.value)
         return jax.vmap(lambda row, places, values: row.at[places].set(values, mode="drop"))(zeros, chunk.places, found)
 
@@ -115,9 +110,6 @@ class _Chunk(NamedTuple):
 
     def of(self, values: jax.Array) -> jax.Array:
         return jnp.take_along_axis(values, self.places[..., None, None], axis=1, mode="clip")
-
-    def key(self, rng: DropoutKey | None) -> DropoutKey | None:
-        return fold_in(rng, 1 + self.number)
 
 
 def _fold(

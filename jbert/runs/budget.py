@@ -14,7 +14,7 @@ from jbert.distributed.hardware import BUSY_TOKENS
 from jbert.distributed.topologies import Topology, find_topology
 from jbert.errors import UserError
 from jbert.models import sizes
-from jbert.runs.plan import ASSUMED_UTILIZATION, plan
+from jbert.runs.plan import ASSUMED_UTILIZATION, Speed, plan
 from jbert.training.phases import plan_phases
 
 SHAPES = ((128, 2), (128, 4), (192, 6), (256, 8), (384, 12), (512, 16), (768, 22), (1_024, 28), (1_536, 32))
@@ -39,7 +39,7 @@ def plan_for_hours(
     hours: float,
     name: str,
     slices: int,
-    utilization: float | None,
+    speed: Speed,
     search: bool,
     hlo_folder: Path | None,
 ) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def plan_for_hours(
     if "model.heads" in file.sized and not file.config.source and not file.chosen & {"hidden", "layers"}:
         flops = 3600 * hours * len(topology.devices) * topology.chip.teraflops * 1e12
         shapes = [{"model.hidden": width, "model.layers": depth} for width, depth in SHAPES]
-        fed = [own for own in shapes if _is_fed(config_with(own), flops * (utilization or ASSUMED_UTILIZATION))]
+        fed = [own for own in shapes if _is_fed(config_with(own), flops * (speed.utilization or ASSUMED_UTILIZATION))]
         settings |= fed[-1] if fed else shapes[0]
         rules.insert(0, "size")
     if "train.batch_size" in file.sized:
@@ -68,7 +68,7 @@ def plan_for_hours(
         rules.insert(-2, "batch")
 
     config = config_with(settings)
-    report = plan(config, name, slices, utilization, search, hlo_folder, file.chosen)
+    report = plan(config, name, slices, speed, search, hlo_folder, file.chosen)
     steps = config.train.last_step * hours / report["hours"]
     if steps < 100:
         raise UserError(f"In {hours:g} hours, this run would take under 100 steps. Pass more --hours.")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,15 +13,21 @@ from jax.sharding import Mesh
 from jbert import sharding
 from jbert.config import Compute, Config
 from jbert.config.values import Kernel, Remat
-from jbert.distributed import memory
-from jbert.distributed.hardware import GIB
+from jbert.distributed import memory, watchdog
+from jbert.distributed.hardware import GIB, compiler_options
 from jbert.distributed.mesh import divisors, platform_of
 from jbert.errors import first_line
 from jbert.models import sizes
-from jbert.runs.kernel_choice import KernelChoice, refusal
+from jbert.runs.kernel_choice import KernelChoice, norm_refusal, refusal
 from jbert.tasks.base.task import Task
 from jbert.training.loop import Stage, Step
-from jbert.training.optimizer import CustomOptimizer, custom_optimizer, make_optimizer, make_schedule
+from jbert.training.optimizer import (
+    CustomOptimizer,
+    custom_optimizer,
+    is_elementwise_on_vectors,
+    make_optimizer,
+    make_schedule,
+)
 from jbert.training.phases import Phase, plan_phases
 from jbert.training.step import Trainer
 from jbert.types import TARGET, Batch
@@ -64,30 +71,34 @@ class StepCompiler:
     ) -> None:
         self.kernels, self.capacity = kernels, capacity
         self._config, self._task, self._mesh, self._platform = config, task, mesh, platform_of(mesh)
+        self.options = compiler_options(mesh.devices.flat[0].device_kind, mesh.size)  # less those that are refused
         first = self.expected(next(iter(kernels))).compute
         schedule = make_schedule(config.optimizer, plan_phases(config.train))
+        optimizer = make_optimizer(config.optimizer, first.precision)
         self.trainer = Trainer(
             task.with_compute(first),
-            *(custom_optimizer(custom, schedule) if custom else (make_optimizer(config.optimizer), schedule)),
+            *(custom_optimizer(custom, schedule) if custom else (optimizer, schedule)),
             mesh,
             config.train.micro_batches,
             config.seed,
             first.precision,
             has_own_rate=bool(custom),
+            joins_vectors=not custom and is_elementwise_on_vectors(config.optimizer),
         )
         self._trainers = {StepPlan(first, self.trainer.micro_batches): self.trainer}
 
     def expected(self, phase: Phase) -> StepPlan:
         """What should fit, by a formula. Compiling has the last word."""
-        return self._first_to_fit(phase, self._candidates(phase, self.kernels[phase].ranked[0]), 1.0)
+        choice = self.kernels[phase]
+        return self._first_to_fit(phase, self._candidates(phase, choice.ranked[0], choice.fused_norm), 1.0)
 
     def trainer_for(self, plan: StepPlan) -> Trainer:
         if plan not in self._trainers:
             self._trainers[plan] = self.trainer.variant(self._task.with_compute(plan.compute), plan.micro_batches)
         return self._trainers[plan]
 
-    def compile_stages(self, stages: Sequence[Stage]) -> tuple[dict[Phase, Step], dict[int, Kernel]]:
-        """Every phase's step, and each length's kernel. One that cannot run is found today, and not next month."""
+    def compile_stages(self, stages: Sequence[Stage]) -> tuple[dict[Phase, Step], dict[int, Compute]]:
+        """Every phase's step, and how each length is run. One that cannot run is found today, and not next month."""
         attempts: dict[tuple[int, int], Attempt] = {}
         steps = {}
         for phase, rows, _ in stages:
@@ -96,24 +107,26 @@ class StepCompiler:
             plan, compiled = attempts[shape]
             what = f"A step of {phase.batch_size:,} x {phase.seq_len}, with {plan},"
             steps[phase] = Step(self.trainer_for(plan), memory.require_fit(compiled, self.capacity, what))
-        return steps, {seq_len: attempt.plan.compute.attention for (_, seq_len), attempt in attempts.items()}
+        return steps, {seq_len: attempt.plan.compute for (_, seq_len), attempt in attempts.items()}
 
     def compile_phase(self, phase: Phase, row: Batch) -> Attempt:
-        """With the first kernel that compiles. The result may not fit, if nothing does."""
-        *fused, last = self.kernels[phase].ranked
-        for kernel in fused:
+        """Compile the step with the first kernels that work in it. The result may not fit, if nothing does."""
+        ranked, fused_norm = list(self.kernels[phase].ranked), self.kernels[phase].fused_norm
+        while True:
             try:
-                return self._compile_to_fit(phase, row, kernel)
+                return self._compile_to_fit(phase, row, ranked[0], fused_norm)
             except Exception as failure:  # Pallas, cuDNN and XLA each have errors of their own
-                if kernel == "xla":
+                if fused_norm and not self._config.model.fused_norm:
+                    fused_norm, dropped = False, "the norms' kernel"
+                elif ranked[0] != "xla" and len(ranked) > 1:
+                    dropped = f"{ranked.pop(0)} attention"
+                elif ranked[0] != "xla":
+                    raise refusal(ranked[0], f"failed to compile ({first_line(failure)})") from failure
+                elif fused_norm:
+                    raise norm_refusal(f"failed to compile ({first_line(failure)})") from failure
+                else:
                     raise
-                log.warning(f"Going without {kernel} attention, as the step failed with it ({first_line(failure)}).")
-        try:
-            return self._compile_to_fit(phase, row, last)
-        except Exception as failure:
-            if last == "xla":
-                raise
-            raise refusal(last, f"failed to compile ({first_line(failure)})") from failure
+                log.warning(f"Going without {dropped}, as the step failed with it ({first_line(failure)}).")
 
     def compile(self, plan: StepPlan, row: Batch, batch_size: int) -> jax.stages.Compiled | None:
         """The step, unless the compiler finds no way to fit it."""
@@ -121,14 +134,33 @@ class StepCompiler:
         sizes = " and ".join(f"{batch_size * math.prod(shape[1:-1]):,} x {shape[-1]}" for shape in shapes)
         log.info(f"Compiling the step for batches of {sizes}.")
         try:
-            return self.trainer_for(plan).compile(row, batch_size)
+            with watchdog.watching("compiling", (plan, batch_size, *shapes)):
+                return self._compile_with_accepted_options(self.trainer_for(plan), row, batch_size)
         except jax.errors.JaxRuntimeError as error:
             if memory.is_exhaustion(error):
                 return None
             raise
 
-    def _compile_to_fit(self, phase: Phase, row: Batch, kernel: Kernel) -> Attempt:
-        candidates = self._candidates(phase, kernel)
+    def _compile_with_accepted_options(self, trainer: Trainer, row: Batch, batch_size: int) -> jax.stages.Compiled:
+        """Drop the options that the compiler's error names; or all of them, if it names none and that helps."""
+        try:
+            return trainer.compile(row, batch_size, self.options)
+        except jax.errors.JaxRuntimeError as error:
+            if memory.is_exhaustion(error) or not self.options:
+                raise
+            words, reason, tried = set(re.findall(r"\w+", str(error))), first_line(error), self.options
+        refused = [name for name in tried if name in words] or list(tried)
+        self.options = {name: value for name, value in tried.items() if name not in refused}
+        try:
+            compiled = self._compile_with_accepted_options(trainer, row, batch_size)
+        except jax.errors.JaxRuntimeError:
+            self.options = tried
+            raise
+        log.warning(f"Going without {', '.join(refused)}, which the compiler refused ({reason}).")
+        return compiled
+
+    def _compile_to_fit(self, phase: Phase, row: Batch, kernel: Kernel, fused_norm: bool) -> Attempt:
+        candidates = self._candidates(phase, kernel, fused_norm)
         plan = self._first_to_fit(phase, candidates, 1.0)
         while True:
             compiled = self.compile(plan, row, phase.batch_size)
@@ -140,7 +172,7 @@ class StepCompiler:
             plan = self._first_to_fit(phase, candidates, needed / self._estimated_bytes(phase, plan))
             log.info(f"That leaves no room in a device's {self.capacity / GIB:,.1f} GiB. Trying it with {plan}.")
 
-    def _candidates(self, phase: Phase, kernel: Kernel) -> list[StepPlan]:
+    def _candidates(self, phase: Phase, kernel: Kernel, fused_norm: bool) -> list[StepPlan]:
         """From the fastest to the smallest. What the config sets is the same in all."""
         model, rows = self._config.model, phase.batch_size // sharding.row_shards(self._mesh)
         splits = divisors(rows)
@@ -157,7 +189,7 @@ class StepCompiler:
             # Unrolled layers are faster, but only a loop makes a CPU free what remat recomputes. A TPU keeps the
             # loop too: that is the form in which the step has met its compiler.
             scan = (remat != "off" or self._platform == "tpu") if model.scan is None else model.scan
-            compute = Compute(model.precision_on(self._platform), kernel, scan, remat)
+            compute = Compute(model.precision_on(self._platform), kernel, scan, remat, fused_norm)
             candidates.append(StepPlan(compute, self._config.train.micro_batches or count))
         return list(dict.fromkeys(candidates))
 

@@ -1,4 +1,4 @@
-"""A model of how long a step that was compiled for GPUs takes. No timing has calibrated it.
+"""A model of how long a step that was compiled for GPUs takes. Only `plan --benchmark` ties it to a clock.
 
 The kernels run one after another, each for the longer of its memory traffic and its arithmetic. Collectives run beside
 them, one at a time, and cost only what the kernels then have to wait. docs/scale.md lists what this leaves out.
@@ -14,16 +14,19 @@ from jax.sharding import Mesh
 
 from jbert.config import Architecture
 from jbert.distributed.hardware import GPUS_PER_NODE, Gpu, chip_of
-from jbert.runs.hlo import COLLECTIVES, Instruction, Module
+from jbert.runs.hlo import COLLECTIVES, ArrayType, Instruction, Module
 from jbert.training.phases import Phase
 
 PRODUCTS, ATTENTION, LAYERS = "matrix products", "attention", "norms, residuals and activations"
 REST, WAITING = "optimizer, embeddings and loss", "waiting for other chips"
 
-# The shares of the makers' figures that good kernels reach.
+# The shares of the makers' figures that good kernels reach. Attention's is without dropout.
 _MEMORY_SHARE, _LINK_SHARE, _PRODUCT_SHARE, _ATTENTION_SHARE = 0.8, 0.8, 0.69, 0.25
 _LAUNCH_SECONDS, _COLLECTIVE_SECONDS = 2e-6, 10e-6
 _NETWORK_BYTES_PER_SECOND = 50e9  # for each GPU of a node: one 400 Gb/s port
+# For each score in jbert's attention kernels, without dropout and with it, as counted in an H100's machine code.
+_FORWARD_INSTRUCTIONS, _BACKWARD_INSTRUCTIONS = (12.8, 17.7), (23.5, 33.4)
+_TILE = 64
 
 _KERNELS = ("fusion", "custom-call", "copy", "sort", "dot", "transpose")
 _FUSED_ATTENTION = re.compile(r"jbert_attention_\w+|__cudnn\$fmha\w+")
@@ -75,11 +78,7 @@ class _CostModel(NamedTuple):
     def _arithmetic(self, module: Module, kernel: Instruction) -> tuple[str, float]:
         """What the kernel counts towards, and how long its products take."""
         if kernel.opcode == "custom-call" and (fused := _FUSED_ATTENTION.search(kernel.attributes)):
-            keys = sum(min(window or self.seq_len, self.seq_len) for window in self.model.layer_windows)
-            products = 5 if "backward" in fused[0].lower() else 2
-            flops = 2 * products * math.prod(kernel.operands[0].arrays[0].shape) * keys / self.model.layers
-            is_float32 = kernel.operands[0].arrays[0].dtype == "f32"
-            return ATTENTION, flops / min(_ATTENTION_SHARE * self._peak(False), self._peak(is_float32))
+            return ATTENTION, self._attention(fused[0], kernel.operands[0].arrays[0])
         seconds = sum(self._product(product) for product in _products(module, kernel))
         arrays = [array for each in (kernel, *kernel.operands) for array in each.arrays]
         if any(len(array.shape) > 2 and array.shape[-2:] == (self.seq_len,) * 2 for array in arrays):
@@ -87,6 +86,21 @@ class _CostModel(NamedTuple):
         if seconds:
             return PRODUCTS, seconds
         return LAYERS if "/layers/" in kernel.attributes else REST, 0
+
+    def _attention(self, name: str, first_operand: ArrayType) -> float:
+        """Return a fused kernel's time. It is bound by its instructions for each score, and it takes whole tiles."""
+        is_backward, is_ours = "backward" in name.lower(), name.startswith("jbert")
+        queries = math.prod(first_operand.shape) // (3 if is_ours else 1)  # ours reads them joined with keys and values
+        spans = [
+            _TILE * (1 + 2 * math.ceil(window / 2 / _TILE)) if window else math.inf
+            for window in self.model.layer_windows
+        ]
+        keys = sum(min(span, self.seq_len) for span in spans) / self.model.layers
+        rate = _ATTENTION_SHARE * self._peak(False)
+        if self.model.attention_dropout:
+            without, with_dropout = _BACKWARD_INSTRUCTIONS if is_backward else _FORWARD_INSTRUCTIONS
+            rate *= without / with_dropout
+        return 2 * (5 if is_backward else 2) * queries * keys / min(rate, self._peak(first_operand.dtype == "f32"))
 
     def _product(self, product: Instruction) -> float:
         left = product.operands[0].arrays[0]
@@ -130,13 +144,15 @@ def _bytes_moved(module: Module, kernel: Instruction) -> int:
     inner, moved = module.instructions(kernel.callee).values(), kernel.bytes
 
     def bytes_read(array: Instruction) -> int:
-        """A fusion that only slices an array, or updates it in place, does not read all of it."""
+        """A fusion that only slices an array, or updates or scatters into it in place, does not read all of it."""
         total = 0
         for user in (each for each in inner if any(operand is array for operand in each.operands)):
             if user.opcode == "bitcast":
                 total += bytes_read(user)
             elif user.opcode in ("slice", "dynamic-slice", "gather"):
                 total += user.bytes
+            elif user.opcode == "scatter" and user.operands[0] is array:
+                total += user.operands[-1].bytes
             elif user.opcode != "dynamic-update-slice" or user.operands[0] is not array:
                 total += array.bytes
         return min(total, array.bytes)
@@ -146,4 +162,6 @@ def _bytes_moved(module: Module, kernel: Instruction) -> int:
             moved += bytes_read(instruction)
         elif instruction.opcode == "dynamic-update-slice":
             moved -= instruction.bytes - instruction.operands[1].bytes
+        elif instruction.opcode == "scatter":
+            moved -= instruction.bytes - instruction.operands[-1].bytes
     return moved

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
 import logging
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from jbert import sharding
 from jbert.config import Config
 from jbert.config.convert import flatten
 from jbert.config.loading import Shipped
-from jbert.distributed import hosts
+from jbert.distributed import hosts, watchdog
 from jbert.distributed.memory import advice_on_exhaustion
 from jbert.errors import StoppedError, UserError
 from jbert.progress import Progress
@@ -36,6 +35,7 @@ from jbert.training.records import Line, Records, read_metrics
 from jbert.training.trackers import require_trackers, tracking
 from jbert.training.workdir import Workdir
 from jbert.types import Params, TrainState
+from jbert.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def fit(
     require_trackers(config.train)
     if config.optimizer.name == "custom" and not optimizer:
         raise UserError("This run's optimizer is passed in Python. Call `jbert.fit` with the same `optimizer` again.")
-    with hosts.ending_together(), advice_on_exhaustion():
+    with hosts.ending_together(), advice_on_exhaustion(), watchdog.running(config.train.watchdog_seconds):
         config = with_data_version(config, workdir)
         start = StartingPoint(config, chosen)
         _require_same_config(config)
@@ -105,16 +105,17 @@ def _train(
     steps, kernels = run.compiler.compile_stages(stages)
     if hosts.is_first() and stages:
         workdir.record_kernels(hardware_name(), kernels)
-    state = _restore(run, checkpoints, step) if step else trainer.init(supplied)
-    hosts.gather(None)  # one may have compiled for minutes longer, and a first collective does not wait that long
+    with watchdog.watching("compiling"):
+        state = _restore(run, checkpoints, step) if step else jax.block_until_ready(trainer.init(supplied))
+        hosts.gather(None)  # one may have compiled for minutes longer, and a first collective does not wait that long
 
-    loop, failure = Loop(trainer, config.train, checkpoints, run.dataset.metric), None
+    loop, failure = Loop(trainer, state, config.train, checkpoints, run.dataset.metric), None
     with contextlib.ExitStack() as stack:
-        reports = stack.enter_context(contextlib.closing(loop.run(state, stages, steps)))
-        record, lines = _recorder(run, workdir, state, stack) if hosts.is_first() else (lambda _: None, [])
+        reports = stack.enter_context(contextlib.closing(loop.run(stages, steps)))
+        record, lines = _recorder(run, workdir, loop, stack) if hosts.is_first() else (lambda _: None, [])
         for report in reports:
-            state = report.state
-            record(report)
+            with watchdog.watching("logging"):
+                record(report)
             if not report.line:
                 continue
             stopping.add(report.line)
@@ -124,6 +125,7 @@ def _train(
                 failure, answers = error, [True]
             if stopping.is_due or any(answer is True or answer is np.True_ for answer in answers):
                 loop.end_early()
+    state = loop.state
     if failure:
         log.warning(f"A callback has failed. The run is saved at step {int(state.step):,}, and the same call resumes.")
         raise failure
@@ -156,16 +158,16 @@ def _restore(run: Run, checkpoints: Checkpoints, step: int) -> TrainState:
 
 
 def _recorder(
-    run: Run, workdir: Workdir, state: TrainState, stack: contextlib.ExitStack
+    run: Run, workdir: Workdir, loop: Loop, stack: contextlib.ExitStack
 ) -> tuple[Callable[[Report], None], list[Line]]:
     """What the first host does with each report, and the list of lines that it adds to."""
-    config, step = run.config, int(state.step)
+    config, step = run.config, int(loop.state.step)
     records = stack.enter_context(Records(workdir.path, step, run.task.plot))
     track = stack.enter_context(tracking(config, workdir.path, is_resumed=step > 0))
     profiler = stack.enter_context(Profiler(records.board_folder, config.train.profile_step))
     progress = Progress("Training", flops_until(run, config.train.last_step), flops_until(run, step))
     progress_log = ProgressLog(run, stack.enter_context(progress), records.lines)
-    profiler.after_step(step, state)
+    profiler.after_step(step, lambda: loop.state)
 
     def record(report: Report) -> None:
         progress_log.add(report)
@@ -174,7 +176,7 @@ def _recorder(
             track(records.lines[-1])
         if report.saves:
             records.flush()
-        profiler.after_step(report.step, report.state)
+        profiler.after_step(report.step, lambda: loop.state)
 
     return record, records.lines
 
@@ -187,9 +189,9 @@ def _average(run: Run, workdir: Workdir, checkpoints: Checkpoints, lines: list[L
     if steps != wanted:
         log.warning(f"Of the {len(wanted)} checkpoints to average, only {len(steps)} are there and whole.")
     trainer = run.compiler.trainer_for(run.compiler.expected(stage.phase))
-    metrics = stage.evaluate(
-        trainer, mean_of(steps, lambda step: checkpoints.restore(step, trainer.state_shapes).params)
-    )
+    params = mean_of(steps, lambda step: checkpoints.restore(step, trainer.state_shapes).params)
+    with watchdog.watching("evaluating", stage.phase):
+        metrics = stage.evaluate(trainer, params)
     average = Average(steps, metrics, all(metrics[key] >= line[key] for line in lines if key in line))
     if hosts.is_first():
         average.write(workdir.path)
@@ -198,7 +200,7 @@ def _average(run: Run, workdir: Workdir, checkpoints: Checkpoints, lines: list[L
 
 def _require_same_config(config: Config) -> None:
     facts = {key: value for key, value in flatten(dataclasses.asdict(config)).items() if not key.endswith(_PATHS)}
-    facts |= {package: importlib.metadata.version(package) for package in ("jbert", "jax")}
+    facts |= {"jbert": VERSION, "jax": jax.__version__}
     hosts.require_same("config", facts | {"devices": jax.local_device_count()}, "Start the same command on every host.")
 
 

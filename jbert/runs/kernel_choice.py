@@ -1,43 +1,36 @@
-"""Choose the attention kernel: the fastest of those that agree with plain attention on these devices."""
+"""Choose the kernels for attention and for the norms: the fastest that agree with the plain path on these devices."""
 
-import functools
+import dataclasses
 import logging
 import math
-import time
-from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jbert import sharding
-from jbert.config import Architecture, Compute, ModelConfig
+from jbert.config import Compute, ModelConfig
 from jbert.config.values import Kernel
 from jbert.distributed import hosts, memory
 from jbert.distributed.mesh import platform_of
 from jbert.errors import UserError, first_line
 from jbert.nn import kernels
-from jbert.nn.attention import attend
-from jbert.nn.masks import Mask, Projections
+from jbert.runs.kernel_trials import TOLERANCE, attention_error, layer_seconds, norm_error
 
 log = logging.getLogger(__name__)
 
 # Each platform's fused kernels, in the order that holds where they cannot be timed.
 FUSED: dict[str, list[Kernel]] = {"tpu": ["splash", "pallas_tpu"], "gpu": ["cudnn", "pallas_gpu"]}
-
-# As a share of the largest value. Attention that leaks between packed examples is off by a third or more.
-TOLERANCE = {"bfloat16": 0.04, "float32": 1e-3}
-_LONG_ROW = 1024
-_TIMED_TOKENS, _TIMED_LAYERS, _TIMINGS = 16_384, 8, 5
+FUSES_NORMS = ("gpu",)  # the platforms where the norms' kernel is tried unasked
 
 
 class KernelChoice(NamedTuple):
-    """The kernels for one length: the one to use, and then those to fall back on."""
+    """The kernels for one length. `ranked` has the attention kernel to use, and then those to fall back on."""
 
     ranked: list[Kernel]
     account: str  # for the summary
+    fused_norm: bool = False
+    norm_account: str = ""
 
 
 def choose_kernel(model: ModelConfig, platform: str, seq_len: int) -> KernelChoice:
@@ -79,14 +72,52 @@ def checked_kernel(
         return KernelChoice(["xla"], "xla, as no fused kernel passed its check")
 
     passed: list[Kernel] = [*checks, "xla"]
-    own = [
-        _seconds_or_infinity(model, Compute(model.precision_on(platform), name), mesh, rows, seq_len) for name in passed
-    ]
-    seconds = dict(zip(passed, np.max(hosts.gather(own), axis=0), strict=True))  # all hosts must choose alike
+    precision = model.precision_on(platform)
+    seconds = {name: _agreed_seconds(model, Compute(precision, name), mesh, rows, seq_len) for name in passed}
     ranked = sorted(passed, key=seconds.__getitem__)
-    times = ", ".join(f"{name} {1e3 * seconds[name]:.2g} ms" for name in ranked if math.isfinite(seconds[name]))
+    times = ", ".join(f"{name} {1e3 * seconds[name]:.3g} ms" for name in ranked if math.isfinite(seconds[name]))
     parts = [_describe(ranked[0], model, platform), f"the fastest for a layer, of {times}", checks.get(ranked[0])]
     return KernelChoice(ranked, "; ".join(filter(None, parts)))
+
+
+def wants_fused_norm(model: ModelConfig, platform: str) -> bool:
+    """Whether the kernel for dropout, add and norm is to be tried. If the config asks for it in vain, it is refused."""
+    reason = kernels.unsupported_norm_reason(model, platform)
+    if model.fused_norm and reason:
+        raise norm_refusal(reason)
+    return not reason and (platform in FUSES_NORMS if model.fused_norm is None else model.fused_norm)
+
+
+def with_checked_norm(
+    choice: KernelChoice, model: ModelConfig, mesh: Mesh, rows: int, seq_len: int, earlier: bool | None = None
+) -> KernelChoice:
+    """Add the norms' kernel if it passes its check and is faster. A resumed run's `earlier` choice needs no timing."""
+    platform = platform_of(mesh)
+    if not wants_fused_norm(model, platform):
+        return choice
+    if earlier is False and not model.fused_norm:
+        return choice._replace(norm_account="left to XLA; kept from the earlier steps")
+    fused = Compute(model.precision_on(platform), choice.ranked[0], fused_norm=True)
+    error, problem = _error_and_problem(lambda: norm_error(model, fused, mesh, seq_len), fused, "the plain path")
+    if problem and model.fused_norm:
+        raise norm_refusal(problem)
+    if problem:
+        log.warning(f"Going without the norms' kernel at length {seq_len}, as it {problem}.")
+        return choice._replace(norm_account="left to XLA, as the kernel failed its check")
+    account = f"one kernel with dropout and the sum; within {error:.1g} of the plain path"
+    if model.fused_norm or earlier:
+        return choice._replace(fused_norm=True, norm_account=account)
+    with_kernel, without = (
+        _agreed_seconds(model, compute, mesh, rows, seq_len)
+        for compute in (fused, dataclasses.replace(fused, fused_norm=False))
+    )
+    times = f"a layer takes {1e3 * with_kernel:.3g} ms with the kernel, and {1e3 * without:.3g} ms without"
+    wins = with_kernel < without
+    return choice._replace(fused_norm=wins, norm_account=f"{account if wins else 'left to XLA'}; {times}")
+
+
+def norm_refusal(problem: str) -> UserError:
+    return UserError(f"The kernel of model.fused_norm {problem}. Set model.fused_norm=false, or leave it unset.")
 
 
 def refusal(kernel: Kernel, problem: str) -> UserError:
@@ -105,15 +136,13 @@ def _describe(kernel: Kernel, model: ModelConfig, platform: str) -> str:
 
 def _passed_check(model: ModelConfig, kernel: Kernel, mesh: Mesh, seq_len: int) -> str | None:
     """What to say of a kernel that agrees with plain attention. Otherwise a warning, or a refusal if it was named."""
-    compute, error, problem = Compute(model.precision_on(platform_of(mesh)), kernel), 0.0, None
-    try:
+    compute = Compute(model.precision_on(platform_of(mesh)), kernel)
+
+    def largest_error() -> float:
         cases = [(stack, window) for stack in model.stacks for window in set(stack.layer_windows)]
-        error = float(np.max([kernel_error(stack, compute, mesh, seq_len, window) for stack, window in cases]))
-        if not error <= TOLERANCE[compute.precision]:
-            problem = f"differs from plain attention by {error:.2g}"
-    except Exception as failure:  # Pallas, cuDNN and XLA each have errors of their own
-        problem = f"failed to run ({first_line(failure)})"
-    problem = next(filter(None, hosts.gather(problem)), None)
+        return float(np.max([attention_error(stack, compute, mesh, seq_len, window) for stack, window in cases]))
+
+    error, problem = _error_and_problem(largest_error, compute, "plain attention")
     if not problem:
         dropout = " with dropout" if model.attention_dropout else ""
         return f"within {error:.1g} of plain attention on packed rows{dropout}"
@@ -123,72 +152,26 @@ def _passed_check(model: ModelConfig, kernel: Kernel, mesh: Mesh, seq_len: int) 
     return None
 
 
-def kernel_error(model: Architecture, compute: Compute, mesh: Mesh, seq_len: int, window: int = 0) -> float:
-    """The kernel's largest error on packed rows with padding and dropout, in its output and in the three gradients."""
-    # Plain attention on long rows takes much memory, so it gets the fewest heads that the mesh can split.
-    heads = model.heads if seq_len <= _LONG_ROW else math.gcd(model.heads, mesh.shape["tensor"])
-    shape = (2 * sharding.row_shards(mesh), seq_len, heads, model.hidden // model.heads)
-
-    def compare() -> jax.Array:
-        *inputs, direction = _random_arrays(compute, 4, shape)
-        starts = jax.random.bernoulli(jax.random.key(1), 4 / seq_len, shape[:2])
-        mask = Mask((1 + jnp.cumsum(starts, axis=1)).at[:, -5:].set(0), causal=model.causal, window=window)
-
-        def results(compute: Compute) -> jax.Array:
-            context, back = jax.vjp(
-                lambda inputs: attend(compute, inputs, mask, model.attention_dropout, jax.random.key(2)).astype(
-                    jnp.float32
-                ),
-                Projections(*inputs),
-            )
-            return jnp.stack([context, *back(direction.astype(jnp.float32))[0]]).reshape(4, shape[0], -1)
-
-        found, expected = results(compute), results(Compute())
-        return (jnp.abs(found - expected).max((1, 2)) / jnp.abs(expected).max((1, 2))).max()
-
-    return float(jax.jit(sharding.on_mesh(mesh, compare), out_shardings=sharding.replicated(mesh))())
-
-
-def kernel_seconds(model: Architecture, compute: Compute, mesh: Mesh, rows: int, seq_len: int) -> float:
-    """The forward and backward pass of an average layer's attention, on full rows."""
-    rows = min(rows, max(_TIMED_TOKENS // seq_len, 1) * sharding.row_shards(mesh))
-    shape, total = (rows, seq_len, model.heads, model.hidden // model.heads), 0.0
-
-    def several_layers(window: int) -> jax.Array:
-        """In one program, as a single layer can take less time than starting a program does."""
-        # Behind a barrier, so that the compiler cannot see that the mask allows everything.
-        segment_ids = jax.lax.optimization_barrier(sharding.by_rows(jnp.ones(shape[:2], jnp.int32)))
-        mask = Mask(segment_ids, causal=model.causal, window=window)
-
-        def layer(number: jax.Array, inputs: Projections) -> Projections:
-            key = jax.random.fold_in(jax.random.key(0), number)
-            context, back = jax.vjp(lambda inputs: attend(compute, inputs, mask, model.attention_dropout, key), inputs)
-            return back(context)[0]
-
-        last = jax.lax.fori_loop(0, _TIMED_LAYERS, layer, Projections(*_random_arrays(compute, 3, shape)))
-        return jnp.stack([part.sum() for part in last])
-
-    for window, layers in Counter(model.layer_windows).items():
-        function = sharding.on_mesh(mesh, functools.partial(several_layers, window))
-        program, seconds = jax.jit(function, out_shardings=sharding.replicated(mesh)), []
-        for _ in range(_TIMINGS):  # the first includes the compilation
-            started = time.perf_counter()
-            program().block_until_ready()
-            seconds.append(time.perf_counter() - started)
-        total += layers * min(seconds) / _TIMED_LAYERS
-    return total / model.layers
-
-
-def _seconds_or_infinity(model: Architecture, compute: Compute, mesh: Mesh, rows: int, seq_len: int) -> float:
+def _error_and_problem(find_error: Callable[[], float], compute: Compute, reference: str) -> tuple[float, str | None]:
+    """Run a kernel's check, and return its error here and what is wrong with it on any host."""
+    error, problem = 0.0, None
     try:
-        return kernel_seconds(model, compute, mesh, rows, seq_len)
+        if not (error := find_error()) <= TOLERANCE[compute.precision]:
+            problem = f"differs from {reference} by {error:.2g}"
+    except Exception as failure:  # Pallas, cuDNN and XLA each have errors of their own
+        problem = f"failed to run ({first_line(failure)})"
+    return error, next(filter(None, hosts.gather(problem)), None)
+
+
+def _agreed_seconds(model: ModelConfig, compute: Compute, mesh: Mesh, rows: int, seq_len: int) -> float:
+    """Return a layer's time on the slowest host, so that all choose alike. It is infinite if the layer cannot run."""
+    try:
+        seconds = layer_seconds(model.architecture, compute, mesh, rows, seq_len)
     except Exception as failure:
+        seconds = math.inf
         if not (compute.attention == "xla" and memory.is_exhaustion(failure)):  # which long rows are expected to meet
             log.warning(
-                f"{compute.attention} attention could not be timed at length {seq_len} ({first_line(failure)})."
+                f"A layer with {compute.attention} attention could not be timed at length {seq_len} "
+                f"({first_line(failure)})."
             )
-        return math.inf
-
-
-def _random_arrays(compute: Compute, count: int, shape: tuple[int, ...]) -> list[jax.Array]:
-    return list(map(sharding.by_rows, jax.random.normal(jax.random.key(0), (count, *shape), compute.precision)))
+    return float(max(hosts.gather(seconds)))

@@ -4,14 +4,14 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jbert import sharding
 from jbert.config import Config, ModelConfig
-from jbert.config.sections import PUBLISHED_VOCABULARY
+from jbert.config.sections import PUBLISHED_VOCABULARY, PUBLISHED_VOCABULARY_SIZE
 from jbert.data.corpus.store import MANIFEST, Corpus
 from jbert.data.rows.corpus_rows import corpus_rows
 from jbert.data.rows.pair_rows import pair_batch
@@ -25,7 +25,8 @@ from jbert.runs.compiler import StepCompiler
 from jbert.runs.cost_model import step_seconds
 from jbert.runs.devices import idle_chips_warning, mesh_for
 from jbert.runs.hlo import collectives
-from jbert.runs.kernel_choice import KernelChoice, choose_kernel
+from jbert.runs.kernel_choice import KernelChoice, choose_kernel, wants_fused_norm
+from jbert.runs.measurements import Measurement, nearest, read_measurements
 from jbert.runs.run import check_family, setup_on
 from jbert.runs.starting_point import StartingPoint
 from jbert.storage.files import read_json, to_path, write_bytes
@@ -37,17 +38,23 @@ from jbert.training.phases import Phase, check_batch_sizes, plan_phases
 from jbert.training.step import Trainer
 from jbert.types import Batch
 
-_PUBLISHED_SIZE = 30_522
 ASSUMED_UTILIZATION = 0.35
 _TRIALS = 5  # compilations that the search for the largest batch may take
 _CLOSE_ENOUGH = 1.05
+
+
+class Speed(NamedTuple):
+    """What the user knows of the chips' speed, if anything."""
+
+    utilization: float | None = None  # the share of the peak
+    benchmark: Path | None = None  # a report of `jbert benchmark`
 
 
 def plan(
     config: Config,
     name: str,
     slices: int,
-    utilization: float | None,
+    speed: Speed,
     search: bool,
     hlo_folder: Path | None = None,
     chosen: Collection[str] = (),
@@ -55,7 +62,8 @@ def plan(
     if config.finetune.task:
         raise UserError("A fine-tuning step takes its shape from the examples. Pass a pre-training config.")
     topology, phases = find_topology(name, slices), plan_phases(config.train)
-    start = StartingPoint(config, chosen)
+    measurements = read_measurements(speed.benchmark, topology.chip) if speed.benchmark else []
+    start, utilization = StartingPoint(config, chosen), speed.utilization
     config, tokenizer = start.shape_and_tokenizer()
     task_type = task_of(config)
     tokenizer = task_type.checked_tokenizer(config, tokenizer or _tokenizer(config))
@@ -75,7 +83,8 @@ def plan(
         report, hlo = _plan_phase(compiler, phase, row, search)
         if hlo_folder and hlo:
             write_bytes(hlo_folder / f"{phase.batch_size}x{phase.seq_len}.txt", hlo.encode())
-        reports.append(report | _time(compiler.trainer, model, topology, phase, row, hlo, utilization))
+        measured = nearest(measurements, model, phase.seq_len) if measurements else None
+        reports.append(report | _time(compiler.trainer, model, topology, phase, row, hlo, utilization, measured))
     hours = sum(report["hours"] for report in reports)
     return {
         "devices": describe_mesh(mesh),
@@ -103,8 +112,8 @@ def _any_row(config: Config, tokenizer: Tokenizer, seq_len: int) -> Batch:
 def _kernel(model: ModelConfig, platform: str, seq_len: int) -> KernelChoice:
     choice = choose_kernel(model, platform, seq_len)
     if choice.ranked[0] == "cudnn":
-        return KernelChoice(["pallas_gpu", "xla"], "pallas_gpu in place of cudnn, which needs a GPU to plan its work")
-    return choice
+        choice = KernelChoice(["pallas_gpu", "xla"], "pallas_gpu in place of cudnn, which needs a GPU to plan its work")
+    return choice._replace(fused_norm=wants_fused_norm(model, platform))
 
 
 def _plan_phase(compiler: StepCompiler, phase: Phase, row: Batch, search: bool) -> tuple[dict[str, Any], str | None]:
@@ -143,17 +152,25 @@ def _time(
     row: Batch,
     hlo: str | None,
     utilization: float | None,
+    measured: Measurement | None,
 ) -> dict[str, Any]:
-    """From the utilization that the user gave, else from the cost model, else from an assumed one."""
+    """Estimate the phase's time from a given utilization, a measurement, the cost model or else an assumption."""
     mesh, breakdown = trainer.mesh, None
     tokens = phase.batch_size * sum(stream.ids.size for stream in row.streams.values())
     at_peak = trainer.task.flops_per_token(phase.seq_len) * tokens / (topology.chip.teraflops * 1e12 * mesh.size)
+    modelled, busy_share = hlo and step_seconds(hlo, mesh, model, phase), tokens / mesh.size / BUSY_TOKENS
     if utilization:
         source = "given"
-    elif hlo and (breakdown := step_seconds(hlo, mesh, model, phase)):
+    elif modelled and measured and measured.modelled_mfu:
+        breakdown = {part: seconds * measured.modelled_mfu / measured.mfu for part, seconds in modelled.items()}
+        source, utilization = "calibrated", at_peak / sum(breakdown.values())
+    elif measured:
+        source, utilization = "measured", min(measured.mfu, busy_share)
+    elif modelled:
+        breakdown = modelled
         source, utilization = "cost model", at_peak / sum(breakdown.values())
     else:
-        source, utilization = "assumed", min(ASSUMED_UTILIZATION, tokens / mesh.size / BUSY_TOKENS)
+        source, utilization = "assumed", min(ASSUMED_UTILIZATION, busy_share)
     return {
         "utilization": utilization,
         "utilization_source": source,
@@ -185,7 +202,7 @@ def _tokenizer(config: Config) -> Tokenizer:
     """Only the vocabulary's size bears on the step, so nothing is downloaded or learnt where that is known."""
     if config.data.tokenizer not in (None, PUBLISHED_VOCABULARY):
         return load_tokenizer(str(config.data.tokenizer))
-    size = _PUBLISHED_SIZE if config.data.tokenizer else config.vocab.size
+    size = PUBLISHED_VOCABULARY_SIZE if config.data.tokenizer else config.vocab.size
     for path in () if config.data.tokenizer else config.data.train:
         if not path.startswith(TFDS_PREFIX) and (manifest := to_path(path) / MANIFEST).is_file():
             size = read_json(manifest)["vocab_size"]

@@ -9,13 +9,13 @@ from jax.sharding import Mesh
 
 from jbert import sharding
 from jbert.config import Compute, Config
-from jbert.config.values import Kernel
+from jbert.distributed import watchdog
 from jbert.distributed.mesh import platform_of
 from jbert.errors import UserError
 from jbert.families import family_of, keeps_pooling
 from jbert.runs.compiler import StepCompiler
 from jbert.runs.devices import checked_mesh, hardware_name, smallest_capacity
-from jbert.runs.kernel_choice import checked_kernel
+from jbert.runs.kernel_choice import checked_kernel, with_checked_norm
 from jbert.runs.mining import Miner
 from jbert.runs.settings import warn_of_unused_keys
 from jbert.runs.starting_point import StartingPoint
@@ -52,9 +52,16 @@ class Run(NamedTuple):
 
 
 def build_run(
-    data: TaskData, start: StartingPoint, workdir: Workdir | None = None, optimizer: CustomOptimizer | None = None
+    data: TaskData,
+    start: StartingPoint,
+    workdir: Workdir | None = None,
+    optimizer: CustomOptimizer | None = None,
+    least_vocab_size: int = 0,
 ) -> Run:
-    """What is quick to check comes before what may take hours: learning a vocabulary, and opening the data."""
+    """What is quick to check comes before what may take hours: learning a vocabulary, and opening the data.
+
+    `least_vocab_size` adds unused rows to the vocabulary, so that a benchmark's step costs as much as a real one.
+    """
     config, tokenizer = start.shape_and_tokenizer(workdir)
     task_type = task_of(config)  # which in pre-training may follow from the source model
     check_family(task_type, config)
@@ -71,6 +78,8 @@ def build_run(
     mesh = checked_mesh(config, tokenizer.size)
     task_type.check_batches(config, sharding.row_shards(mesh))
     setup = dataclasses.replace(setup_on(mesh, config, tokenizer, start), recipe=recipe, mine=miner)
+    if least_vocab_size > setup.vocab_size:
+        setup = dataclasses.replace(setup, padded_vocab_size=least_vocab_size)
     dataset = data.open(config, setup, mesh, _length_multiple(config, mesh))
     dataset = dataset._replace(training_digests=dataset.training_digests + start.digests())
     setup = dataclasses.replace(setup, log_frequencies=dataset.log_frequencies, target_length=dataset.target_length)
@@ -113,14 +122,18 @@ def checked_compiler(
     task: Task,
     mesh: Mesh,
     phases: Sequence[Phase],
-    earlier_kernels: Mapping[int, Kernel],
+    earlier_kernels: Mapping[int, Compute],
     optimizer: CustomOptimizer | None = None,
 ) -> StepCompiler:
     """With kernels that have passed their check on these devices."""
     model, by_length = config.model.with_shape_of(task.network.architecture), {}
     for _, _, seq_len, rows in phases:
         if seq_len not in by_length:
-            by_length[seq_len] = checked_kernel(model, mesh, rows, seq_len, earlier_kernels.get(seq_len))
+            earlier = earlier_kernels.get(seq_len)
+            with watchdog.watching("compiling", seq_len):
+                choice = checked_kernel(model, mesh, rows, seq_len, earlier.attention if earlier else None)
+                earlier_norm = earlier.fused_norm if earlier else None
+                by_length[seq_len] = with_checked_norm(choice, model, mesh, rows, seq_len, earlier_norm)
     return StepCompiler(
         config, task, mesh, smallest_capacity(), {phase: by_length[phase.seq_len] for phase in phases}, optimizer
     )

@@ -37,6 +37,7 @@ def log_summary(run: Run, workdir: Path, step: int) -> None:
     rate = f", peak learning rate {config.optimizer.learning_rate:g}"
     mesh = run.trainer.mesh
     transport = nccl_transport() if platform_of(mesh) == "gpu" and slice_count(list(mesh.devices.flat)) > 1 else None
+    norms = {phase.seq_len: account for phase in phases if (account := compiler.kernels[phase].norm_account)}
     rows = [
         ("model", f"{name}, {model.depth} layers of {model.hidden}, {model.heads} heads"),
         ("parameters", f"{sum(sizes.values()):,} ({sizes['encoder'] + sizes.get('decoder', 0):,} without the heads)"),
@@ -45,6 +46,7 @@ def log_summary(run: Run, workdir: Path, step: int) -> None:
         *([("network", f"NCCL over {transport.description}")] if transport else []),
         *by_length("compute", {phase.seq_len: str(compiler.expected(phase)) for phase in phases}),
         *by_length("attention", {phase.seq_len: compiler.kernels[phase].account for phase in phases}),
+        *by_length("norms", norms),
         ("optimizer", config.optimizer.name + (rate if run.trainer.has_schedule else ", with its own learning rate")),
         *run.summary,
         *((label, printable(text)) for label, text in run.dataset.preview),

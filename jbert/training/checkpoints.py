@@ -13,10 +13,8 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
-from jax.sharding import Mesh
 
-from jbert import sharding
-from jbert.distributed import hosts
+from jbert.distributed import hosts, watchdog
 from jbert.errors import ServiceError, UserError, causes, first_line
 from jbert.storage import buckets
 from jbert.storage.buckets import is_remote
@@ -85,7 +83,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         self.wait()
         self._confirm_claim()
         items = {name: ocp.args.StandardSave(tree) for name, tree in _items(state).items()}
-        with self._explaining_failure(step):
+        with self._explaining_failure(step), watchdog.watching("saving"):
             self._orbax.save(self._draft(step), args=ocp.args.Composite(**items))
         self._saving = self._background.submit(self._finish, step, score)
 
@@ -97,20 +95,21 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
     def wait(self) -> None:
         saving, self._saving = self._saving, None
         if saving:
-            saving.result()
+            with watchdog.watching("saving", "to its end"):
+                saving.result()
 
     def restore(self, step: int, shapes: TrainState) -> TrainState:
         """The state, laid out as `shapes` asks and not as it was saved."""
-        items = {name: self._restore(step, name, tree) for name, tree in _items(shapes).items()}
+        with watchdog.watching("restoring", step):
+            items = {name: self._restore(step, name, tree) for name, tree in _items(shapes).items()}
         return TrainState(params=items["params"], **items["training"])
 
     def restore_params(self, step: int) -> Params:
-        """The parameters alone, in host memory."""
-        on_host = sharding.replicated(Mesh(np.array(jax.local_devices(backend="cpu")[:1]), "host"))
+        """Return the parameters as NumPy arrays, which need no CPU back end: JAX_PLATFORMS may leave that out."""
         with self._explaining_damage(step):
             shapes = ocp.StandardCheckpointHandler().metadata(epath.Path(self._folder / str(step) / "params")).tree
-        target = jax.tree.map(lambda shape: jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=on_host), shapes)
-        return jax.tree.map(np.asarray, self._restore(step, "params", target))
+        target = jax.tree.map(lambda shape: np.empty(shape.shape, shape.dtype), shapes)
+        return self._restore(step, "params", target)
 
     def _restore(self, step: int, item: str, shapes: Any) -> Any:
         with self._explaining_damage(step):

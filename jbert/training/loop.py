@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jbert.config import TrainConfig
-from jbert.distributed import hardware
+from jbert.distributed import hardware, watchdog
 from jbert.distributed.feed import place, prefetched
 from jbert.errors import DivergedError
 from jbert.signals import stop_requests
@@ -33,7 +33,6 @@ class Report(NamedTuple):
     """What the loop yields after each step. `line` is there when the step is one to log."""
 
     step: int
-    state: TrainState
     tokens_per_second: float
     line: Line | None
     saves: bool  # the step's checkpoint comes next
@@ -49,29 +48,35 @@ class Step(NamedTuple):
 class Loop:
     """Takes the steps, and evaluates, logs and saves when they are due."""
 
-    def __init__(self, trainer: Trainer, config: TrainConfig, checkpoints: Checkpoints, metric: str | None) -> None:
+    def __init__(
+        self, trainer: Trainer, state: TrainState, config: TrainConfig, checkpoints: Checkpoints, metric: str | None
+    ) -> None:
         """With a metric, every evaluated step is saved with its score, so that the best can be kept."""
         self._metric = metric and f"eval/{metric}"
         self._trainer, self._config, self._checkpoints = trainer, config, checkpoints
         self._unread: list[StepOutput] = []
         self._skipped_in_a_row = self._votes_to_stop = 0
         self.ends_early = False
+        self._joined_state = trainer.vectors.join(state)
+
+    @property
+    def state(self) -> TrainState:
+        """The state after the step that was last reported. It is valid until the next report is asked for."""
+        return TrainState(*self._trainer.vectors.split(self._joined_state))
 
     def end_early(self) -> None:
         """Save the step that was last reported, and take no more. Every host must ask at the same step."""
         self.ends_early = True
 
-    def run(
-        self, state: TrainState, stages: Sequence[Stage], steps: dict[Phase, Step]
-    ) -> Generator[Report, None, None]:
-        """Train to the end, or to a signal. A report's state is valid until the next report is asked for."""
-        config, step = self._config, int(state.step)
-        self._skipped_in_a_row = int(state.skipped_in_a_row)
+    def run(self, stages: Sequence[Stage], steps: dict[Phase, Step]) -> Generator[Report, None, None]:
+        """Train to the end, or to a signal."""
+        config, step = self._config, int(self._joined_state.step)
+        self._skipped_in_a_row = int(self._joined_state.skipped_in_a_row)
         stop_votes = {vote: self._trainer.stop_votes(vote) for vote in (False, True)}
         with stop_requests() as stop_requested:
             if step == 0 and not self._metric:
-                metrics = stages[0].evaluate(steps[stages[0].phase].trainer, state.params)
-                yield Report(0, state, 0.0, {"step": 0, **metrics}, saves=False)
+                metrics = self._evaluate(stages[0], steps[stages[0].phase].trainer)
+                yield Report(0, 0.0, {"step": 0, **metrics}, saves=False)
             for stage in stages:
                 interval, (trainer, compiled) = self._new_interval(stage.phase), steps[stage.phase]
                 with contextlib.closing(self._batches(stage, step)) as batches:
@@ -84,24 +89,28 @@ class Loop:
                         saves = (
                             ends_phase or stops or (evaluates and bool(self._metric)) or step % config.save_every == 0
                         )
-                        state = self._take_step(compiled, state, batches, stop_votes[vote], interval, logs or saves)
+                        self._take_step(compiled, batches, stop_votes[vote], interval, logs or saves)
                         self._check_divergence(step)
                         self._checkpoints.check()
 
                         speed, line = interval.tokens_per_second, None
                         if logs:
-                            line = {"step": step, **interval.line(), "skipped_updates": int(state.skipped)}
-                            line |= stage.evaluate(trainer, state.params) if evaluates else {}
+                            line = {"step": step, **interval.line(), "skipped_updates": int(self._joined_state.skipped)}
+                            line |= self._evaluate(stage, trainer) if evaluates else {}
                             interval = self._new_interval(stage.phase)
                         # A checkpoint from inside a streak of bad steps must not push out the good ones.
                         saves &= not self._skipped_in_a_row or stops or step == stages[-1].phase.stop
-                        yield Report(step, state, speed, line, saves)
+                        yield Report(step, speed, line, saves)
                         if saves or self.ends_early:
-                            self._checkpoints.save(step, state, (line or {}).get(self._metric or ""))
+                            self._checkpoints.save(step, self.state, (line or {}).get(self._metric or ""))
                         if stops or self.ends_early:
                             self._checkpoints.wait()
                             return
             self._checkpoints.wait()  # here, where a signal cannot cut the last save short
+
+    def _evaluate(self, stage: Stage, trainer: Trainer) -> dict[str, float]:
+        with watchdog.watching("evaluating", stage.phase):
+            return stage.evaluate(trainer, trainer.vectors.split(self._joined_state.params))
 
     def _new_interval(self, phase: Phase) -> Interval:
         mesh = self._trainer.mesh
@@ -115,27 +124,22 @@ class Loop:
         return prefetched(lambda step: place(self._trainer.mesh, stage.rows, stage.phase.rows(step)), steps)
 
     def _take_step(
-        self,
-        step: jax.stages.Compiled,
-        state: TrainState,
-        batches: Iterator[Batch],
-        stop_votes: jax.Array,
-        interval: Interval,
-        wait: bool,
-    ) -> TrainState:
+        self, step: jax.stages.Compiled, batches: Iterator[Batch], stop_votes: jax.Array, interval: Interval, wait: bool
+    ) -> None:
         started = time.perf_counter()
-        batch = next(batches)
+        with watchdog.watching("reading a batch"):
+            batch = next(batches)
         interval.seconds_waiting += time.perf_counter() - started
-        state, output = step(state, batch, stop_votes, self._trainer.frozen)
-        self._unread.append(output)
-        # Reading the previous step's output, and not this one's, keeps the device busy.
-        while len(self._unread) > (0 if wait else 1):
-            output = jax.device_get(self._unread.pop(0))
-            self._skipped_in_a_row = 0 if output.stats["loss"].weight else self._skipped_in_a_row + 1
-            self._votes_to_stop += int(output.stop_votes)
-            interval.add(output)
+        with watchdog.watching("a step", step):
+            self._joined_state, output = step(self._joined_state, batch, stop_votes, self._trainer.frozen)
+            self._unread.append(output)
+            # Reading the previous step's output, and not this one's, keeps the device busy.
+            while len(self._unread) > (0 if wait else 1):
+                output = jax.device_get(self._unread.pop(0))
+                self._skipped_in_a_row = 0 if output.stats["loss"].weight else self._skipped_in_a_row + 1
+                self._votes_to_stop += int(output.stop_votes)
+                interval.add(output)
         interval.seconds += time.perf_counter() - started
-        return state
 
     def _check_divergence(self, step: int) -> None:
         if self._skipped_in_a_row >= self._config.max_skipped_in_a_row:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jbert.config import OptimizerConfig
+from jbert.config.values import Precision
 from jbert.training.muon import muon
 from jbert.training.phases import Phase
 from jbert.types import Params
@@ -32,7 +33,12 @@ def custom_optimizer(
     return given(schedule), schedule
 
 
-def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
+def is_elementwise_on_vectors(config: OptimizerConfig) -> bool:
+    """Whether the optimizer would update several vectors just the same if they were joined into one."""
+    return config.name not in ("stable_adamw", "custom")
+
+
+def make_optimizer(config: OptimizerConfig, precision: Precision = "float32") -> optax.GradientTransformation:
     """The direction of descent. The step scales it by the schedule, which goes on when an update is skipped."""
     moments = _stable_adam if config.name == "stable_adamw" else optax.scale_by_adam
     moments = _uncorrected_adam if config.name.endswith("uncorrected") else moments
@@ -40,7 +46,7 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
     if config.name == "adagrad":
         steps = optax.scale_by_rss(initial_accumulator_value=0.1, eps=config.epsilon)
     if config.name == "muon":
-        steps = optax.partition({"muon": muon(config.beta1), "adam": steps}, _muon_or_adam)
+        steps = optax.partition({"muon": muon(config.beta1, precision), "adam": steps}, _muon_or_adam)
     return optax.chain(
         optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         steps,

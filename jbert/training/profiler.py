@@ -1,6 +1,7 @@
 """A trace of a few steps, for XProf or Perfetto."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -22,10 +23,10 @@ class Profiler:
     def __enter__(self) -> Self:
         return self
 
-    def after_step(self, step: int, state: TrainState) -> None:
+    def after_step(self, step: int, state: Callable[[], TrainState]) -> None:
         wanted = self._first_step is not None and 0 <= step + 1 - self._first_step < _STEPS
         if wanted != self._tracing:
-            jax.block_until_ready(state)
+            jax.block_until_ready(state())
             if wanted:
                 jax.profiler.start_trace(self._folder)
                 self._tracing = True

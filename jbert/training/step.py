@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from flax.traverse_util import flatten_dict, path_aware_map, unflatten_dict
 from jax.sharding import Mesh
 
 from jbert import sharding
-from jbert.distributed import hardware
+from jbert.training.joined_vectors import VectorJoiner
 from jbert.types import (
     Array,
     Batch,
@@ -51,8 +52,13 @@ class Trainer:
         seed: int,
         precision: str = "float32",
         has_own_rate: bool = False,
+        joins_vectors: bool = False,
     ) -> None:
-        """The optimizer gives a direction for the schedule to scale; or with `has_own_rate`, the update itself."""
+        """The optimizer gives a direction for the schedule to scale; or with `has_own_rate`, the update itself.
+
+        `joins_vectors` suits an optimizer that treats each number of a vector by itself. The step then takes and
+        returns the state as `vectors.join` makes it, and all other methods as a checkpoint holds it.
+        """
         self._has_own_rate, optimizer = has_own_rate, optax.with_extra_args_support(optimizer)
         self.task, self.mesh, self.micro_batches = task, mesh, micro_batches or 1
         # Micro-batches that the config sets have a dropout key each. Those that jbert chooses by the memory share the
@@ -61,10 +67,15 @@ class Trainer:
         self._schedule, self._seed, self._precision = schedule, seed, precision
         shapes = jax.eval_shape(task.init, jax.random.key(0))
         self._scales = task.rate_scales(shapes)
-        is_trained = jax.tree.map(bool, self._scales)
+        is_joined = jax.tree.map(
+            lambda shape, scale: joins_vectors and shape.ndim == 1 and scale == 1, shapes, self._scales
+        )
+        self.vectors = VectorJoiner(shapes, is_joined)
+        is_trained = jax.tree.map(bool, self.vectors.join(self._scales))
         self._optimizer = optimizer if all(jax.tree.leaves(is_trained)) else optax.masked(optimizer, is_trained)
         state = jax.eval_shape(self._new_state, shapes)
         self.state_shapes: TrainState = sharding.with_shardings(state, mesh, over_data=True)
+        self._joined_shapes = sharding.with_shardings(jax.eval_shape(self.vectors.join, state), mesh, over_data=True)
         self._read_shardings = jax.tree.map(lambda shape: shape.sharding, sharding.with_shardings(shapes, mesh))
         self._shardings = jax.tree.map(lambda shape: shape.sharding, self.state_shapes)
         self._frozen_shapes = sharding.with_shardings(task.frozen, mesh)
@@ -83,9 +94,8 @@ class Trainer:
         rows, everywhere = sharding.rows_sharding(mesh), sharding.replicated(mesh)
         self.step = jax.jit(
             sharding.on_mesh(mesh, self._train_step),
-            out_shardings=(self._shardings, everywhere),
+            out_shardings=(jax.tree.map(lambda shape: shape.sharding, self._joined_shapes), everywhere),
             donate_argnums=0,
-            compiler_options=hardware.compiler_options(mesh.devices.flat[0].device_kind, mesh.size),
         )
         self._evaluate = jax.jit(
             sharding.on_mesh(mesh, self._eval_step),
@@ -120,14 +130,16 @@ class Trainer:
 
         return jax.jit(create, out_shardings=self._shardings)(supplied or {})
 
-    def compile(self, row: Batch, batch_size: int) -> jax.stages.Compiled:
-        """The step for batches of rows like this one."""
+    def compile(self, row: Batch, batch_size: int, options: Mapping[str, Any] | None = None) -> jax.stages.Compiled:
+        """Compile the step for batches of rows like this one, with these options for XLA."""
         rows = sharding.rows_sharding(self.mesh)
         shapes = jax.tree.map(
             lambda one: jax.ShapeDtypeStruct((batch_size, *one.shape[1:]), one.dtype, sharding=rows), row
         )
         stop_votes = jax.ShapeDtypeStruct((self.mesh.size,), np.int32, sharding=sharding.one_each(self.mesh))
-        return self.step.lower(self.state_shapes, shapes, stop_votes, self._frozen_shapes).compile()
+        return self.step.lower(self._joined_shapes, shapes, stop_votes, self._frozen_shapes).compile(
+            dict(options or {})
+        )
 
     def stop_votes(self, vote: bool) -> jax.Array:
         """This host's vote to stop, from each of its devices. The step counts them, so all hosts learn it together."""
@@ -217,14 +229,17 @@ class Trainer:
 
     def _new_state(self, params: Params) -> TrainState:
         zero = jnp.zeros((), jnp.int32)
-        return TrainState(zero, params, self._optimizer.init(params), zero, zero)
+        optimizer = self.vectors.split(self._optimizer.init(self.vectors.join(params)))
+        return TrainState(zero, params, optimizer, zero, zero)
 
     def _train_step(
         self, state: TrainState, batch: Batch, stop_votes: Array | int = 0, frozen: Params | None = None
     ) -> tuple[TrainState, StepOutput]:
         target_key, dropout_key = self.keys(state.step)
-        prepared = self.task.prepare(batch, target_key)
-        gradients, stats = self.gradients(state.params, prepared, dropout_key, frozen)
+        # Without the barrier, XLA draws a token's replacement again for each number of its embedding's gradient.
+        prepared = jax.lax.optimization_barrier(self.task.prepare(batch, target_key))
+        gradients, stats = self.gradients(self.vectors.split(state.params), prepared, dropout_key, frozen)
+        gradients, scales = self.vectors.join((gradients, self._scales))
         norm = optax.tree.norm(gradients)
         finite = jnp.isfinite(norm) & jnp.isfinite(stats["loss"].total)
 
@@ -240,7 +255,7 @@ class Trainer:
         )
         size = -1 if self._has_own_rate else rate
         params = jax.tree.map(
-            lambda value, change, scale: value - scale * size * change, state.params, direction, self._scales
+            lambda value, change, scale: value - scale * size * change, state.params, direction, scales
         )
 
         def if_finite(new: Any, old: Any) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from jbert.config import Config
+from jbert.config import Compute, Config
 from jbert.config.convert import flatten, to_config
 from jbert.config.loading import Shipped
 from jbert.config.recipe import Recipe
@@ -48,6 +48,7 @@ _FREE_TO_CHANGE = (
     "model.scan",
     "model.remat",
     "model.attention",
+    "model.fused_norm",
     "train.micro_batches",
     "train.log_every",
     "train.eval_every",
@@ -56,6 +57,7 @@ _FREE_TO_CHANGE = (
     "train.keep_checkpoints",
     "train.average_checkpoints",
     "train.max_skipped_in_a_row",
+    "train.watchdog_seconds",
     "train.require_accelerator",
     "train.peak_teraflops",
     "train.profile_step",
@@ -129,22 +131,32 @@ class Workdir:
         """Those that the run's config was made of, as they were when it began. None if it did not record them."""
         return self._read().get("shipped_configs")
 
-    def kernels(self, hardware: str) -> dict[int, Kernel]:
-        """The attention kernel that the run has used at each length, if it last ran on this hardware."""
+    def kernels(self, hardware: str) -> dict[int, Compute]:
+        """Return the kernels that the run has used at each length, if it last ran on this hardware."""
         recorded = self._read().get("attention", {}) if self.has_checkpoint else {}
         if recorded.get("hardware") != hardware:
             return {}
-        kernels = recorded.get("kernels")
+        kernels, fused_norms = recorded.get("kernels"), recorded.get("fused_norms", [])
         if (
             not isinstance(kernels, dict)
+            or not isinstance(fused_norms, list)
             or not all(map(str.isdecimal, kernels))
-            or any(own not in get_args(Kernel) for own in kernels.values())
+            or any(kernel not in get_args(Kernel) for kernel in kernels.values())
         ):
             raise UserError(f"{self._record} is damaged in its `attention`. Remove that entry.")
-        return {int(length): kernel for length, kernel in kernels.items()}
+        return {
+            int(length): Compute(attention=kernel, fused_norm=int(length) in fused_norms)
+            for length, kernel in kernels.items()
+        }
 
-    def record_kernels(self, hardware: str, kernels: dict[int, Kernel]) -> None:
-        recorded = {"hardware": hardware, "kernels": self.kernels(hardware) | kernels}
+    def record_kernels(self, hardware: str, by_length: dict[int, Compute]) -> None:
+        by_length = self.kernels(hardware) | by_length
+        recorded: dict[str, Any] = {
+            "hardware": hardware,
+            "kernels": {length: compute.attention for length, compute in by_length.items()},
+        }
+        if fused_norms := [length for length, compute in by_length.items() if compute.fused_norm]:
+            recorded["fused_norms"] = fused_norms
         write_json(self._record, self._read() | {"attention": recorded})
 
     def tokenizer(self) -> Tokenizer:

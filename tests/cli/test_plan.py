@@ -10,9 +10,10 @@ from jax.sharding import PartitionSpec
 
 from jbert.distributed.hardware import CHIPS
 from jbert.distributed.topologies import Topology
-from jbert.runs.hlo import collectives
+from jbert.runs.hlo import Module, collectives
 from jbert.runs.plan import largest_that_fits
-from tests.helpers import jbert, python, refusal
+from tests.helpers import flags as config_flags
+from tests.helpers import jbert, python, refusal, succeeds
 from tests.models import make_task, make_trainer, masked_rows, random_params
 
 
@@ -90,6 +91,44 @@ def test_without_a_cost_model_the_share_is_assumed_and_falls_with_the_tokens(mon
     assert (tmp_path / "hlo" / "4x32.txt").read_text().startswith("HloModule jit__train_step")
 
 
+def write_benchmark(folder, kind="TPU v5 lite", **changes):
+    steps = [
+        {"config": "large", "hidden": 1024, "seq_len": 128, "mfu": 0.1, "modelled_mfu": None},
+        {"config": "base", "hidden": 768, "seq_len": 512, "mfu": 0.3, "modelled_mfu": None},
+        {"config": "base", "hidden": 768, "seq_len": 128, "mfu": 0.2, "modelled_mfu": None},
+    ]
+    report = {"hardware": {"device_kind": kind}, "steps": [step | changes for step in steps]}
+    (folder / "benchmark.json").write_text(json.dumps(report))
+    return f"--benchmark={folder / 'benchmark.json'}"
+
+
+@pytest.fixture
+def small_plan(monkeypatch):
+    """With a CPU in the place of a TPU, whose compiler may not be here."""
+    topology = Topology(CHIPS["v5e"], "cpu", jax.devices()[:1], 2**34)
+    monkeypatch.setattr("jbert.runs.plan.find_topology", lambda *_: topology)
+    settings = {"model.layers": 1, "model.hidden": 16, "train.batch_size": 16, "vocab.size": 100}
+    return ["plan", "--config=tiny", "--topology=v5e-1", "--quick", *config_flags(settings)]
+
+
+def test_a_benchmark_gives_the_share_of_its_nearest_run_or_scales_the_cost_model(small_plan, tmp_path, monkeypatch):
+    (phase,) = json.loads(succeeds(*small_plan, "--json", write_benchmark(tmp_path)).out)["phases"]
+    assert (phase["utilization"], phase["utilization_source"]) == (0.2, "measured")
+
+    monkeypatch.setattr("jbert.runs.plan.step_seconds", lambda *_: {"products": 0.003, "attention": 0.001})
+    printed = succeeds(*small_plan, write_benchmark(tmp_path, modelled_mfu=0.5)).out
+    assert re.search(r"step +10.0 ms, .* scaled to the benchmark's timing\n +7.5 ms  products", printed)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [({"kind": "cpu"}, "was measured on cpu"), ({"mfu": None}, "no timed step"), ({"mfu": "40%"}, "is damaged")],
+)
+def test_a_benchmark_that_says_nothing_of_the_topology_is_refused(small_plan, tmp_path, changes, expected):
+    assert expected in refusal(*small_plan, write_benchmark(tmp_path, **changes))
+    assert "There is no" in refusal(*small_plan, f"--benchmark={tmp_path / 'missing.json'}")
+
+
 PLAN = "import sys; from jbert.cli import main; sys.exit(main(['plan', '--json', '--quick', *sys.argv[1:]]))"
 
 
@@ -137,7 +176,11 @@ def test_two_layers_of_large_compile_for_h100s_with_no_square_and_no_sum_in_bflo
     assert (report["attention"], report["fits"], report["warning"]) == ("pallas_gpu", True, None)
     assert (phase["scan"], phase["remat"], phase["micro_batches"]) == (False, "off", 1)
     assert not re.search(r"[\[,]512,512[\],]", hlo)
-    assert hlo.count('custom_call_target="__gpu$xla.gpu.triton"') == 2 * 2
+    assert hlo.count('custom_call_target="__gpu$xla.gpu.triton"') == 2 * 2 * 3  # attention and two norms, each way
+    kernels = [kernel for kernel in Module(hlo).instructions(Module(hlo).entry).values() if kernel.opcode == "fusion"]
+    projections = [array for kernel in kernels for array in kernel.arrays if array.bytes == 2 * 32 * 512 * 3 * 1024]
+    assert not projections  # the products and the attention kernel share the joined array, and nothing copies it
+    assert len(re.findall(r"f32\[305\d\d,128\].* reduce-scatter(?:-start)?\(", hlo)) == 1  # the tied table travels once
     sums = re.findall(r"= (.*) (?:all-reduce|reduce-scatter)(?:-start)?\(", hlo)
     assert phase["collectives"]["reduce-scatter"]
     assert sums
@@ -145,7 +188,7 @@ def test_two_layers_of_large_compile_for_h100s_with_no_square_and_no_sum_in_bflo
 
     parts = phase["modelled_seconds"]
     assert min(parts.values()) > 0
-    assert parts["attention"] == pytest.approx(2 * 14 * 32 * 512 * 512 * 1024 / (989e12 / 4), rel=0.02)
+    assert parts["attention"] == pytest.approx(2 * 14 * 1.41 * 32 * 512 * 512 * 1024 / (989e12 / 4), rel=0.02)
     assert report["hours"] == pytest.approx(1e6 * sum(parts.values()) / 3600)
     assert 0.25 < report["utilization"] < 0.69
 

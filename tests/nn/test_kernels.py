@@ -7,9 +7,10 @@ import pytest
 from jbert import sharding
 from jbert.config import Compute, ModelConfig
 from jbert.errors import UserError
+from jbert.nn.dropout import row_seeds
 from jbert.nn.kernels import flash, splash
 from jbert.nn.masks import Projections
-from jbert.runs import kernel_choice
+from jbert.runs import kernel_choice, kernel_trials
 from tests.models import (
     MODEL,
     assert_trees_close,
@@ -64,8 +65,7 @@ def test_the_start_up_check_passes_splash_on_a_mesh_and_catches_a_kernel_that_le
 def test_the_start_up_check_catches_another_dropout_mask_in_bfloat16(monkeypatch):
     model = dataclasses.replace(SMALL, attention="pallas_gpu", attention_dropout=0.1, precision="bfloat16")
     assert "with dropout" in kernel_choice.checked_kernel(model, make_mesh((1, 1, 1)), 2, 128).account
-    tile = flash.tile
-    monkeypatch.setattr(flash, "tile", lambda *given: tile(*given[:-1], given[-1][::-1]))  # the seeds, swapped
+    monkeypatch.setattr(flash, "row_seeds", lambda *given: row_seeds(*given)[::-1])  # the seeds, swapped
     with pytest.raises(UserError, match="pallas_gpu differs from plain attention"):
         kernel_choice.checked_kernel(model, make_mesh((1, 1, 1)), 2, 128)
 
@@ -86,8 +86,10 @@ def test_the_fastest_kernel_that_passes_is_chosen_unless_the_run_has_one(
 ):
     seconds = {"pallas_tpu": 0.001, "xla": 0.002, "pallas_gpu": 0.003}
     monkeypatch.setitem(kernel_choice.FUSED, "cpu", ["pallas_gpu", "pallas_tpu"])
-    monkeypatch.setattr(kernel_choice, "kernel_error", lambda _, compute, *__: float(errors.get(compute.attention, 0)))
-    monkeypatch.setattr(kernel_choice, "kernel_seconds", lambda _, compute, *__: seconds[compute.attention])
+    monkeypatch.setattr(
+        kernel_choice, "attention_error", lambda _, compute, *__: float(errors.get(compute.attention, 0))
+    )
+    monkeypatch.setattr(kernel_choice, "layer_seconds", lambda _, compute, *__: seconds[compute.attention])
     choice = kernel_choice.checked_kernel(SMALL, make_mesh((1, 1, 1)), 2, 128, earlier)
     assert choice.ranked == ranked
     assert words in choice.account + caplog.text
@@ -97,8 +99,8 @@ def test_the_timing_grows_with_the_work():
     model, mesh = dataclasses.replace(SMALL, attention="xla", attention_dropout=0.1), make_mesh((2, 1, 1))
     assert (
         0
-        < 4 * kernel_choice.kernel_seconds(model, Compute(), mesh, 2, 16)
-        < kernel_choice.kernel_seconds(model, Compute(), mesh, 2, 256)
+        < 4 * kernel_trials.layer_seconds(model, Compute(), mesh, 2, 16)
+        < kernel_trials.layer_seconds(model, Compute(), mesh, 2, 256)
     )
 
 
@@ -129,10 +131,10 @@ def test_the_mask_that_cudnn_gets_is_right_for_packed_rows(monkeypatch):
         return call(*arrays, mask=mask, implementation="xla")
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", reference)
-    error = kernel_choice.kernel_error(SMALL, Compute("bfloat16", "cudnn"), make_mesh((1, 2, 2)), 64)
+    error = kernel_trials.attention_error(SMALL, Compute("bfloat16", "cudnn"), make_mesh((1, 2, 2)), 64)
     assert asked == ["cudnn"]
     assert np.isfinite(error)
-    assert error < kernel_choice.TOLERANCE["bfloat16"] / 2
+    assert error < kernel_trials.TOLERANCE["bfloat16"] / 2
 
 
 @pytest.mark.parametrize(

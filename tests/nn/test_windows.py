@@ -9,7 +9,7 @@ from jbert.config import Compute
 from jbert.nn import causal
 from jbert.nn.attention import SelfAttention
 from jbert.nn.masks import Mask
-from jbert.runs.kernel_choice import kernel_error
+from jbert.runs.kernel_trials import attention_error
 from tests.models import MODEL, assert_trees_close, equations, make_trainer
 
 WINDOW = 10
@@ -35,9 +35,12 @@ def output_and_gradients(module, hidden, mask, key=None):
 
 
 @pytest.mark.parametrize("global_share", [0, 0.6])
-def test_blocks_give_what_the_whole_square_does_on_packed_rows(global_share):
+def test_blocks_give_what_the_whole_square_does_on_packed_rows_with_the_same_dropout(global_share):
     hidden, mask = packed(103, global_share)
-    runs = [output_and_gradients(SelfAttention(CONFIG, Compute(), whole), hidden, mask) for whole in (False, True)]
+    modules = [
+        SelfAttention(dataclasses.replace(CONFIG, attention_dropout=0.3), Compute(), whole) for whole in (False, True)
+    ]
+    runs = [output_and_gradients(module, hidden, mask, jax.random.key(1)) for module in modules]
     found, expected = (function(params, hidden) for function, params in runs)
     assert_trees_close(found, expected, 2e-4)
 
@@ -64,4 +67,4 @@ def test_nothing_grows_faster_than_the_length():
 
 
 def test_splash_keeps_to_a_window():
-    assert kernel_error(MODEL, Compute(attention="splash"), make_trainer().mesh, 128, WINDOW) < 1e-5
+    assert attention_error(MODEL, Compute(attention="splash"), make_trainer().mesh, 128, WINDOW) < 1e-5

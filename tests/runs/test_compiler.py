@@ -81,6 +81,34 @@ def test_a_kernel_that_fails_in_the_step_costs_a_warning_unless_it_was_named(mon
         compiler_for("tiny", SMALL, GIB, ["pallas_tpu"])[0].compile_phase(phase, packed_rows(1))
 
 
+def test_an_option_that_the_compiler_refuses_costs_a_warning_and_the_others_stay(monkeypatch, caplog):
+    options = {"xla_no_such_option": True, "xla_cpu_enable_fast_min_max": False}
+    monkeypatch.setattr(compiler_module, "compiler_options", lambda *_: options)
+    compiler, (phase,) = compiler_for("tiny", SMALL, GIB)
+    assert compiler.compile_phase(phase, packed_rows(1)).compiled
+    assert compiler.options == {"xla_cpu_enable_fast_min_max": False}
+    assert "Going without xla_no_such_option, which the compiler refused" in caplog.text
+
+
+@pytest.mark.parametrize("is_the_options_fault", [True, False])
+def test_an_error_that_names_no_option_drops_them_all_only_if_that_helps(monkeypatch, caplog, is_the_options_fault):
+    def compile_step(_, row, batch_size, options):
+        if options or not is_the_options_fault:
+            raise jax.errors.JaxRuntimeError("INVALID_ARGUMENT: Continuation fusion is enabled on another platform")
+        return "the step"
+
+    monkeypatch.setattr(compiler_module, "compiler_options", lambda *_: {"xla_a": True, "xla_b": 1})
+    monkeypatch.setattr(compiler_module.Trainer, "compile", compile_step)
+    compiler, (phase,) = compiler_for("tiny", SMALL, GIB)
+    if is_the_options_fault:
+        assert compiler.compile(compiler.expected(phase), packed_rows(1), 64) == "the step"
+        assert "Going without xla_a, xla_b, which the compiler refused (INVALID_ARGUMENT" in caplog.text
+    else:
+        with pytest.raises(jax.errors.JaxRuntimeError):
+            compiler.compile(compiler.expected(phase), packed_rows(1), 64)
+        assert (len(compiler.options), "Going without" in caplog.text) == (2, False)
+
+
 def test_micro_batches_that_jbert_chooses_keep_the_dropout_masks():
     task = make_task(dropout=0.1, attention_dropout=0.1, windows=(0, 8))
     inputs = random_params(task), masked_rows(), jax.random.key(3)

@@ -62,14 +62,29 @@ def test_a_conditional_costs_the_mean_of_its_branches(branches):
     assert seconds(entry, others) == pytest.approx({cost_model.REST: 16e6 / MEMORY + LAUNCH})
 
 
-@pytest.mark.parametrize(("windows", "keys"), [((), 512), ((0, 128), 320)])
-def test_fused_attention_counts_the_keys_in_sight(windows, keys):
-    entry = "  %query = bf16[32,512,16,64] parameter(0)\n" + "".join(
-        f'  %{name} = bf16[32,512,16,64] custom-call(%query), metadata={{op_name="jbert_attention_{name}/call"}}\n'
+@pytest.mark.parametrize(("windows", "keys"), [((), 512), ((0, 128), 352), ((16,), 192)])
+@pytest.mark.parametrize(("dropout", "forward", "backward"), [(0, 1, 1), (0.1, 17.7 / 12.8, 33.4 / 23.5)])
+def test_fused_attention_counts_the_tiles_in_sight_and_the_cost_of_dropout(windows, keys, dropout, forward, backward):
+    entry = "  %joined = bf16[32,512,16,192] parameter(0)\n" + "".join(
+        f'  %{name} = bf16[32,512,16,64] custom-call(%joined), metadata={{op_name="jbert_attention_{name}/call"}}\n'
         for name in ("forward", "backward")
     )
-    flops = (2 + 5) * 2 * 32 * 512 * 1024 * keys
-    assert seconds(entry, windows=windows) == pytest.approx({cost_model.ATTENTION: flops / (989e12 / 4) + 2 * LAUNCH})
+    flops = (2 * forward + 5 * backward) * 2 * 32 * 512 * 1024 * keys
+    expected = {cost_model.ATTENTION: flops / (989e12 / 4) + 2 * LAUNCH}
+    assert seconds(entry, windows=windows, attention_dropout=dropout) == pytest.approx(expected)
+
+
+def test_a_scatter_costs_its_updates_and_not_the_whole_table():
+    others = """\
+%add (table: f32[30000,1000], ids: s32[100,1], rows: f32[100,1000]) -> f32[30000,1000] {
+  %table = f32[30000,1000] parameter(0)
+  %ids = s32[100,1] parameter(1)
+  %rows = f32[100,1000] parameter(2)
+  ROOT %added = f32[30000,1000] scatter(%table, %ids, %rows), to_apply=%sum
+}
+"""
+    entry = "  %gradient = f32[30000,1000] fusion(), calls=%add\n"
+    assert seconds(entry, others) == pytest.approx({cost_model.REST: (3 * 4e5 + 400) / MEMORY + LAUNCH})
 
 
 @pytest.mark.parametrize(("chips", "speed"), [(8, LINK), (16, 0.8 * 8 * 50e9)])

@@ -230,7 +230,8 @@ def test_each_part_moves_by_its_share_of_the_rate(settings, expected):
     task = make("classify", model=model, labels=("a", "b"), output="class", **settings)
     rows, trainer = ExampleRows(task.training_sequences(texts("a", "a")), "classify", 2, 1, 0), make_trainer(task)
     before = jax.tree.map(np.array, (state := trainer.init()).params)
-    after = trainer.step(state, rows(np.arange(rows.lay_out(1, 8, 0).rows)))[0].params
+    state, _ = trainer.step(trainer.vectors.join(state), rows(np.arange(rows.lay_out(1, 8, 0).rows)))
+    after = trainer.vectors.split(state.params)
     moved = jax.tree.map(lambda old, new: float(np.abs(new - old).max()), before, after)
     parts = [moved["encoder"]["embeddings"], *moved["encoder"]["layers"].values(), moved["classify"]]
     # Adam's first step moves a weight by the rate.

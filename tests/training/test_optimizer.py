@@ -88,20 +88,32 @@ def test_muon_equals_pytorch_and_optax_on_the_layers_matrices_and_is_adamw_elsew
         assert_trees_close(descend("muon", start, gradients[:1])["layers"][name], value + change)
 
 
-@pytest.mark.parametrize("shape", [(4, 1, 1), (2, 2, 1), (1, 2, 2)])
-def test_devices_share_out_muon_s_matrices(shape):
+def test_muon_in_bfloat16_is_close_to_float32_and_keeps_its_state_in_float32():
+    gradients = like_a_model(1)
+    optimizers = [make_optimizer(OptimizerConfig(name="muon"), precision) for precision in ("bfloat16", "float32")]
+    rounded, exact = (jax.jit(each.update)(gradients, each.init(gradients), gradients) for each in optimizers)
+    assert_trees_close(rounded[1], exact[1], 0)
+    errors = [
+        np.linalg.norm(rounded[0]["layers"][name] - step) / np.linalg.norm(step)
+        for name, step in exact[0]["layers"].items()
+    ]
+    assert 0 < max(errors) < 0.1
+
+
+@pytest.mark.parametrize(("shape", "side"), [((4, 1, 1), 4), ((2, 2, 1), 4), ((1, 2, 2), 5)])
+def test_devices_share_out_muon_s_matrices(shape, side):
     mesh, seen = Mesh(np.reshape(jax.devices(), shape), ("data", "fsdp", "tensor")), []
 
     def squared(stack):
         seen.append(stack.shape)
         return stack @ stack
 
-    stack = DRAW.standard_normal((7, 4, 4), np.float32)
+    stack = DRAW.standard_normal((7, side, side), np.float32)
     found = jax.jit(sharding.on_mesh(mesh, lambda stack: sharding.shared_out(squared, stack)))(
         jax.device_put(stack, sharding.replicated(mesh))
     )
     assert_trees_close(found, stack @ stack)
-    assert seen == [(2, 4, 4)]
+    assert seen == [(2, side, side)]
 
 
 @pytest.mark.parametrize("name", [*NAMES, "muon"])

@@ -12,6 +12,7 @@ from jbert.types import means
 from tests.models import (
     assert_trees_close,
     compiler_for,
+    equations,
     gradients_of,
     make_task,
     make_trainer,
@@ -118,3 +119,33 @@ def test_no_two_devices_hold_the_same_part_of_a_matrix_or_of_its_moments():
 def test_a_failed_allocation_becomes_advice():
     with pytest.raises(UserError, match=r"ran out of memory.*train\.micro_batches"), memory.advice_on_exhaustion():
         jax.numpy.zeros((2**30, 2**28)).block_until_ready()
+
+
+@pytest.mark.parametrize("optimizer", ["lamb", pytest.param("muon", marks=pytest.mark.slow)])
+def test_joined_vectors_change_neither_the_update_nor_what_a_checkpoint_holds(optimizer):
+    def two_steps(joins_vectors):
+        trainer = make_trainer(make_task(layers=1), optimizer=optimizer, joins_vectors=joins_vectors)
+        state = trainer.vectors.join(trainer.init(random_params(trainer.task)))
+        vectors = sum(leaf.ndim == 1 for leaf in jax.tree.leaves(state.params))
+        for _ in range(2):
+            state, _ = trainer.step(state, packed_rows())
+        assert jax.tree.structure(trainer.vectors.split(state)) == jax.tree.structure(trainer.state_shapes)
+        return vectors, trainer.vectors.split(state)
+
+    (one, found), (many, expected) = two_steps(True), two_steps(False)
+    assert (one, many) == (1, 18)
+    assert_trees_close(found, expected)
+
+
+def test_in_bfloat16_the_vocabulary_is_padded_inside_the_step_alone():
+    task = make_task(layers=1, precision="bfloat16")
+    params, batch = random_params(task), masked_rows(2)
+    traced = jax.make_jaxpr(task.logits)(params, batch)
+    products = [
+        equation.outvars[0].aval.shape[-1]
+        for equation in equations(traced.jaxpr)
+        if equation.primitive.name == "dot_general"
+    ]
+    assert (128 in products, 100 in products) == (True, False)
+    assert len(params["mlm"]["bias"]) == len(params["encoder"]["embeddings"]["tokens"]["embedding"]) == 100
+    assert jax.eval_shape(task.logits, params, batch)["mlm"].shape[-1] == 100

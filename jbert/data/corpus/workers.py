@@ -6,7 +6,6 @@ A job is a plain function whose results are files that appear whole, so it may b
 import concurrent.futures
 import contextlib
 import functools
-import importlib.metadata
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -22,6 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from jbert.errors import StoppedError, UserError, first_line
+from jbert.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -172,7 +172,7 @@ def _ray(address: str, sign: Path) -> Iterator[Workers]:
             f"Cannot join a Ray cluster at {address} ({first_line(error)}). "
             "Run this on one of its machines, with --cluster=auto or the head's HOST:PORT."
         ) from None
-    remote, origin = ray.remote(_work_on_cluster), (importlib.metadata.version("jbert"), os.getcwd(), str(sign))
+    remote, origin = ray.remote(_work_on_cluster), (VERSION, os.getcwd(), str(sign))
 
     def count() -> int:
         return max(int(ray.cluster_resources().get("CPU", 0)), 1)
@@ -196,8 +196,8 @@ def _work_on_cluster(origin: tuple[str, str, str], job: bytes, item: Any) -> Any
     from jbert.storage.files import to_path
 
     (version, folder, sign), host = origin, socket.gethostname()
-    if (own := importlib.metadata.version("jbert")) != version:
-        return _Refusal(UserError, f"{host} has jbert {own}, and this machine {version}. Install the same on all.")
+    if version != VERSION:
+        return _Refusal(UserError, f"{host} has jbert {VERSION}, and this machine {version}. Install the same on all.")
     with contextlib.suppress(FileNotFoundError):  # it is not needed if all paths are in buckets
         os.chdir(folder)
     if not to_path(sign).exists():

@@ -3,6 +3,7 @@
 import bz2
 import codecs
 import gzip
+import importlib
 import io
 import itertools
 import lzma
@@ -15,20 +16,14 @@ from typing import Any, BinaryIO, TextIO
 from jbert.data.readers.reading import MAX_RECORD_SIZE, Reading, is_damaged, option
 from jbert.errors import UserError
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-DECOMPRESSION_ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"  # imported by the first such file
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 
-_LONG_WINDOWS = {int(zstd.DecompressionParameter.window_log_max): 31}  # `zstd --long` is common for large dumps
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"\x1f\x8b": lambda raw: gzip.GzipFile(fileobj=raw, mode="rb"),
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.BZ2File,
     rb"\xfd7zXZ\x00": lzma.LZMAFile,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda raw: zstd.ZstdFile(raw, options=_LONG_WINDOWS),
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda raw: _open_zstd(raw),
 }
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -45,6 +40,18 @@ _BYTES_TO_SNIFF = 16 * 2**20
 _ASCII_BYTES = bytes(range(128))
 
 codecs.register_error("jbert.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
+
+
+def _open_zstd(raw: BinaryIO) -> Any:
+    zstd = importlib.import_module(_ZSTD)
+    long_windows = {int(zstd.DecompressionParameter.window_log_max): 31}  # `zstd --long` is common for large dumps
+    return zstd.ZstdFile(raw, options=long_windows)
+
+
+def decompression_errors() -> tuple[type[Exception], ...]:
+    """Return the errors that reading a damaged compressed file can have raised."""
+    errors = (EOFError, OSError, zlib.error, lzma.LZMAError)
+    return (*errors, sys.modules[_ZSTD].ZstdError) if _ZSTD in sys.modules else errors
 
 
 def decompress(raw: BinaryIO) -> BinaryIO:

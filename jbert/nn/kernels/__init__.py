@@ -1,4 +1,4 @@
-"""Fused attention, which never stores the square of scores. Query, key and value are [B, L, heads, head size]."""
+"""Hand-written kernels: fused attention, which never stores the square of scores, and dropout with add and norm."""
 
 import jax
 import jax.numpy as jnp
@@ -48,11 +48,25 @@ def unsupported_reason(architecture: Architecture, compute: Compute, platform: s
     return None
 
 
+def unsupported_norm_reason(architecture: Architecture, platform: str) -> str | None:
+    """Return why the kernel for dropout, add and norm cannot run this model on this platform, if it cannot."""
+    if platform not in ("gpu", "cpu"):
+        return "needs an NVIDIA GPU"
+    if architecture.norm_first or architecture.rms_norm or architecture.layer_type != "standard":
+        return "needs BERT's kind of layer, with a LayerNorm after each residual sum"
+    return None
+
+
 def takes(kernel: Kernel, mask: Mask) -> bool:
     """Whether this is a fused kernel that can follow the mask."""
     if kernel == "xla" or mask.key_segment_ids is not None or mask.is_global is not None or mask.bias is not None:
         return False
     return not (kernel == "cudnn" and mask.window)
+
+
+def reads_joined_projections(kernel: Kernel, mask: Mask) -> bool:
+    """Whether the kernel reads queries, keys and values from one array. For the others, XLA would copy it apart."""
+    return kernel == "pallas_gpu" and takes(kernel, mask)
 
 
 def attend(kernel: Kernel, inputs: Projections, mask: Mask, rate: float, key: DropoutKey | None) -> jax.Array:

@@ -1,6 +1,7 @@
 """What jbert's two Pallas kernels share: flash attention on packed rows, with plain attention's dropout mask.
 
-A tile is a block of queries against a block of keys. Scores are in units of log 2, as the chips compute `exp2`.
+A tile is a block of queries against a block of keys. Each operation on a tile counts, so the scores' scale is folded
+into one multiply-add before `exp2`, which is what the chips compute, and dropout's factor is applied to the results.
 """
 
 import functools
@@ -14,13 +15,15 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from jbert import sharding
-from jbert.nn import dropout, windows
-from jbert.nn.masks import FORBIDDEN, Mask, Projections
+from jbert.nn import attention_dropout
+from jbert.nn.dropout import row_seeds
+from jbert.nn.masks import Mask, Projections
 from jbert.types import DropoutKey
 
 RESIDUALS = "attention_residuals"  # what a kernel's backward pass needs, and remat may keep
 
-Seeds = tuple[jax.Array, jax.Array]
+# A power of two, so that its product with the scale is exact, whether or not that is fused with a subtraction.
+FORBIDDEN = -(2.0**100)
 
 
 class Options(NamedTuple):
@@ -32,14 +35,23 @@ class Options(NamedTuple):
     window: int
     causal: bool
     interpret: bool
+    exp2: Callable[[jax.Array], jax.Array] = jnp.exp2
+
+    @property
+    def log2_scale(self) -> float:
+        """The factor that turns the product of a query and a key into a score in units of log 2."""
+        return self.scale * math.log2(math.e)
+
+    @property
+    def kept_share(self) -> float:
+        return 1 - self.dropout_rate
 
 
 class Tables(NamedTuple):
     """What a kernel reads beside the projections. All are int32."""
 
     segment_ids: jax.Array  # [B, L]
-    counters: jax.Array  # [L]: the dropout counter of each query's weight for key 0 in head 0
-    seeds: jax.Array  # [B, heads, 2]: the row's two dropout seeds, with the head's first counter added to the first
+    seeds: jax.Array  # [B, heads, 2]: each head's two dropout seeds
     key_spans: jax.Array  # [B, blocks, 2]: the first block of keys that a block of queries sees, and the last plus one
     query_spans: jax.Array  # [B, blocks, 2]: likewise, the blocks of queries that see a block of keys
 
@@ -57,12 +69,8 @@ def attend(passes: Passes, inputs: Projections, mask: Mask, rate: float, rng: Dr
     rows, length, heads, head_size = inputs.query.shape
     block = passes.block_size(length)
     options = Options(block, head_size**-0.5, rate, mask.window, mask.causal, sharding.compiles_for_cpu())
-    if windows.saves_work(mask):
-        head_counters, counters = windows.dropout_counters(mask.window, heads, length)
-    else:
-        head_counters, counters = np.arange(heads) * length**2, np.arange(length) * length
-    first, second = dropout.row_seeds(rng, rows) if rng is not None and rate else jnp.zeros((2, rows), jnp.uint32)
-    seeds = jnp.stack(jnp.broadcast_arrays(first[:, None] + head_counters.astype(np.uint32), second[:, None]), axis=-1)
+    seeds = row_seeds(rng, rows) if rng is not None and rate else jnp.zeros((2, rows), jnp.uint32)
+    seeds = jnp.stack(jnp.broadcast_arrays(*attention_dropout.head_seeds(seeds[..., None], np.arange(heads))), axis=-1)
 
     def on_one_device(by_head: tuple[Projections, jax.Array], segment_ids: jax.Array) -> jax.Array:
         inputs, seeds = by_head
@@ -70,12 +78,7 @@ def attend(passes: Passes, inputs: Projections, mask: Mask, rate: float, rng: Dr
         extra_size = passes.head_size(inputs.query.shape[2], head_size) - head_size
         padded = jax.tree.map(lambda part: jnp.pad(part, [(0, 0), (0, extra_tokens), (0, 0), (0, extra_size)]), inputs)
         segment_ids = jnp.pad(segment_ids.astype(jnp.int32), [(0, 0), (0, extra_tokens)], constant_values=-1)
-        tables = Tables(
-            segment_ids,
-            jnp.asarray(np.pad(counters, (0, extra_tokens)).astype(np.int32)),
-            jax.lax.bitcast_convert_type(seeds[:, 0], jnp.int32),
-            *block_spans(options, segment_ids),
-        )
+        tables = Tables(segment_ids, seeds[:, 0].astype(jnp.int32), *block_spans(options, segment_ids))
         return _attend(passes, options, padded, tables)[:, :length, :, :head_size]
 
     return sharding.on_each_device(on_one_device, (inputs, seeds[:, None]), mask.segment_ids)
@@ -125,7 +128,7 @@ class TokenBlock(NamedTuple):
 
     positions: jax.Array
     segment_ids: jax.Array
-    counters: jax.Array | None = None  # of queries only
+    draws: tuple[jax.Array, ...]  # for dropout: a query's multiplier and offset, or a key's number
 
 
 class Softmax(NamedTuple):
@@ -140,16 +143,16 @@ class Softmax(NamedTuple):
         column = jnp.zeros((queries, 1), jnp.float32)
         return Softmax(jnp.zeros((queries, size), jnp.float32), column + FORBIDDEN, column)
 
-    def add(self, scores: jax.Array, kept: jax.Array | None, values: jax.Array) -> "Softmax":
+    def add(self, options: Options, tile: "Tile", values: jax.Array) -> "Softmax":
         # A query that has seen no key yet gathers nonsense, which `decay` wipes out at its first real key.
-        maximum = jnp.maximum(self.maximum, scores.max(axis=1, keepdims=True))
-        weights, decay = jnp.exp2(scores - maximum), jnp.exp2(self.maximum - maximum)
-        weighted_values = decay * self.weighted_values + dot(_drop(weights, kept).astype(values.dtype), values)
+        maximum = jnp.maximum(self.maximum, tile.products.max(axis=1, keepdims=True) * options.log2_scale)
+        weights, decay = tile.weights(options, maximum), options.exp2(self.maximum - maximum)
+        weighted_values = decay * self.weighted_values + dot(tile.drop(weights).astype(values.dtype), values)
         return Softmax(weighted_values, maximum, decay * self.total + weights.sum(axis=1, keepdims=True))
 
     def result(self, options: Options) -> tuple[jax.Array, jax.Array]:
-        """The context and the log-sum-exp."""
-        context = self.weighted_values * (1 / (self.total * (1 - options.dropout_rate)))
+        """Return the context and the log-sum-exp."""
+        context = self.weighted_values * (1 / (self.total * options.kept_share))
         return context, self.maximum + jnp.log(self.total) * math.log2(math.e)
 
 
@@ -159,41 +162,44 @@ def dot(left: jax.Array, right: jax.Array, transpose_right: bool = False) -> jax
     return jax.lax.dot_general(left, right, axes, precision, preferred_element_type=jnp.float32)
 
 
-def tile(
-    options: Options, products: jax.Array, queries: TokenBlock, keys: TokenBlock, seeds: Seeds
-) -> tuple[jax.Array, jax.Array | None]:
-    """From the products of queries and keys: the masked scores, and which weights dropout keeps."""
+class Tile(NamedTuple):
+    """The products of some queries and keys, with the forbidden ones masked, and which weights dropout keeps."""
+
+    products: jax.Array
+    kept: jax.Array | None
+
+    def weights(self, options: Options, log_sum: jax.Array) -> jax.Array:
+        return options.exp2(self.products * options.log2_scale - log_sum)
+
+    def drop(self, values: jax.Array) -> jax.Array:
+        return values if self.kept is None else jnp.where(self.kept, values, 0.0)
+
+    def gradients(
+        self, options: Options, log_sum: jax.Array, weight_gradients: jax.Array, mean_gradient: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Return the weights after dropout and the products' gradient, each without its constant factor.
+
+        `mean_gradient` is a query's context times the context's gradient, times `options.kept_share`. What is summed
+        from the two results goes through `value_gradient` and `query_or_key_gradient`.
+        """
+        weights = self.weights(options, log_sum)
+        return self.drop(weights), weights * (self.drop(weight_gradients) - mean_gradient)
+
+
+def tile(options: Options, products: jax.Array, queries: TokenBlock, keys: TokenBlock) -> Tile:
     allowed = queries.segment_ids == keys.segment_ids
     if options.window:
         allowed &= jnp.abs(queries.positions - keys.positions) <= options.window // 2
     if options.causal:
         allowed &= queries.positions >= keys.positions
-    scores = jnp.where(allowed, products * (options.scale * math.log2(math.e)), FORBIDDEN)
-    if not options.dropout_rate:
-        return scores, None
-    assert queries.counters is not None
-    counters = ((queries.counters + seeds[0]) + keys.positions).astype(jnp.uint32)
-    return scores, dropout.is_kept(
-        counters, jnp.full(counters.shape, seeds[1]).astype(jnp.uint32), options.dropout_rate
-    )
+    rate = options.dropout_rate
+    kept = attention_dropout.is_kept(*queries.draws, *keys.draws, rate=rate) if rate else None  # type: ignore[misc]
+    return Tile(jnp.where(allowed, products, FORBIDDEN), kept)
 
 
-def tile_gradients(
-    options: Options,
-    scores: jax.Array,
-    kept: jax.Array | None,
-    log_sum: jax.Array,
-    weight_gradients: jax.Array,
-    mean_gradient: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """The weights after dropout, and the gradient of the products of queries and keys.
-
-    `mean_gradient` is the mean of a query's weight gradients under its weights: its context times that one's gradient.
-    """
-    weights = jnp.exp2(scores - log_sum)
-    dropped = _drop(weights * (1 / (1 - options.dropout_rate)), kept)
-    return dropped, (dropped * weight_gradients - weights * mean_gradient) * options.scale
+def value_gradient(options: Options, total: jax.Array) -> jax.Array:
+    return total * (1 / options.kept_share)
 
 
-def _drop(weights: jax.Array, kept: jax.Array | None) -> jax.Array:
-    return weights if kept is None else jnp.where(kept, weights, 0.0)
+def query_or_key_gradient(options: Options, total: jax.Array) -> jax.Array:
+    return total * (options.scale / options.kept_share)

@@ -11,14 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jbert.nn.attention_dropout import Seeds, key_draws, query_draws
 from jbert.nn.kernels import flash
-from jbert.nn.kernels.flash import Options, Seeds, Softmax, Tables, TokenBlock, dot
-from jbert.nn.masks import FORBIDDEN, Projections
+from jbert.nn.kernels.flash import FORBIDDEN, Options, Softmax, Tables, TokenBlock, dot
+from jbert.nn.masks import Projections
 
 VMEM_BYTES = 16 * 2**20  # all that a v4 has, and what the compiler gives a kernel on a v5e
 
 _LANES = 128
-_LIVE_TILES = 8  # scores, mask, hash, weights, their gradients, and a transposed copy of two of them
+_LIVE_TILES = 8  # scores, two masks, weights, their gradients, and a transposed copy of two of them
 
 
 def vmem_bytes(length: int, dtype: jnp.dtype) -> int:
@@ -26,8 +27,8 @@ def vmem_bytes(length: int, dtype: jnp.dtype) -> int:
     block, length = _block_size(length), length + -length % _LANES
     whole_row = length * _LANES * (2 * 4 * dtype.itemsize + 2 * 4)  # keys, values and their gradients; two sums
     key_segments = 2 * length * 8 * 4  # a row takes 8 sublanes
-    # Queries, contexts and their gradients; the log-sum-exp; and two columns, each of which takes 128 lanes.
-    one_block = 2 * block * _LANES * (4 * dtype.itemsize + 3 * 4)
+    # Queries, contexts and their gradients; the log-sum-exp; and a column of segment ids, which takes 128 lanes.
+    one_block = 2 * block * _LANES * (4 * dtype.itemsize + 2 * 4)
     return int(whole_row + key_segments + one_block + _LIVE_TILES * block * block * 4)
 
 
@@ -46,12 +47,11 @@ class _Program:
         from jax.experimental import pallas as pl
 
         self._block, self._head_size = options.block, head_size
-        self._seeds, spans, query_segments, counters, self._key_segments = refs
+        self._seeds, spans, self._query_segments, self._key_segments = refs
         self._group = pl.program_id(0) * pl.num_programs(1) + pl.program_id(1)
         span = 2 * (pl.program_id(0) * pl.num_programs(2) + pl.program_id(2))
         self.start, self.stop = spans[span], spans[span + 1]
-        positions = pl.program_id(2) * self._block + jax.lax.broadcasted_iota(jnp.int32, (self._block, 1), 0)
-        self.queries = TokenBlock(positions, query_segments[...], counters[...])
+        self._positions = pl.program_id(2) * self._block + jax.lax.broadcasted_iota(jnp.int32, (self._block, 1), 0)
 
     def heads(self) -> Iterator[tuple[jax.Array, Seeds]]:
         """For each head in the program's lanes: which lanes are its own, and its seeds."""
@@ -61,13 +61,17 @@ class _Program:
             first = 2 * (self._group * count + head)
             yield is_own, (self._seeds[first], self._seeds[first + 1])
 
-    def keys(self, number: jax.Array) -> tuple[TokenBlock, Any]:
+    def queries(self, seeds: Seeds) -> TokenBlock:
+        return TokenBlock(self._positions, self._query_segments[...], query_draws(seeds, self._positions))
+
+    def keys(self, number: jax.Array, seeds: Seeds) -> tuple[TokenBlock, Any]:
         """A block of keys, and its slice of the row."""
         from jax.experimental import pallas as pl
 
         start = pl.multiple_of(number * self._block, self._block)
         positions = start + jax.lax.broadcasted_iota(jnp.int32, (1, self._block), 1)
-        return TokenBlock(positions, self._key_segments[number]), pl.ds(start, self._block)
+        keys = TokenBlock(positions, self._key_segments[number], (key_draws(seeds, positions),))
+        return keys, pl.ds(start, self._block)
 
 
 def _only(is_own: jax.Array, ref: Any) -> jax.Array:
@@ -79,10 +83,12 @@ def _forward_kernel(options: Options, program: _Program, *refs: Any) -> None:
     query, key, value, context, log_sum = refs
 
     def one_head(own_query: jax.Array, seeds: Seeds) -> tuple[jax.Array, jax.Array]:
+        queries = program.queries(seeds)
+
         def add_keys(number: jax.Array, softmax: Softmax) -> Softmax:
-            keys, at = program.keys(number)
+            keys, at = program.keys(number, seeds)
             products = dot(own_query, key[at, :], transpose_right=True)
-            return softmax.add(*flash.tile(options, products, program.queries, keys, seeds), value[at, :])
+            return softmax.add(options, flash.tile(options, products, queries, keys), value[at, :])
 
         return jax.lax.fori_loop(program.start, program.stop, add_keys, Softmax.start(*query.shape)).result(options)
 
@@ -107,16 +113,13 @@ def _backward_kernel(options: Options, program: _Program, *refs: Any) -> None:
         own_query, own_gradient = _only(is_own, query), _only(is_own, gradient)
         own_log_sum = jnp.where(is_own, log_sum[...], FORBIDDEN).max(axis=1, keepdims=True)
         mean_gradient = (own_gradient.astype(jnp.float32) * context[...].astype(jnp.float32)).sum(1, keepdims=True)
+        mean_gradient, queries = mean_gradient * options.kept_share, program.queries(seeds)
 
         def add_keys(number: jax.Array, total: jax.Array) -> jax.Array:
-            keys, at = program.keys(number)
-            weights, product_gradients = flash.tile_gradients(
-                options,
-                *flash.tile(options, dot(own_query, key[at, :], transpose_right=True), program.queries, keys, seeds),
-                own_log_sum,
-                dot(own_gradient, value[at, :], transpose_right=True),
-                mean_gradient,
-            )
+            keys, at = program.keys(number, seeds)
+            tile = flash.tile(options, dot(own_query, key[at, :], transpose_right=True), queries, keys)
+            weight_gradients = dot(own_gradient, value[at, :], transpose_right=True)
+            weights, product_gradients = tile.gradients(options, own_log_sum, weight_gradients, mean_gradient)
             key_sum[at, :] += dot(product_gradients.T.astype(dtype), own_query)
             value_sum[at, :] += dot(weights.T.astype(dtype), own_gradient)
             return total + dot(product_gradients.astype(dtype), key[at, :])
@@ -126,11 +129,12 @@ def _backward_kernel(options: Options, program: _Program, *refs: Any) -> None:
     query_gradient = jnp.zeros(query.shape, jnp.float32)
     for is_own, seeds in program.heads():
         query_gradient = jnp.where(is_own, one_head(is_own, seeds), query_gradient)
-    query_result[...] = query_gradient.astype(dtype)
+    query_result[...] = flash.query_or_key_gradient(options, query_gradient).astype(dtype)
 
     @pl.when(pl.program_id(2) == pl.num_programs(2) - 1)
     def end_row() -> None:
-        key_result[...], value_result[...] = key_sum[...].astype(dtype), value_sum[...].astype(dtype)
+        key_result[...] = flash.query_or_key_gradient(options, key_sum[...]).astype(dtype)
+        value_result[...] = flash.value_gradient(options, value_sum[...]).astype(dtype)
 
 
 def _call(
@@ -152,14 +156,12 @@ def _call(
     row_spec = pl.BlockSpec((None, length, _LANES), lambda row, group, own, *_: (row, 0, group))
     table_specs = [
         pl.BlockSpec((None, block, 1), lambda row, group, own, *_: (row, own, 0)),
-        pl.BlockSpec((block, 1), lambda row, group, own, *_: (own, 0)),
         pl.BlockSpec((None, length // block, 1, block), lambda row, *_: (row, 0, 0, 0)),
     ]
     table_arrays = [
         tables.seeds.ravel(),  # these two go to scalar memory, which pads every axis but the last
         tables.key_spans.ravel(),
         tables.segment_ids[:, :, None],
-        tables.counters[:, None],
         tables.segment_ids.reshape(rows, -1, 1, block),
     ]
     count = len(table_arrays)

@@ -25,6 +25,7 @@ def class_stats(logits: Mapping[str, jax.Array], batch: Batch, smoothing: float 
 def _cross_entropy(logits: jax.Array, targets: Array, smoothing: float) -> tuple[jax.Array, jax.Array]:
     """Each target's loss, and whether it has the top score. The maximum serves both, which saves an argmax."""
     top = jax.lax.stop_gradient(logits.max(axis=-1))
-    at_target = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+    # A gather would do, but its gradient is a scatter, for which the logits' gradient goes through memory in float32.
+    at_target = jnp.where(jnp.arange(logits.shape[-1]) == targets[..., None], logits, 0).sum(axis=-1)
     aimed_at = (1 - smoothing) * at_target + smoothing * logits.mean(axis=-1) if smoothing else at_target
     return jnp.log(jnp.exp(logits - top[..., None]).sum(axis=-1)) + (top - aimed_at), at_target == top

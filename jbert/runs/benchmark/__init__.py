@@ -1,0 +1,1 @@
+"""`jbert benchmark`: check and time the hardware at hand."""
