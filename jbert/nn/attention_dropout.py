@@ -27,8 +27,10 @@ def drop_weights(
         return weights
     seeds = head_seeds(row_seeds(key, len(weights)).reshape(2, -1, *[1] * (weights.ndim - 1)), heads)
     # The barrier stops XLA from hashing both tokens again for each weight.
-    draws = jax.lax.optimization_barrier((*query_draws(seeds, queries), key_draws(seeds, keys)))
-    return apply_mask(weights, is_kept(*draws, rate), rate)
+    (multipliers, offsets), numbers = jax.lax.optimization_barrier(
+        (query_draws(seeds, queries), key_draws(seeds, keys))
+    )
+    return apply_mask(weights, is_kept(multipliers, offsets, numbers, rate), rate)
 
 
 def head_seeds(seeds: jax.Array, heads: Array) -> Seeds:

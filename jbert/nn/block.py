@@ -13,7 +13,7 @@ from jbert.nn.kernels.add_norm import add_and_norm
 from jbert.nn.layers import ModelPart, activate, gather
 from jbert.nn.masks import Mask
 from jbert.sharding import by_rows
-from jbert.types import Array, DropoutKey
+from jbert.types import Array, DropoutKey, Params
 
 DROPOUT_SITES = 5  # the keys that a block derives from its own
 
@@ -72,7 +72,7 @@ class Block(ModelPart):
         """Add a branch's output after dropout, and in a post-norm block normalise the sum."""
         architecture, branch = self.architecture, by_rows(branch)
         if self.compute.fused_norm and not self.is_initializing():
-            params = self.get_variable("params", str(norm.name))
+            params: Params = self.get_variable("params", str(norm.name))
             return add_and_norm(hidden, branch, params, architecture.norm_epsilon, architecture.dropout, key, wanted)
         hidden += dropout(branch, architecture.dropout, key, wanted)
         return hidden if architecture.norm_first else norm(hidden)

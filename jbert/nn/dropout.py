@@ -34,8 +34,9 @@ def draw_ahead(key: DropoutKey | None, counts: Sequence[int], rows: int) -> Drop
     return jax.vmap(lambda number: draw_ahead(fold_in(key, number), counts[1:], rows))(jnp.arange(counts[0]))
 
 
-def whole_batch_key(key: DropoutKey | None) -> DropoutKey | None:
+def whole_batch_key(key: DropoutKey | None) -> jax.Array | None:
     """Return the key for a draw that all rows share, whichever micro-batch they are in."""
+    assert not isinstance(key, DrawnSeeds)
     return key.key if isinstance(key, MicroBatchKey) else key
 
 

@@ -195,7 +195,7 @@ class Trainer:
         """
         task = self.task
         assert isinstance(task, JointObjective)
-        assert not isinstance(key, MicroBatchKey)
+        assert key is None or isinstance(key, jax.Array)
 
         def outputs_of(inputs: tuple[Batch, jax.Array]) -> jax.Array:
             part, index = inputs

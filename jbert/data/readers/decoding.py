@@ -48,9 +48,9 @@ def _open_zstd(raw: BinaryIO) -> Any:
     return zstd.ZstdFile(raw, options=long_windows)
 
 
-def decompression_errors() -> tuple[type[Exception], ...]:
-    """Return the errors that reading a damaged compressed file can have raised."""
-    errors = (EOFError, OSError, zlib.error, lzma.LZMAError)
+def decompression_errors(*others: type[Exception]) -> tuple[type[Exception], ...]:
+    """Return the errors that reading a damaged compressed file can have raised, with these others."""
+    errors: tuple[type[Exception], ...] = (EOFError, OSError, zlib.error, lzma.LZMAError, *others)
     return (*errors, sys.modules[_ZSTD].ZstdError) if _ZSTD in sys.modules else errors
 
 

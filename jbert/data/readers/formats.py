@@ -58,7 +58,7 @@ def opened(file: SourceFile) -> Iterator[BinaryIO]:
     try:
         with file.open() as raw:
             yield raw
-    except (*decoding.decompression_errors(), zipfile.BadZipFile, UnicodeError) as error:
+    except decoding.decompression_errors(zipfile.BadZipFile, UnicodeError) as error:
         raise UserError(
             f"Cannot read {file.path}: {first_line(error)}. If it is damaged or cut short, fetch it again."
         ) from None

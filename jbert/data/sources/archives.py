@@ -32,7 +32,7 @@ def members(archive: SourceFile) -> list[SourceFile]:
 def _refusing_damage(archive: SourceFile) -> Iterator[None]:
     try:
         yield
-    except (zipfile.BadZipFile, tarfile.TarError, NotImplementedError, *decoding.decompression_errors()) as error:
+    except decoding.decompression_errors(zipfile.BadZipFile, tarfile.TarError, NotImplementedError) as error:
         raise UserError(f"Cannot read {archive.path}: {first_line(error)}. Fetch it again, or unpack it.") from None
 
 

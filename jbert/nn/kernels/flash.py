@@ -192,9 +192,11 @@ def tile(options: Options, products: jax.Array, queries: TokenBlock, keys: Token
         allowed &= jnp.abs(queries.positions - keys.positions) <= options.window // 2
     if options.causal:
         allowed &= queries.positions >= keys.positions
-    rate = options.dropout_rate
-    kept = attention_dropout.is_kept(*queries.draws, *keys.draws, rate=rate) if rate else None  # type: ignore[misc]
-    return Tile(jnp.where(allowed, products, FORBIDDEN), kept)
+    products = jnp.where(allowed, products, FORBIDDEN)
+    if not options.dropout_rate:
+        return Tile(products, None)
+    (multipliers, offsets), (numbers,) = queries.draws, keys.draws
+    return Tile(products, attention_dropout.is_kept(multipliers, offsets, numbers, options.dropout_rate))
 
 
 def value_gradient(options: Options, total: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ import platform
 import signal
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -84,9 +84,8 @@ def time_step(workload: Workload, name: str, seq_len: int) -> Entry:
     ((phase, _, _),), model = run.dataset.stages, run.config.model
     steps, computes = run.compiler.compile_stages(run.dataset.stages)
     with _logged_lines(workload, run, steps[phase]) as lines:
-        first, timed, ready = next(lines), [], time.monotonic()  # the first interval warms the device up
-        while len(timed) < _FEWEST_INTERVALS or time.monotonic() - ready < _TIMED_SECONDS:
-            timed.append(next(lines))
+        first, ready = next(lines), time.monotonic()  # the first interval warms the device up
+        timed = _for_some_seconds(lambda: next(lines))
     mesh, typical = run.trainer.mesh, sorted(timed, key=lambda line: line["tokens_per_second"])[len(timed) // 2]
     modelled_mfu, chip = None, hardware.chip_of(mesh.devices.flat[0].device_kind)
     if chip and (modelled := step_seconds(steps[phase].compiled.as_text() or "", mesh, model, phase)):
@@ -159,7 +158,7 @@ def time_peer(workload: Workload, compiled: bool) -> Entry:
     run = workload._replace(devices=1).run(PEER_CONFIG, PEER_LENGTH, {"train.micro_batches": 1})
     ((phase, read_rows, _),) = run.dataset.stages
     batch = jax.device_get(run.task.prepare(read_rows(phase.rows(0)), jax.random.key(0)))
-    take_step, speeds = Peer(run.config, run.task.setup.vocab_size, device).leanest_step(batch, compiled), []
+    take_step = Peer(run.config, run.task.setup.vocab_size, device).leanest_step(batch, compiled)
     steps, tokens = _steps_in_an_interval(workload), int((batch.tokens.segment_ids > 0).sum())
 
     def tokens_per_second() -> float:
@@ -168,9 +167,7 @@ def time_peer(workload: Workload, compiled: bool) -> Entry:
         return steps * tokens / (time.perf_counter() - started)
 
     tokens_per_second()  # the first interval compiles
-    ready = time.monotonic()
-    while len(speeds) < _FEWEST_INTERVALS or time.monotonic() - ready < _TIMED_SECONDS:
-        speeds.append(tokens_per_second())
+    speeds = _for_some_seconds(tokens_per_second)
     return {"torch": str(torch.__version__), "tokens_per_second": statistics.median(speeds)}
 
 
@@ -225,6 +222,13 @@ def _logged_lines(workload: Workload, run: Run, step: Step) -> Iterator[Iterator
         loop = Loop(run.trainer, run.trainer.init(), config, checkpoints, None)
         with contextlib.closing(loop.run([stage._replace(evaluate=lambda *_: {})], {stage.phase: step})) as reports:
             yield (report.line for report in reports if report.step and report.line)
+
+
+def _for_some_seconds(time_interval: Callable[[], Any]) -> list[Any]:
+    started, results = time.monotonic(), [time_interval()]
+    while len(results) < _FEWEST_INTERVALS or time.monotonic() - started < _TIMED_SECONDS:
+        results.append(time_interval())
+    return results
 
 
 def _steps_in_an_interval(workload: Workload) -> int:

@@ -47,7 +47,8 @@ def benchmark(path: Path, corpus: str | None, deadline: float, show: Callable[[P
         text, ours, theirs = small_corpus(corpus, Path(scratch)), Worker(), Worker(jax_on_cpu=True)
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            report = _new_report(ours, deadline) | {"data": corpus or text}
+            report = _new_report(ours, deadline)
+            report["data"] = corpus or text
             workload = Workload(text, Path(scratch), report["hardware"]["devices"], report["hardware"]["is_shrunk"])
             waiting = _parts(workload, report["hardware"])
             report["skipped"] = [{"part": part.name, "reason": part.obstacle or _NOT_REACHED} for part in waiting]
