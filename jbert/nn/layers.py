@@ -109,10 +109,7 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 def activate(name: str, values: jax.Array) -> jax.Array:
     function = _ACTIVATIONS[name]
-    if values.dtype != jnp.bfloat16:
-        return function(values)
-    # Flat, as the product before it is, so that XLA sums that one's bias gradient in the same pass.
-    return bfloat16.elementwise(function, values.reshape(-1, values.shape[-1])).reshape(values.shape)
+    return bfloat16.elementwise(function, values) if values.dtype == jnp.bfloat16 else function(values)
 
 
 def gather(hidden: jax.Array, positions: Array | None) -> jax.Array:
