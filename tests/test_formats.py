@@ -27,7 +27,7 @@ def flags_of(stored):
     return (stored / "flags.txt").read_text().split() if (stored / "flags.txt").exists() else ["--config=config.py"]
 
 
-@pytest.mark.parametrize("stored", sorted(FORMATS.iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("stored", sorted(run.parent for run in FORMATS.glob("*/run")), ids=lambda path: path.name)
 def test_a_stored_run_resumes_as_it_would_have_and_exports(stored, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "stored"))
     # These runs' losses were recorded with a hash for each attention weight. All else must be as it was then.
