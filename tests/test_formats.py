@@ -5,20 +5,26 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import pytest
 import transformers
 
 from jbert.cli.flags import take_overrides
-from jbert.config.convert import to_config
+from jbert.config.convert import flatten, to_config
 from jbert.config.loading import read_config_file
 from jbert.nn import attention
 from jbert.nn.dropout import dropout
-from jbert.runs import stored_config
-from jbert.runs.stored_config import config_for, config_from_values
+from jbert.runs.stored_config import config_for, config_from_values, with_findings
 from jbert.storage.files import read_json, write_json
+from jbert.training.migrate import migrate
+from jbert.training.optimizer import make_schedule
+from jbert.training.phases import Phase
 from jbert.training.records import read_metrics
-from jbert.training.workdir import Workdir
-from tests.helpers import change_shipped, jbert
+from jbert.training.step import Trainer
+from jbert.training.workdir import FREE_TO_CHANGE, Workdir
+from jbert.version import READING, VERSION
+from tests.helpers import change_shipped, jbert, refusal, succeeds
+from tests.workdirs import unfinished_copy
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -27,11 +33,16 @@ def flags_of(stored):
     return (stored / "flags.txt").read_text().split() if (stored / "flags.txt").exists() else ["--config=config.py"]
 
 
-@pytest.mark.parametrize("stored", sorted(run.parent for run in FORMATS.glob("*/run")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "stored",
+    [FORMATS / name for name in ("1", "2", "2-electra", "2-finetuning", "2-pretraining")],
+    ids=lambda path: path.name,
+)
 def test_a_stored_run_resumes_as_it_would_have_and_exports(stored, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "stored"))
     # These runs' losses were recorded with a hash for each attention weight. All else must be as it was then.
     monkeypatch.setattr(attention, "drop_weights", lambda weights, rate, key, *_: dropout(weights, rate, key))
+    monkeypatch.setattr(Trainer, "_micro_batch_key", lambda _, key, index: jax.random.split(key)[index])  # likewise
     recorded = read_metrics(Path("run"))  # up to step 4, and the checkpoint is of step 2
     outcome = jbert("train", *flags_of(stored), "--workdir=run")
     assert "resuming from step 2" in outcome.err
@@ -67,7 +78,42 @@ def test_a_model_from_an_earlier_release_keeps_its_columns_and_ids(tmp_path, mon
         assert jbert("predict", f"--model={model}", "--input=data/test/a.csv", f"--output={number}.jsonl").status == 0
         found = [json.loads(line)["probability"] for line in Path(f"{number}.jsonl").read_text().splitlines()]
         assert found == pytest.approx(expected, abs=1e-5)
-    assert "would read other examples" in jbert("train", "--workdir=run").err
+
+
+def test_a_run_whose_files_now_read_otherwise_goes_on_and_says_so_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMATS / "2-earlier-reading", tmp_path / "stored"))
+    command = ["train", *flags_of(Path()), "--workdir=run"]
+    said = succeeds(*command).err
+    assert all(words in said for words in ("resuming from step 2", "gave other examples", "may have been trained on"))
+    assert read_json(Path("run/run.json"))["jbert"] == VERSION
+    assert "gave other examples" not in succeeds(*command).err
+    with Path("data/test/a.csv").open() as rows:
+        Path("other.csv").write_text(rows.read())
+    assert "holds a different run" in refusal(*command, "--config.data.train=other.csv")
+
+
+def test_an_earlier_run_goes_on_from_its_own_store_while_the_cache_has_it(
+    small_flags, finished_run, corpus_file, tmp_path
+):
+    """Other text in the files stands for another reading of them."""
+    workdir, other = unfinished_copy(finished_run[0], tmp_path / "run"), tmp_path / "other.txt"
+    other.write_text(corpus_file.read_text().replace("cat", "dog"))
+    command = ["train", *small_flags, f"--config.data.train={other}", f"--workdir={workdir}"]
+    assert "holds a different run" in refusal(*command)
+    write_json(workdir / "run.json", read_json(workdir / "run.json") | {"reading": READING - 1})
+    assert "gave other examples" not in succeeds(*command).err
+    assert read_metrics(workdir)[-1]["loss"] == read_metrics(finished_run[0])[-1]["loss"]
+
+
+def test_migration_keeps_the_order_of_rows_and_the_rate_of_a_schedule_that_is_now_refused():
+    record = read_json(FORMATS / "2-pretraining" / "run" / "run.json")
+    record["config"]["data"]["version"] = 2
+    record["config"]["optimizer"] |= {"warmup_fraction": 0.25, "steady_fraction": 0.9}
+    migrated = migrate(record)
+    config = to_config(migrated["config"])
+    assert (config.data.order, migrated["reading"], migrate(migrated)) == ("random", 2, migrated)
+    schedule = make_schedule(config.optimizer, [Phase(0, 100, 32, 8)])
+    assert [float(schedule(step)) for step in (24, 60, 99)] == pytest.approx([config.optimizer.learning_rate] * 3)
 
 
 def test_a_config_made_in_python_resumes_a_run_of_the_earlier_recipe(caplog):
@@ -83,12 +129,14 @@ def test_a_config_made_in_python_resumes_a_run_of_the_earlier_recipe(caplog):
     "own", [{}, {"model.hidden": 384, "model.layers": 6, "optimizer.learning_rate": 0.005, "train.batch_size": 4_096}]
 )
 def test_a_run_of_the_fast_recipe_from_before_its_rules_keeps_its_values(name, own, tmp_path):
-    earlier = read_json(Path(stored_config.__file__).with_name("unrecorded_configs.json"))[name]
-    stored = to_config(earlier | own | {"data.version": 1})
+    stored = to_config(read_json(FORMATS / "unrecorded_configs.json")[name] | own)
     run = shutil.copytree(FORMATS / "2-pretraining" / "run", tmp_path / "run")
     record = {key: value for key, value in read_json(run / "run.json").items() if key != "shipped_configs"}
     write_json(run / "run.json", record | {"config": dataclasses.asdict(stored)})
     file, workdir = read_config_file(name, own), Workdir(run)
     assert file.config.model.windows != stored.model.windows
     for config in (config_for(run, file, own)[0], config_from_values(file.config, workdir)):
-        assert stored_config.with_data_version(config, workdir) == stored
+        found, expected = (
+            flatten(dataclasses.asdict(side)) for side in (with_findings(config, workdir), workdir.config())
+        )
+        assert {key for key in expected if found[key] != expected[key]} <= set(FREE_TO_CHANGE)

@@ -1,7 +1,7 @@
 """Every task's stored run and loss curve, which hold a change of the code to what it did before.
 
-`formats/2-tasks/` has each task's flags and data, and the store and finished runs that jbert 0.1.0 made with them. Never
-make those again. When a change is meant to alter the losses, `python -m tests.test_stored_tasks` records new curves.
+`formats/2-tasks/` has each task's flags and data, and the store and finished runs that jbert 0.1.0 made with them.
+Never make those again. If a change is meant to alter the losses, `python -m tests.test_stored_tasks` records new ones.
 """
 
 import contextlib

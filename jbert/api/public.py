@@ -80,7 +80,11 @@ def fit(
             file = None if config is None else read_config_file(os.fspath(config), overrides)
             return *config_for(path, file, overrides), file.chosen if file else frozenset()
         values = dotted(config)
-        return config_from_values(to_config(values | dict(overrides)), Workdir(path)), None, chosen_keys(config)
+        return (
+            config_from_values(to_config(values | dict(overrides)), Workdir(path), overrides),
+            None,
+            chosen_keys(config),
+        )
 
     with logging_shown():
         overrides = _init_keys(init, objects) | _optimizer_keys(optimizer)

@@ -168,7 +168,7 @@ class Config:
                 )
 
     def _refuse_unused_pair_keys(self) -> None:
-        if self.finetune.task and (self.task == "seq2seq") != bool(self.model.decoder_layers):
+        if self.finetune.task and self.source and (self.task == "seq2seq") != bool(self.model.decoder_layers):
             if self.model.decoder_layers:
                 raise UserError(
                     f"{self.source} is an encoder-decoder, which writes texts. Pass --config=finetune/seq2seq."

@@ -23,7 +23,6 @@ from jbert.errors import UserError
 PUBLISHED_VOCABULARY, PUBLISHED_VOCABULARY_SIZE = "google-bert/bert-base-uncased", 30_522
 REQUIRED = "required"  # as `init`, in a config that makes no sense without one
 MULTITASK = "multitask"  # as `finetune.task`, in a config that has `tasks`
-DATA_VERSION = 3  # of the rules by which files become examples; a run keeps the one that it began with
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,6 @@ class ReadConfig:
     text_field: str | None = None
     skip_bad_records: bool = False
     drop_duplicates: bool = False
-    version: Annotated[int, Range(1, DATA_VERSION + 1)] = DATA_VERSION
 
 
 @dataclass(frozen=True)
@@ -280,7 +278,7 @@ class OptimizerConfig:
     weight_decay: Amount = 0.01
     clip_norm: Weight | None = 1.0
 
-    def check_schedule(self) -> None:
+    def __post_init__(self) -> None:
         warmups = {"warmup_fraction": self.warmup_fraction}
         if self.long_learning_rate is not None:
             warmups["long_warmup_fraction"] = self.long_warmup_fraction

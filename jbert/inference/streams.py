@@ -10,6 +10,7 @@ import numpy as np
 
 from jbert.config import FieldConfig
 from jbert.config.values import Precision
+from jbert.data.labelled.columns import TEXT_ALONE
 from jbert.data.labelled.texts import TextExample, read_texts
 from jbert.data.parallel.pairs import read_sources
 from jbert.data.sources.file import SourceFile
@@ -31,7 +32,6 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 
 _PREDICTIONS = 5
-_ONE_TEXT = {"version": 1}  # beside a `query`, `text` is read by itself
 
 
 def embed_files(
@@ -81,7 +81,7 @@ def _write_embeddings(
         texts = [example.text for example in examples]
         return [example.id for example in examples], texts, embed(texts)
 
-    blocks = map(embedded, chunks(_counted(read_texts(files, fields, False, _ONE_TEXT), files)))
+    blocks = map(embedded, chunks(_counted(read_texts(files, fields, False, TEXT_ALONE), files)))
     if output.suffix == ".npy":
         return write_vectors(output, (vectors for _, _, vectors in blocks), width)
     if output.suffix == ".parquet":
@@ -108,7 +108,7 @@ def predict_files(
     if codes:
         raise UserError("Only a decoder that is not fine-tuned attributes texts to codes. Leave out --codes.")
     if len(weights) == 1 and not weights[0].finetune.task:
-        examples = _counted(read_texts(files, fields, False, _ONE_TEXT), files)
+        examples = _counted(read_texts(files, fields, False, TEXT_ALONE), files)
         yield from _fill_masks(MaskFiller(PlacedModel(weights[0], precision)), examples, top or _PREDICTIONS)
         return
     ensemble = Ensemble(weights, precision=precision, top_labels=top)
@@ -130,7 +130,7 @@ def generate_files(
 
 
 def _single_texts(files: Sequence[SourceFile], fields: FieldConfig) -> Iterator[TextExample]:
-    for example in _counted(read_texts(files, fields, False, _ONE_TEXT), files):
+    for example in _counted(read_texts(files, fields, False, TEXT_ALONE), files):
         if example.pair is not None:
             raise UserError(f"{example.place} holds two texts. Name the one to read with --text-field.")
         yield example

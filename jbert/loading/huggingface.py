@@ -9,6 +9,7 @@ import numpy as np
 
 from jbert.config import Architecture, FinetuneConfig
 from jbert.config.convert import to_section
+from jbert.data.labelled.columns import TEXT_ALONE
 from jbert.data.rows.match_rows import TERM
 from jbert.errors import UserError
 from jbert.families import FAMILIES
@@ -142,7 +143,8 @@ def _check_size(name: str, tokenizer: Tokenizer, vocab_size: int) -> None:
 def _inputs(settings: Mapping[str, Any], labels: Sequence[str]) -> dict[str, Any]:
     """What jbert's export recorded, or else whether a published model shows that it takes pairs."""
     if SETTINGS_KEY in settings:
-        return dict(settings[SETTINGS_KEY].get("inputs", {"version": 1}))
+        inputs = dict(settings[SETTINGS_KEY].get("inputs", TEXT_ALONE))
+        return inputs | TEXT_ALONE if inputs.pop("version", None) == 1 else inputs  # as the first exports spelt it
     task = re.sub(r"\W", "", str(settings.get("finetuning_task")).lower())
     is_cross_encoder = "sbert_ce_default_activation_function" in settings or "sentence_transformers" in settings
     if is_cross_encoder or task in _GLUE_PAIRS or "entailment" in map(str.lower, labels):

@@ -8,9 +8,8 @@ from typing import Any
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jbert.config import Config, DataConfig, FinetuneConfig
+from jbert.config import Config, FinetuneConfig
 from jbert.config.subtasks import subtask_configs
-from jbert.data.labelled.columns import FIELDS
 from jbert.errors import UserError
 from jbert.loading.weights import Weights
 from jbert.models.network import Network
@@ -53,7 +52,7 @@ def from_workdir(path: Path, step: int | None, part: str | None) -> Weights:
     evaluated = [line for line in read_metrics(path) if line["step"] == steps[-1]]
     metrics = {"step": steps[-1], **average.metrics} if average else (evaluated or [{}])[-1]
     history = {"step": steps[-1], "averaged": len(steps), "summary": workdir.summary(), "metrics": metrics}
-    inputs = _inputs_of_version_1(config.data) | workdir.inputs() if config.data.version == 1 else workdir.inputs()
+    inputs = workdir.inputs()
     if config.tasks:
         part = _checked_part(path, part, list(config.tasks)) or _first_task(path, config)
         config, inputs = subtask_configs(config)[part], inputs["tasks"][part]
@@ -131,11 +130,3 @@ def _with_seq2seq_settings(weights: Weights, config: Config) -> Weights:
     generation |= {"length_penalty": own.length_penalty} if own.beams > 1 else {}
     inputs |= {"prefix": own.prefix, "directions": list(config.data.directions), "translates": config.is_translation}
     return weights._replace(finetune=FinetuneConfig(), inputs=inputs, generation=generation)
-
-
-def _inputs_of_version_1(data: DataConfig) -> dict[str, Any]:
-    """Such a run recorded only the columns that its config named."""
-    inputs = {field: getattr(data, field) for field in FIELDS if getattr(data, field)} | {"version": 1}
-    if data.text_field or data.pair_field:
-        inputs["pairs"] = bool(data.pair_field)
-    return inputs

@@ -20,9 +20,10 @@ from jbert.distributed.topologies import NamedDevice, named_devices
 from jbert.errors import ServiceError, UserError, first_line
 from jbert.loading.sources import load_weights
 from jbert.runs.devices import mesh_config
-from jbert.runs.run import check_family, check_schedule
+from jbert.runs.run import check_family
+from jbert.runs.settings import refuse_unused_keys
 from jbert.runs.starting_point import StartingPoint
-from jbert.runs.stored_config import config_for, with_data_version
+from jbert.runs.stored_config import config_for, with_findings
 from jbert.storage import hub
 from jbert.storage.buckets import is_remote
 from jbert.storage.files import to_path, write_bytes
@@ -79,14 +80,13 @@ def check_run(file: ConfigFile | None, overrides: Mapping[str, Any], workdir_nam
     if workdir:
         workdir.check_is_ours()
         _check_writable(workdir.path)
-        config = with_data_version(config_for(workdir.path, file, overrides)[0], workdir)
+        config = with_findings(config_for(workdir.path, file, overrides)[0], workdir)
         findings.checked.append("that the work directory can be written, by you")
     else:
         findings.left_out.append(f"the work directory: {why_not_workdir}")
-    check_schedule(config)
 
     with hub.pinned(workdir.revisions() if workdir else {}):
-        start = StartingPoint(config, file.chosen if file else chosen_keys(overrides))
+        start = StartingPoint(config, file.chosen if file else chosen_keys(overrides), file and file.shipped)
         config = _check_models_and_data(config, start, workdir, unseen, target, findings)
     if not config.source or unseen.keys().isdisjoint(_MODEL_KEYS):
         _check_model_and_batches(config, devices)
@@ -113,6 +113,7 @@ def _check_models_and_data(
     has_models, tokenizer = unseen.keys().isdisjoint(_MODEL_KEYS), None
     if has_models:
         config, tokenizer = start.shape_and_tokenizer(workdir)
+        refuse_unused_keys(config, start.shipped, workdir)
         if tokenizer:
             start.checked_teacher(config, tokenizer)
         start.recipe(config)

@@ -21,7 +21,7 @@ from jbert.progress import Progress
 from jbert.runs.devices import hardware_name, keep_compiled_steps
 from jbert.runs.run import Run, build_run
 from jbert.runs.starting_point import StartingPoint
-from jbert.runs.stored_config import with_data_version
+from jbert.runs.stored_config import with_findings
 from jbert.runs.summary import ProgressLog, flops_until, log_summary
 from jbert.storage import hub
 from jbert.tasks import TASKS, task_of
@@ -70,8 +70,8 @@ def fit(
     if config.optimizer.name == "custom" and not optimizer:
         raise UserError("This run's optimizer is passed in Python. Call `jbert.fit` with the same `optimizer` again.")
     with hosts.ending_together(), advice_on_exhaustion(), watchdog.running(config.train.watchdog_seconds):
-        config = with_data_version(config, workdir)
-        start = StartingPoint(config, chosen)
+        config = with_findings(config, workdir)
+        start = StartingPoint(config, chosen, shipped)
         _require_same_config(config)
         data = task_of(config).find_data(config)
         with workdir.claim() as confirm_claim, hub.pinned(workdir.revisions()) as revisions:

@@ -17,7 +17,7 @@ from jbert.runs.compiler import StepCompiler
 from jbert.runs.devices import checked_mesh, hardware_name, smallest_capacity
 from jbert.runs.kernel_choice import checked_kernel, with_checked_norm
 from jbert.runs.mining import Miner
-from jbert.runs.settings import warn_of_unused_keys
+from jbert.runs.settings import refuse_unused_keys
 from jbert.runs.starting_point import StartingPoint
 from jbert.tasks import task_of
 from jbert.tasks.base.task import Dataset, Setup, Task, TaskData
@@ -65,8 +65,7 @@ def build_run(
     config, tokenizer = start.shape_and_tokenizer(workdir)
     task_type = task_of(config)  # which in pre-training may follow from the source model
     check_family(task_type, config)
-    check_schedule(config)
-    warn_of_unused_keys(config)
+    refuse_unused_keys(config, start.shipped, workdir)
     task_type.check_batches(config, sharding.row_shards(checked_mesh(config)))
     tokenizer = task_type.checked_tokenizer(config, tokenizer or data.tokenizer(config))
     family_of(config.model.architecture).require_padding(tokenizer.special.pad)
@@ -78,6 +77,8 @@ def build_run(
     mesh = checked_mesh(config, tokenizer.size)
     task_type.check_batches(config, sharding.row_shards(mesh))
     setup = dataclasses.replace(setup_on(mesh, config, tokenizer, start), recipe=recipe, mine=miner)
+    if workdir and not config.tasks:
+        setup = dataclasses.replace(setup, earlier_corpora=workdir.earlier_corpora())
     if least_vocab_size > setup.vocab_size:
         setup = dataclasses.replace(setup, padded_vocab_size=least_vocab_size)
     dataset = data.open(config, setup, mesh, _length_multiple(config, mesh))
@@ -87,11 +88,6 @@ def build_run(
     earlier_kernels = workdir.kernels(hardware_name()) if workdir else {}
     phases = [stage.phase for stage in dataset.stages]
     return Run(config, task, dataset, checked_compiler(config, task, mesh, phases, earlier_kernels, optimizer), miner)
-
-
-def check_schedule(config: Config) -> None:
-    if config.data.version > 1:  # an older run may have begun with any schedule
-        config.optimizer.check_schedule()
 
 
 def check_family(task_type: type[Task], config: Config) -> None:

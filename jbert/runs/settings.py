@@ -1,4 +1,4 @@
-"""No setting is ignored: one that a run cannot use is applied to its first model, refused, or named in a warning."""
+"""No setting is ignored: one that a run cannot use is applied to its first model, or refused."""
 
 import dataclasses
 import logging
@@ -7,13 +7,17 @@ from typing import Any, get_type_hints
 
 from jbert.config import Architecture, Config, GrowConfig
 from jbert.config.config import RUN_KEYS
+from jbert.config.convert import flatten, to_config
+from jbert.config.loading import Shipped, read_config, shipped_names
 from jbert.config.model import DROPOUT_KEYS
+from jbert.config.sections import DistillConfig
 from jbert.config.subtasks import changed_keys, subtask_configs
 from jbert.errors import UserError
 from jbert.families import family_of
 from jbert.loading.weights import Weights
 from jbert.models.derive import with_blocks
 from jbert.tasks import task_of
+from jbert.training.workdir import Workdir
 
 log = logging.getLogger(__name__)
 
@@ -78,22 +82,47 @@ def _why_not(key: str, value: Any, shape: Architecture, config: Config) -> str |
     return "Leave it unset, or start from another model"
 
 
-def warn_of_unused_keys(config: Config) -> None:
-    """Those that earlier releases took without a word, and so cannot be refused."""
-    for name, own in subtask_configs(config).items() if config.tasks else {"": config}.items():
-        task, unused = task_of(own), []
-        if own.task != "seq2seq":  # which refuses them
-            read = {*get_type_hints(task.config_type), *RUN_KEYS} if own.finetune.task else set()
-            read |= {"negatives", "miner"} if own.task == "rerank" else set()
-            unused += [f"finetune.{key}" for key in changed_keys(own.finetune) if key not in read]
-        if own.finetune.task and not name:
-            unused += [f"pretrain.{key}" for key in changed_keys(own.pretrain) if key != "teacher"]
-            unused += [f"vocab.{key}" for key in changed_keys(own.vocab)]
-        if own.task in ("tag", "span") and own.model.pooling == "mean" and not config.tasks:
-            log.info(f"model.pooling has no bearing on `{own.task}`, which answers for each token.")
-        if unused:
-            where = f" of the task `{name}`" if name else ""
-            log.warning(f"`{own.task}` has no use for {', '.join(unused)}{where}. Unset that.")
+def refuse_unused_keys(config: Config, shipped: Shipped | None = None, workdir: Workdir | None = None) -> None:
+    """Refuse a key that the task does not read, unless its value is the default or comes from a shipped config.
+
+    A config made in Python does not say which those are, so any counts. A run that has begun keeps what it began with.
+    """
+    values = flatten(dataclasses.asdict(config))
+    unused = {}
+    for name, alone in subtask_configs(config).items() if config.tasks else {"": config}.items():
+        keys = _unused_keys(alone)
+        unused |= {f"tasks.{name}.{key}": alone.task for key in keys if f"tasks.{name}.{key}" in values}
+        unused |= {} if name else dict.fromkeys(keys, alone.task)
+        if alone.task in ("tag", "span") and alone.model.pooling == "mean" and not name:
+            log.info(f"model.pooling has no bearing on `{alone.task}`, which answers for each token.")
+    if not unused:
+        return
+    sources = [*map(to_config, shipped.values())] if shipped else [read_config(name, {}) for name in shipped_names()]
+    if workdir and workdir.has_checkpoint:
+        sources.append(workdir.config())
+    known = [flatten(dataclasses.asdict(source)) for source in sources]
+    for key, task in unused.items():
+        if all(source.get(key) != values[key] for source in known):
+            raise UserError(f"The task `{task}` has no use for {key}={_spelt(values[key])}. Leave it unset.")
+
+
+def _unused_keys(config: Config) -> list[str]:
+    """Return the keys that differ from their defaults, and that neither the task nor the run reads."""
+    task = task_of(config)
+    if config.task == "seq2seq":  # `Config` refuses its keys
+        return []
+    read = {f"{task.section}.{key}" for key in get_type_hints(task.config_type)}
+    if config.finetune.task:
+        read |= {f"finetune.{key}" for key in RUN_KEYS}
+    else:
+        read |= {"pretrain.nsp", *(f"vocab.{key}" for key in vars(config.vocab))}  # a task without pairs turns NSP off
+    if config.task == "rerank":
+        read |= {"finetune.negatives", "finetune.miner"}
+    if config.pretrain.teacher:  # who gives the first layers, even if nothing else is learnt from it
+        read |= {f"pretrain.{key}" for key in get_type_hints(DistillConfig)}
+    sections = {"pretrain": config.pretrain, "finetune": config.finetune, "vocab": config.vocab}
+    changed = [f"{name}.{key}" for name, section in sections.items() for key in changed_keys(section)]
+    return [key for key in changed if key not in read]
 
 
 def _listed(values: dict[str, Any]) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jbert.config import Config, FinetuneConfig
+from jbert.config.loading import Shipped
 from jbert.config.recipe import Recipe
 from jbert.config.sections import PUBLISHED_VOCABULARY
 from jbert.config.subtasks import subtask_configs
@@ -29,9 +30,9 @@ log = logging.getLogger(__name__)
 class StartingPoint:
     """The models that a run starts from. Each is loaded only if it is needed; on resuming, only a teacher is."""
 
-    def __init__(self, config: Config, chosen: Collection[str] = ()) -> None:
-        """`chosen` has the keys of `model` that the user set."""
-        self._config, self._chosen = config, chosen
+    def __init__(self, config: Config, chosen: Collection[str] = (), shipped: Shipped | None = None) -> None:
+        """`chosen` has the keys of `model` that the user set, and `shipped` the configs that this one was made of."""
+        self._config, self._chosen, self.shipped = config, chosen, shipped
         self._resumed: Workdir | None = None
 
     @functools.cached_property

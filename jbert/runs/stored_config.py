@@ -2,76 +2,72 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from jbert.config import Config
-from jbert.config.convert import flatten, sized_values, to_config
+from jbert.config.convert import flatten, to_config
 from jbert.config.loading import ConfigFile, Shipped, read_config_file
-from jbert.config.sizing import BY_SIZE
 from jbert.errors import UserError
-from jbert.storage.files import read_json
-from jbert.training.workdir import Workdir
+from jbert.training.workdir import FREE_TO_CHANGE, Workdir
 
 log = logging.getLogger(__name__)
 
-# The shipped configs as they were before work directories recorded them. It never changes.
-_UNRECORDED = Path(__file__).with_name("unrecorded_configs.json")
-_FOUND_IN_DATA = ("labels", "output", "metric")
+_FOUND_IN_DATA = ("finetune.labels", "finetune.output", "finetune.metric", "data.order")
+_USERS_OWN = ("init", "finetune.task", "train.steps", *FREE_TO_CHANGE)  # no shipped config's change explains these
 
 
 def config_for(path: Path, file: ConfigFile | None, overrides: Mapping[str, Any]) -> tuple[Config, Shipped | None]:
-    """The config to train with in this work directory, and the shipped ones that it is made of."""
+    """Return the config to train with in this work directory, and the shipped ones that it is made of."""
     workdir = Workdir(path)
     if file is None:
         return _stored(workdir, overrides), None
     if not (workdir.has_run and workdir.has_checkpoint):
         return file.config, file.shipped
     if (recorded := workdir.shipped_configs()) is None:
-        recorded = read_json(_UNRECORDED)
+        return config_from_values(file.config, workdir, overrides), None
     if all(to_config(recorded.get(name, values)) == to_config(values) for name, values in file.shipped.items()):
         return file.config, file.shipped
 
     earlier = read_config_file(file.name, overrides, recorded)
-    return _with_earlier_values(file.name, file.config, earlier.config, workdir), earlier.shipped
+    now, stored = _flat(file.config), _flat(workdir.config())
+    # A value that the run did not use, because a flag or an edited file overruled it, is not brought back.
+    kept = {
+        key: then for key, then in _flat(earlier.config).items() if then != now[key] and then in (stored[key], None, ())
+    }
+    return _keeping(kept, now, file.name), earlier.shipped
 
 
-def config_from_values(config: Config, workdir: Workdir) -> Config:
-    """For a config made in Python, which does not say what it is made of: undo any shipped one's whole change."""
-    if not (workdir.has_run and workdir.has_checkpoint) or workdir.config().data.version > 1:
+def config_from_values(config: Config, workdir: Workdir, overridden: Collection[str] = ()) -> Config:
+    """Return the config, but for a run that did not record its shipped configs, with that run's stored values."""
+    if not (workdir.has_run and workdir.has_checkpoint) or workdir.shipped_configs() is not None:
         return config
-    given, stored = _flat(config), _flat(workdir.config())
-    for name, values in read_json(_UNRECORDED).items():
-        then, file = _flat(to_config(values)), read_config_file(name, {})
-        now = _flat(file.config) | {key: sized_values(given | {key: BY_SIZE})[key] for key in file.sized}
-        # A value of the user's own, which the run began with, says nothing of where the others came from.
-        kept = {key: then[key] for key in then if then[key] != now[key] and not given[key] == stored[key] != then[key]}
-        if kept and all((given[key], stored[key]) == (now[key], then[key]) for key in kept):
-            return _with_earlier_values(name, config, to_config(given | kept), workdir)
-    return config
+    now, stored = _flat(config), _flat(workdir.config())
+
+    def is_filled_in_later(key: str) -> bool:
+        is_left_open = now[key] in (None, ()) and (bool(config.finetune.task) or key in _FOUND_IN_DATA)
+        return is_left_open or (bool(config.source) and key.startswith("model.") and "dropout" not in key)
+
+    differing = [key for key in now if now[key] != stored.get(key, now[key]) and key not in (*_USERS_OWN, *overridden)]
+    return _keeping({key: stored[key] for key in differing if not is_filled_in_later(key)}, now, "The config")
 
 
-def with_data_version(config: Config, workdir: Workdir) -> Config:
-    """A run reads its files by the rules that it began with, and keeps the labels that it found by them."""
-    if not (workdir.has_run and workdir.has_checkpoint):
+def with_findings(config: Config, workdir: Workdir) -> Config:
+    """Keep the labels, steps and order that an earlier reading of a run's files gave, as today's may give others."""
+    if not (workdir.has_run and workdir.has_checkpoint and workdir.began_with_another_reading):
         return config
-    stored = workdir.config()
-    if stored.data.version >= config.data.version:
-        return config
-    found = {key: getattr(config.finetune, key) or getattr(stored.finetune, key) for key in _FOUND_IN_DATA}
-    data = dataclasses.replace(config.data, version=stored.data.version)
-    return dataclasses.replace(config, data=data, finetune=dataclasses.replace(config.finetune, **found))
+    now, stored, keys = _flat(config), _flat(workdir.config()), list(_FOUND_IN_DATA)
+    if config.finetune.epochs in (None, stored["finetune.epochs"]):
+        keys += ["finetune.epochs", "train.steps"]
+    return to_config(now | {key: now[key] or stored[key] for key in keys})
 
 
 def _flat(config: Config) -> dict[str, Any]:
     return flatten(dataclasses.asdict(config))
 
 
-def _with_earlier_values(name: str, config: Config, earlier: Config, workdir: Workdir) -> Config:
-    now, then, stored = _flat(config), _flat(earlier), _flat(workdir.config())
-    # A value that the run did not use, because a flag or an edited file overruled it, is not brought back.
-    kept = {key: value for key, value in then.items() if value != now[key] and value in (stored[key], None, ())}
+def _keeping(kept: dict[str, Any], now: dict[str, Any], name: str) -> Config:
     if kept:
         listed = "".join(f"\n  {key}: {value} in this run, {now[key]} now" for key, value in kept.items())
         log.warning(

@@ -61,9 +61,6 @@ class Trainer:
         """
         self._has_own_rate, optimizer = has_own_rate, optax.with_extra_args_support(optimizer)
         self.task, self.mesh, self.micro_batches = task, mesh, micro_batches or 1
-        # Micro-batches that the config sets have a dropout key each. Those that jbert chooses by the memory share the
-        # whole batch's, so that the hardware has no bearing on the masks.
-        self._has_key_for_each_micro_batch = micro_batches is not None
         self._schedule, self._seed, self._precision = schedule, seed, precision
         shapes = jax.eval_shape(task.init, jax.random.key(0))
         self._scales = task.rate_scales(shapes)
@@ -206,8 +203,7 @@ class Trainer:
         return task.joint_loss(outputs.swapaxes(0, 1).reshape(batch.size, *outputs.shape[2:]), batch)
 
     def _micro_batch_key(self, key: jax.Array, index: jax.Array) -> DropoutKey:
-        if self._has_key_for_each_micro_batch:
-            return jax.random.split(key, self.micro_batches)[index]
+        """Micro-batches share the whole batch's masks, so that their number has no bearing on what is learnt."""
         return MicroBatchKey(key, index, self.micro_batches)
 
     def _gather(self, params: Params) -> Params:

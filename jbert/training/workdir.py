@@ -15,15 +15,18 @@ from jbert.config.convert import flatten, to_config
 from jbert.config.loading import Shipped
 from jbert.config.recipe import Recipe
 from jbert.config.values import Kernel
+from jbert.data.corpus.store import is_store
 from jbert.distributed import hosts
 from jbert.errors import UserError
-from jbert.storage.files import is_vacant, read_versioned, write_bytes, write_json
+from jbert.storage.files import is_vacant, read_versioned, to_path, write_bytes, write_json
 from jbert.storage.lease import HeldError
 from jbert.storage.locks import Confirm, exclusive
 from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.loading import TOKENIZER_FOLDER, load_saved_tokenizer
 from jbert.training import checksums
 from jbert.training.checkpoints import saved_steps
+from jbert.training.migrate import migrate
+from jbert.version import READING, VERSION
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +39,12 @@ _OPTIONAL: dict[str, Any] = {
     "attention": dict,
     "shipped_configs": dict[str, dict],
 }
-_OPTIONAL |= {"revisions": dict[str, str]}
+_OPTIONAL |= {"revisions": dict[str, str], "jbert": str, "reading": int, "first_reading": int}
 _SECONDS_TO_SEE_A_FILE = 20  # a network file system may show it late
 
 # These say how a run is carried out and watched, not what it learns. The `data` keys are paths and reading options:
 # what they lead to is compared instead, by content.
-_FREE_TO_CHANGE = (
+FREE_TO_CHANGE = (
     "mesh.data",
     "mesh.fsdp",
     "mesh.tensor",
@@ -102,10 +105,19 @@ class Workdir:
     def has_checksums(self) -> bool:
         return bool(self._read()["format"] >= _FIRST_WITH_CHECKSUMS)
 
+    @property
+    def began_with_another_reading(self) -> bool:
+        return bool(self._read().get("first_reading") != READING)
+
+    def earlier_corpora(self) -> list[str]:
+        """Return the digests of the training corpora, if an earlier reading of the run's files gave them."""
+        record = self._read() if self.has_checkpoint else {"reading": READING}
+        return [] if record["reading"] == READING else list(record["corpora"])
+
     def config(self) -> Config:
         stored = flatten(self._read()["config"])
         try:
-            return to_config({"data.version": 1} | stored)
+            return to_config(stored)
         except UserError as error:
             raise UserError(f"{self._record} is damaged, or is from a later jbert: {error}") from None
 
@@ -208,7 +220,7 @@ class Workdir:
             return
         before, now = (flatten(dataclasses.asdict(side)) for side in (self.config(), config))
         differing = [key for key in now | before if before.get(key) != now.get(key)]
-        changed = [key for key in differing if re.sub(r"^tasks\.\w+\.", "", key) not in _FREE_TO_CHANGE]
+        changed = [key for key in differing if re.sub(r"^tasks\.\w+\.", "", key) not in FREE_TO_CHANGE]
         if changed == ["train.steps"] and now["train.steps"] > before["train.steps"]:
             log.warning(
                 f"train.steps grows from {before['train.steps']:,} to {now['train.steps']:,}. "
@@ -231,7 +243,8 @@ class Workdir:
         resumes = self.has_checkpoint
         if resumes and (before := self.tokenizer()).fingerprint != tokenizer.fingerprint:
             self._refuse([f"the tokenizer: {before} there, {tokenizer} now"])
-        if resumes and self._read()["corpora"] != corpora:
+        is_same_text = resumes and self._read()["corpora"] == corpora
+        if resumes and not is_same_text and not self._accept_new_reading(config, corpora):
             paths = [
                 ",".join(side.data.train + tuple(path for own in side.tasks.values() for path in own.data.train))
                 for side in (self.config(), config)
@@ -246,6 +259,9 @@ class Workdir:
                 checksums.seal(self.checkpoints / str(step))
         earlier = self._read() if resumes else {"shipped_configs": {}}
         record = {
+            "jbert": VERSION,
+            "first_reading": earlier.get("first_reading", READING),
+            "reading": earlier["reading"] if is_same_text else READING,
             "config": dataclasses.asdict(config),
             "tokenizer": tokenizer.name,
             "corpora": corpora,
@@ -262,7 +278,26 @@ class Workdir:
     def _read(self) -> dict[str, Any]:
         if not self.has_run:
             raise UserError(f"{self.path} has no run.json, so it is not a work directory. Pass the run's --workdir.")
-        return read_versioned(self._record, FORMAT, _REQUIRED, _OPTIONAL)
+        record = read_versioned(self._record, FORMAT, _REQUIRED, _OPTIONAL)
+        try:
+            return migrate(record)
+        except (AttributeError, KeyError, TypeError):
+            raise UserError(f"{self._record} is damaged in its `config`. Restore it from a copy.") from None
+
+    def _accept_new_reading(self, config: Config, corpora: list[str]) -> bool:
+        """Return whether other training text is explained by this release reading the files otherwise, and say so."""
+        paths = [*config.data.train, *(path for task in config.tasks.values() for path in task.data.train)]
+        teachers = [
+            [digest for digest in side if digest.startswith("teacher:")] for side in (self.earlier_corpora(), corpora)
+        ]
+        if not self.earlier_corpora() or teachers[0] != teachers[1] or all(map(is_store, map(to_path, paths))):
+            return False
+        leak = "" if config.data.eval else " What is held out now may have been trained on, which flatters its scores."
+        log.warning(
+            "This run began with an earlier release, whose reading of its files gave other examples than today's. "
+            f"It goes on from its checkpoint with today's.{leak}"
+        )
+        return True
 
     def _refuse(self, differences: list[str]) -> None:
         listed = "".join(f"\n  {difference}" for difference in differences)

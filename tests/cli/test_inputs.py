@@ -62,7 +62,7 @@ def test_a_model_and_its_export_read_the_columns_that_it_was_trained_on(tmp_path
     [
         ("text\nb\n", {"text_field": "title", "pairs": False}, ("b", None)),
         ("query,text\na,b\n", {}, ("a", "b")),
-        ("query,text\na,b\n", {"version": 1}, ("b", None)),
+        ("query,text\na,b\n", {"text_alone": True}, ("b", None)),
         ("query,text\na,b\n", {"text_field": "text", "pairs": False}, ("b", None)),
         ("claim,evidence\nIt is wet,It has rained\n", {"pairs": True}, ("It is wet", "It has rained")),
         ("title,body\na,b\n", {"text_field": "title,body"}, ("a b", None)),

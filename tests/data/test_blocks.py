@@ -121,13 +121,13 @@ def test_damage_is_refused_when_it_is_read(store, name):
         read_an_epoch()
 
 
-def test_only_a_new_run_on_a_large_store_takes_blocks_unasked(store, monkeypatch):
+def test_only_a_run_on_a_large_store_takes_blocks_unasked(store, monkeypatch):
     def takes_blocks(**settings):
         return "read in blocks" in str(dataset_of(store.folder, **{"data.order": None} | settings).summary)
 
     assert not takes_blocks()
     monkeypatch.setattr(corpora, "_MOST_TOKENS_AT_RANDOM", 1000)
-    assert (takes_blocks(), takes_blocks(**{"data.version": 2})) == (True, False)
+    assert (takes_blocks(), takes_blocks(**{"data.order": "random"})) == (True, False)
 
 
 @pytest.mark.slow

@@ -109,19 +109,11 @@ def test_an_error_that_names_no_option_drops_them_all_only_if_that_helps(monkeyp
         assert (len(compiler.options), "Going without" in caplog.text) == (2, False)
 
 
-def test_micro_batches_that_jbert_chooses_keep_the_dropout_masks():
+def test_micro_batches_keep_the_whole_batch_s_dropout_masks():
     task = make_task(dropout=0.1, attention_dropout=0.1, windows=(0, 8))
     inputs = random_params(task), masked_rows(), jax.random.key(3)
     whole = make_trainer(task, micro_batches=None)
-    assert_trees_close(gradients_of(whole.variant(task, 4), *inputs)[0], gradients_of(whole, *inputs)[0])
-
-
-def test_micro_batches_that_the_config_sets_keep_the_masks_that_stored_runs_have():
-    task, batch, key = make_task(layers=1, dropout=0.1), masked_rows(), jax.random.key(3)
-    params, loss = random_params(task), jax.jit(task.loss)
-    parts = [loss(params, batch.take(slice(n, None, 2)), own) for n, own in enumerate(jax.random.split(key))]
-    _, stats = gradients_of(make_trainer(task, micro_batches=2), params, batch, key)
-    assert stats["mlm_loss"].total == pytest.approx(float(sum(part["mlm_loss"].total for part in parts)), rel=1e-6)
+    assert_trees_close(gradients_of(make_trainer(task, micro_batches=4), *inputs)[0], gradients_of(whole, *inputs)[0])
 
 
 def losses(workdir):

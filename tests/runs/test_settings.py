@@ -1,17 +1,19 @@
 """No setting is ignored."""
 
 import copy
+import shutil
 
 import jax
 import numpy as np
 import pytest
 
 import jbert as api
-from jbert.config.convert import to_config
-from jbert.config.loading import chosen_keys, load_config, read_config_file
-from jbert.runs.settings import warn_of_unused_keys
+from jbert.config import PretrainConfig
+from jbert.config.loading import chosen_keys, load_config, read_config_file, shipped_names
+from jbert.runs.settings import refuse_unused_keys
 from jbert.runs.starting_point import StartingPoint
 from tests.experiments import HELD_OUT, TRAIN, short_config
+from tests.helpers import refusal, succeeds
 from tests.published import publish
 
 
@@ -86,13 +88,40 @@ def test_a_bert_that_pools_by_the_mean_trains_and_exports_where_it_can(encoder, 
     assert "goes on with the model that it began with, and not with model.pooling=cls" in caplog.text
 
 
-def test_a_key_that_the_task_does_not_read_is_named(caplog):
-    warn_of_unused_keys(to_config({"init": "x", "finetune": {"task": "span", "window_step": 9, "context": True}}))
-    warn_of_unused_keys(to_config({"finetune.frozen_layers": 2}))
-    assert caplog.messages == [
-        "`span` has no use for finetune.context. Unset that.",
-        "`mlm` has no use for finetune.frozen_layers. Unset that.",
-    ]
+@pytest.mark.parametrize(
+    ("name", "key", "value", "task"),
+    [
+        ("tiny", "pretrain.rtd_weight", 3, "mlm"),
+        ("tiny", "pretrain.temperature", 3, "mlm"),
+        ("tiny", "finetune.frozen_layers", 2, "mlm"),
+        ("mini/electra", "pretrain.soft_weight", 1, "electra"),
+        ("finetune/span", "finetune.context", True, "span"),
+        ("finetune/classify", "pretrain.mask_rate", 0.3, "classify"),
+        ("finetune/classify", "vocab.size", 2000, "classify"),
+    ],
+)
+def test_a_key_that_the_task_does_not_read_is_refused(name, key, value, task):
+    file = read_config_file(name, {key: value})
+    with pytest.raises(api.UserError, match=f"`{task}` has no use for {key}={value}.* Leave it unset"):
+        refuse_unused_keys(file.config, file.shipped)
+
+
+def test_an_unused_key_may_keep_the_value_of_its_shipped_config_or_of_a_run_that_has_begun(
+    small_flags, finished_run, tmp_path
+):
+    for name in [name for name in shipped_names() if name != "finetune/multitask"]:
+        refuse_unused_keys(read_config_file(name, {}).config)
+    mine = {"pretrain.teacher": None}  # which leaves the shipped config's keys for a teacher unused
+    file = read_config_file("mini/distilbert", mine)
+    assert file.config.pretrain.soft_targets != PretrainConfig.soft_targets
+    refuse_unused_keys(file.config, file.shipped)
+
+    command = ["train", *small_flags, "--config.pretrain.rtd_weight=3"]
+    assert "no use for pretrain.rtd_weight" in refusal(*command, f"--workdir={tmp_path / 'new'}")
+    assert "no use for pretrain.rtd_weight" in refusal(*command, "--check")
+    record = shutil.copytree(finished_run[0], tmp_path / "begun") / "run.json"
+    record.write_text(record.read_text().replace('"rtd_weight": 50.0', '"rtd_weight": 3.0'))
+    succeeds(*command, f"--workdir={record.parent}", "--check")
 
 
 def test_a_card_quotes_figures_only_for_the_weights_that_had_them(finished_run, tmp_path):

@@ -83,9 +83,3 @@ def right_choices(
     if name != "from_0":
         reading.notice(f"the right answers are read as {_DESCRIPTIONS[name]}")
     return name, found[name]
-
-
-def right_choice_in_version_1(answer: GivenAnswer) -> int | None:
-    """Each row by itself."""
-    indices = (answer.class_id, *(_READINGS[name](answer) for name in ("from_0", "letter", "text")))
-    return next((index for index in indices if index is not None), None)

@@ -36,7 +36,7 @@ def assemble_store(
     config: ReadConfig,
     source_key: str,
 ) -> None:
-    split = choose_split(lambda: map(Chunk.documents, _loaded(chunks)), with_twins=config.version > 2)
+    split = choose_split(lambda: map(Chunk.documents, _loaded(chunks)))
     skipped = sum((Counter(receipt["skipped"]) for receipt in receipts), Counter[str]())
     unknown: Counter[str] = Counter()
     with _as_disk_error(), _Writer(folder, tokenizer) as writer, _Duplicates(folder) as duplicates:
@@ -72,7 +72,8 @@ def assemble_store(
         "sentences": writer.sentences,
         "tokens": writer.tokens,
         "train_documents": train_documents,
-        **({"near_twins": split.near_twins, "kept_from_held_out": split.passed_over} if config.version > 2 else {}),
+        "near_twins": split.near_twins,
+        "kept_from_held_out": split.passed_over,
         "unk_rate": 0.0 if tokenizer.special.unk is None else int(writer.counts[tokenizer.unk_id]) / writer.tokens,
         "unknown_characters": dict(unknown.most_common(20)),
         "pieces_per_word": writer.tokens / max(int(writer.counts[tokenizer.starts_word].sum()), 1),

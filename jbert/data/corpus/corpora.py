@@ -1,5 +1,6 @@
 """From the `data` section to a tokenizer and to training and held-out documents."""
 
+import contextlib
 import logging
 import re
 import shutil
@@ -32,6 +33,7 @@ from jbert.errors import UserError
 from jbert.storage.files import cache_folder, is_vacant, to_path, writing_cache
 from jbert.tokenizer import Tokenizer, load_tokenizer
 from jbert.tokenizer.markers import SENTINELS
+from jbert.version import READING
 
 log = logging.getLogger(__name__)
 
@@ -99,10 +101,10 @@ def find_inputs(config: Config) -> Inputs:
     codes: Sequence[str | None] = (data.codes or _names(groups)) if code_each else [None] * len(groups)
     if code_each and data.eval and len(data.eval) != len(groups):
         raise UserError("Each corpus has a control code, so give data.eval one path for each, in the same order.")
-    sources = [_source(paths, data.version) for paths in groups]
+    sources = [_source(paths) for paths in groups]
     train, named_held_out = [], []
     for name, weight, source, code in zip(_names(groups), weights, sources, codes, strict=True):
-        if isinstance(source, list) and data.version > 1:
+        if isinstance(source, list):
             source, validation = training_text(source)
             named_held_out += [Input(name, weight, validation, code)] if validation else []
         train.append(Input(name, weight, source, code))
@@ -110,17 +112,17 @@ def find_inputs(config: Config) -> Inputs:
         return Inputs(train, named_held_out)
     groups = [[path] for path in data.eval] if are_apart or not data.eval else [list(data.eval)]
     weights = weights if len(groups) == len(weights) else (1.0,) * len(groups)
-    sources = [_source(paths, data.version) for paths in groups]
+    sources = [_source(paths) for paths in groups]
     return Inputs(
         train, list(map(Input, _names(groups), weights, sources, codes if code_each else [None] * len(groups)))
     )
 
 
-def _source(paths: list[str], version: int) -> StoreHeader | list[SourceFile]:
+def _source(paths: list[str]) -> StoreHeader | list[SourceFile]:
     stores = [path for path in paths if not path.startswith(TFDS_PREFIX) and is_store(to_path(path))]
     if stores and len(paths) > 1:
         raise UserError(f"{stores[0]} is a token store, a corpus by itself. To mix it with others, set data.weights.")
-    return read_header(to_path(stores[0])) if stores else find_files(paths, version)
+    return read_header(to_path(stores[0])) if stores else find_files(paths)
 
 
 def _names(groups: list[list[str]]) -> list[str]:
@@ -166,6 +168,23 @@ def check_stores(config: Config, inputs: Inputs, tokenizer: Tokenizer) -> None:
             )
 
 
+def with_earlier_stores(inputs: Inputs, identities: Sequence[str], data: DataConfig) -> Inputs:
+    """Replace each corpus's files with the store that a resumed run made of them, where the cache still has that."""
+    stores = {}
+    for path in (cache_folder() / "stores").glob(f"*/{MANIFEST}") if identities else ():
+        with contextlib.suppress(UserError):
+            store = read_header(path.parent)
+            stores[store.manifest["content"]] = store
+    train, held_out = list(inputs.train), inputs.eval
+    for number, (entry, identity) in enumerate(zip(inputs.train, identities, strict=False)):
+        content, _, training_sentences = identity.rpartition(":")
+        if isinstance(entry.source, list) and content in stores:
+            train[number] = entry._replace(source=(store := stores[content]))
+            if not data.eval and int(training_sentences) < store.manifest["sentences"]:
+                held_out = []  # the store holds out its own, whatever today's reading finds among the files
+    return Inputs(train, held_out)
+
+
 def open_corpora(config: Config, inputs: Inputs, tokenizer: Tokenizer) -> Corpora:
     check_stores(config, inputs, tokenizer)
     stores = [_store(entry, tokenizer, config.data) for entry in inputs.train]
@@ -200,7 +219,7 @@ def twin_warning(count: int) -> str:
 def _is_read_in_blocks(store: StoreHeader, config: Config) -> bool:
     if config.data.order or config.finetune.task:
         return config.data.order == "blocks"
-    return bool(config.data.version > 2 and store.manifest["tokens"] > _MOST_TOKENS_AT_RANDOM)
+    return bool(store.manifest["tokens"] > _MOST_TOKENS_AT_RANDOM)
 
 
 def _opened(store: StoreHeader) -> TokenStore:
@@ -229,7 +248,7 @@ def _in_blocks(store: StoreHeader, name: str, holds_out: bool) -> tuple[Segments
 
 def whole_corpus(paths: Sequence[str], tokenizer: Tokenizer, reading: DataConfig) -> Corpus:
     """Every document of a text to score, or of a store."""
-    entry = Input(_names([list(paths)])[0], 1.0, _source(list(paths), reading.version))
+    entry = Input(_names([list(paths)])[0], 1.0, _source(list(paths)))
     if isinstance(entry.source, list):
         entry = entry._replace(source=one_split(entry.source))
     elif entry.source.tokenizer.fingerprint != tokenizer.fingerprint:
@@ -241,7 +260,7 @@ def _store(entry: Input, tokenizer: Tokenizer, reading: DataConfig) -> StoreHead
     if isinstance(store := entry.source, StoreHeader):
         return store
     key = source_key(store, reading, tokenizer.fingerprint)
-    folder = cache_folder() / "stores" / (key if reading.version == 1 else f"{key}-{reading.version}")
+    folder = cache_folder() / "stores" / f"{key}-{READING}"
     with writing_cache():
         if folder.exists() and (problem := _damage(folder)):
             log.warning(f"The cached store {folder} is damaged, and is built again. {problem}")

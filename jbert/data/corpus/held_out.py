@@ -40,16 +40,14 @@ def sketches_of(tokens: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return signatures(tokens, sizes, _NGRAM, _SKETCH_SIZE).astype("<u2")
 
 
-def choose_split(chunks: Callable[[], Iterable[Documents]], with_twins: bool) -> Split:
-    """Those with the lowest hashes are held out. `with_twins`, a document takes its twins along or stays."""
+def choose_split(chunks: Callable[[], Iterable[Documents]]) -> Split:
+    """Hold out the documents with the lowest hashes. Each takes its near twins along, or stays in training."""
     candidates, total = _lowest(chunks())
     count, budget = len(candidates.hashes), min(HELD_OUT_SHARE * total, HELD_OUT_TOKENS)
     if count < 2 * _MIN_DOCUMENTS:
         return Split(candidates.hashes[:0], 0, 0)
     fitting = np.searchsorted(np.cumsum(candidates.sizes), budget, "right")
     lowest = candidates.take(np.arange(np.clip(fitting, _MIN_DOCUMENTS, count - _MIN_DOCUMENTS)))
-    if not with_twins:
-        return Split(lowest.hashes, 0, 0)
 
     groups, has_twin_outside = _groups(candidates, chunks())
     members, sizes = np.bincount(groups, minlength=count), np.bincount(groups, candidates.sizes, count)

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import itertools
 import os
@@ -67,9 +66,7 @@ def prepare_store(
                 remove_folder(parts)
                 (folder / UNFINISHED).unlink(missing_ok=True)
     store = read_header(folder) if is_remote(folder) else open_store(folder)
-    # A store that an earlier release made of the same files stays as it is.
-    keys = (source_key(files, own, tokenizer.fingerprint) for own in (config, dataclasses.replace(config, version=2)))
-    if store.manifest["source"] not in keys:
+    if store.manifest["source"] != source_key(files, config, tokenizer.fingerprint):
         raise UserError(
             f"{folder} holds a store made from other files, options or another tokenizer. "
             "Pass another --output, or remove it."

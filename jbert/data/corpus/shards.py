@@ -13,6 +13,7 @@ from jbert.data.readers.formats import format_suffix
 from jbert.data.readers.web import HTML_NAME
 from jbert.data.sources.checksums import with_checksums
 from jbert.data.sources.file import SourceFile
+from jbert.version import READING
 
 PART_BYTES = 16_000_000  # a larger file is split, where its format allows
 
@@ -45,7 +46,7 @@ def source_key(files: Sequence[SourceFile], config: ReadConfig, purpose: str) ->
     """Changes with the files' content and with how they are read, and not with where they lie."""
 
     def kind(path: str) -> str:
-        return ".html" if config.version > 2 and HTML_NAME.search(path) else format_suffix(path)
+        return ".html" if HTML_NAME.search(path) else format_suffix(path)
 
     contents = [(file.checksum, kind(file.path)) for file in with_checksums(files)]
     options = [getattr(config, name) for name in _KEYED_OPTIONS]
@@ -68,6 +69,6 @@ def shards_of(files: Sequence[SourceFile], config: ReadConfig, purpose: str, gro
         groups[-1].append(file)
         room -= file.size
     return [
-        Shard(number, own, f"{number}-{source_key(own, config, f'{purpose} {config.version} {own[0].part}')}")
+        Shard(number, own, f"{number}-{source_key(own, config, f'{purpose} {READING} {own[0].part}')}")
         for number, own in enumerate(groups)
     ]

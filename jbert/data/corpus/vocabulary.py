@@ -15,6 +15,7 @@ from jbert.storage.locks import waiting_for
 from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.learning import learn_tokenizer, vocabulary_name
 from jbert.tokenizer.loading import load_saved_tokenizer
+from jbert.version import READING
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def sample_corpora(corpora: Sequence[Sequence[SourceFile]], weights: Sequence[fl
 def corpus_vocabulary(
     corpora: Sequence[Sequence[SourceFile]], weights: Sequence[float], reading: ReadConfig, config: VocabConfig
 ) -> Tokenizer:
-    purpose = str([dataclasses.astuple(config), list(weights), [len(files) for files in corpora], reading.version])
+    purpose = str([dataclasses.astuple(config), list(weights), [len(files) for files in corpora], READING])
     key = source_key([file for files in corpora for file in files], reading, purpose)
     return cached_vocabulary(key, lambda: sample_corpora(corpora, weights, reading), config)
 

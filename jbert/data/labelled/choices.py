@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jbert.config import FieldConfig
-from jbert.data.checks.choices import GivenAnswer, right_choice_in_version_1, right_choices
+from jbert.data.checks.choices import GivenAnswer, right_choices
 from jbert.data.labelled.columns import CHOICES, CONTEXT, QUESTION, RIGHT_CHOICE, Columns, Inputs, key
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.values import BadRecordError, Row, id_in, label_of, list_of, structure_of, text_in, written
@@ -65,8 +65,6 @@ def _read(source: Source) -> Iterable[ChoiceExample]:
 def _indices(source: Source, answers: list[GivenAnswer], options: list[str]) -> list[int | None]:
     if not answers:
         return []
-    if source.config.version == 1:
-        return list(map(right_choice_in_version_1, answers))
     # Columns that count from 0, such as SWAG's, say how the labels count. Those from 1 do not: see COPA.
     likely = "from_0" if re.fullmatch(r"\D+0", options[0]) else source.trained.get("choice_labels")
     has_own_labels = len(options) == 1 and bool(answers[0].names)

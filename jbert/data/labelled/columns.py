@@ -13,10 +13,11 @@ from jbert.errors import UserError
 
 # What a model was trained on, and a file is read by where it can be: the settings that name its columns, the `width`
 # of a table whose columns are named by number, its `choice_labels`, whether its texts are `pairs` or whole `files`,
-# and the data `version` if that is not the current one. An encoder-decoder's also has the `prefix` of its sources, its
+# and perhaps `TEXT_ALONE`. An encoder-decoder's also has the `prefix` of its sources, its
 # `directions`, whether it `translates`, and its `languages`, each with the prefix that asks for it. A
 # reranker's says that it `reranks`.
 Inputs = Mapping[str, Any]
+TEXT_ALONE = {"text_alone": True}  # beside a `query` column, `text` is read by itself and not as half of a pair
 
 FIELDS = ("text_field", "pair_field", "label_field", "question_field", "choice_fields")
 
@@ -26,7 +27,7 @@ PAIRS = (
     "sentence1 sentence2, sentencea sentenceb, text1 text2, texta textb, text textpair, text pair, premise hypothesis, "
     "question1 question2, 1string 2string, question sentence, question passage, query passage, query document"
 ).split(", ")
-PAIRS_SINCE_VERSION_2 = ["query text", "query doc", "question text", "question context"]
+QUERIES_WITH_TEXTS = ["query text", "query doc", "question text", "question context"]
 LABEL = ("label labels goldlabel", "class category target sentiment intent topic rating score quality isduplicate")
 CONTEXT = ("context passage paragraph article sent1 ctx", "text document premise prompt questionpropmt")
 QUESTION = ("question query",)
@@ -103,7 +104,7 @@ class Columns:
                 if is_other and not getattr(self.reading.config, setting) and len(self.names) > 1:
                     self.reading.notice(f"there is no column `{before}`, which training read, so `{name}` is used")
                 for part in joined_fields(name, set(self.names) - {name}) or [name]:
-                    if roles.setdefault(part, setting) != setting and getattr(self.reading.config, "version", 0) != 1:
+                    if roles.setdefault(part, setting) != setting:
                         raise self.refusal(f"would have `{part}` as both {roles[part]} and {setting}", setting)
         if self.has_header:
             return named

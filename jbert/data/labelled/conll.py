@@ -70,7 +70,7 @@ def conll_sentences(source: Source, text: Text) -> Iterator[Sentence]:
     reading, width = source.reading, statistics.mode(map(len, rows))
     has_header = width > 1 and len(rows[0]) == width and _is_header(rows[0], source)
     body = [row for row in rows[has_header:] if len(row) == width]
-    names = rows[0] if has_header else _names(body, width, source.config.version)
+    names = rows[0] if has_header else _names(body, width)
     columns = Columns(names, [], reading, source.trained, has_header)
     word, tag = _positions(source, columns, body)
     source.inputs = columns.as_inputs(text_field=names[word], label_field=None if tag is None else names[tag])
@@ -114,20 +114,15 @@ def _is_header(row: list[str], source: Source) -> bool:
     return KNOWN_NAMES.issuperset(keys) or (has_words and not keys.isdisjoint([*" ".join(TAGS).split(), *named]))
 
 
-def _names(rows: list[list[str]], width: int, version: int) -> list[str]:
+def _names(rows: list[list[str]], width: int) -> list[str]:
     is_numbered = _are_numbered(rows) and (width > 2 or [row[0] for row in rows[:2]] in (["1", "2"], ["0", "1"]))
     if is_numbered and width == len(_CONLL_U):
         return _CONLL_U
-    if (
-        version > 1
-        and not is_numbered
-        and width > 1
-        and comes_before_words(*([row[n] for row in rows] for n in (0, -1)))
-    ):
+    if not is_numbered and width > 1 and comes_before_words(*([row[n] for row in rows] for n in (0, -1))):
         return [*(f"column {number}" for number in range(1, width)), "word"]
     names = ["id", "word"] if is_numbered else ["word"]
     unnamed = [f"column {number + 1}" for number in range(len(names), width)]
-    is_usual = version == 1 or len(unnamed) < 3 or holds_entity_tags([row[-1] for row in rows])
+    is_usual = len(unnamed) < 3 or holds_entity_tags([row[-1] for row in rows])
     return names + (_AFTER_THE_WORD.get(len(unnamed), unnamed) if is_usual else unnamed)
 
 
@@ -151,8 +146,6 @@ def _positions(source: Source, columns: Columns, rows: list[list[str]]) -> tuple
         return word, names.index("upos")
     if wanted and (wanted != "ner" or columns.called("ner")) and (wanted not in ("pos", "chunk") or len(names) > 2):
         return word, names.index(columns.require("tags", "label_field", ()))
-    if config.version == 1:
-        return word, len(names) - 1
     if columns.has_header and (named := columns.find("label_field", TAGS, [names[word]]) if not wanted else None):
         return word, names.index(named)
     fitting = tag_columns({number: [row[number] for row in rows] for number in others}, [row[word] for row in rows])

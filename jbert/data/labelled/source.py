@@ -55,7 +55,7 @@ class Source:
             return self._json_records(self.text)
         records = table_records(self.file, self.text, self.named_columns, self.reading)
         leave_out = self.labelled if needs_every_row is None else not needs_every_row
-        return data_rows(records, self.reading, leave_out and self.config.version > 1)
+        return data_rows(records, self.reading, leave_out)
 
     def _json_records(self, text: Text) -> Iterator[Record]:
         known = KNOWN_NAMES | set(map(key, self.named_columns))
@@ -64,7 +64,7 @@ class Source:
                 self.reading.bad_record(place, "neither an object nor a text")
             elif isinstance(row, str):
                 yield place, {"text": row}
-            elif self.labelled and _is_declined(row) and self.config.version > 1:
+            elif self.labelled and _is_declined(row):
                 self.reading.skipped["rejected or ignored in Prodigy"] += 1
             else:
                 yield place, row
@@ -142,7 +142,7 @@ class Examples(Iterator[Example]):
         for file in files:
             with opened(file) as raw:
                 # Later files are read as the first was.
-                source = Source(file, raw, config, labelled, trained or (self.inputs if config.version > 1 else {}))
+                source = Source(file, raw, config, labelled, trained or self.inputs)
                 for example in read(source):
                     self.inputs = self.inputs or source.inputs
                     self._log_notices(source.reading)

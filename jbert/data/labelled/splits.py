@@ -13,7 +13,7 @@ from jbert.data.labelled.source import Examples
 from jbert.data.sources.bookkeeping import without_descriptions
 from jbert.data.sources.file import SourceFile
 from jbert.data.sources.find import TFDS_PREFIX, find_files
-from jbert.data.sources.splits import GLUE_EXTRAS, held_out_sets, listed, log_choice, roles_of, split_path
+from jbert.data.sources.splits import held_out_sets, listed, log_choice, roles_of, split_path
 from jbert.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 Read = Callable[[Sequence[SourceFile], FieldConfig, bool, Inputs | None], Examples[Any]]  # a task's reader
 Group = tuple[str, list[SourceFile]]  # one held-out set: a path that names it, and its files
 
-_ROLES_IN_VERSION_1 = ({"train", "training"}, {"dev", "val", "valid", "validation", "eval", "heldout", "testa"})
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 2000
 _INPUT_FIELDS = ("text", "pair", "question", "context", "choices", "words")
 
@@ -57,12 +56,12 @@ def one_split(files: Sequence[SourceFile]) -> list[SourceFile]:
 
 def read_splits(read: Read, config: DataConfig) -> Splits:
     """In a folder that is laid out in splits, only those named `train` are trained on, and `test` is never read."""
-    train, groups = _choose_files_in_version_1(config) if config.version == 1 else choose_files(config)
+    train, groups = choose_files(config)
     examples, inputs = read_examples(read, train, config)
     held_out: dict[str, list[Any]] = {}
     for path, files in groups:
         name = f"{set_name(path)}_{len(held_out) + 1}" if set_name(path) in held_out else set_name(path)
-        held_out[name], _ = read_examples(read, files, config, inputs if config.version > 1 else None)
+        held_out[name], _ = read_examples(read, files, config, inputs)
         warn_of_overlap(examples, held_out[name], path)
     if held_out:
         return Splits(examples, held_out, examples, inputs)
@@ -94,20 +93,6 @@ def held_out_among(files: Sequence[SourceFile], path: str) -> list[SourceFile]:
         log.info(f"Of {path}, holding out {listed(roles.dev)}, as the names say.")
         return roles.dev
     return one_split(files)
-
-
-def _choose_files_in_version_1(config: DataConfig) -> tuple[list[SourceFile], list[Group]]:
-    """By whole words of the files' own names."""
-
-    def has_role(file: SourceFile, role: int) -> bool:
-        words = re.findall("[a-z]+", PurePosixPath(file.path).name.lower())
-        return not _ROLES_IN_VERSION_1[role].isdisjoint(words) and not GLUE_EXTRAS.search(file.path)
-
-    found, groups = find_files(config.train, 1), [(path, find_files([path], 1)) for path in config.eval]
-    train = [file for file in found if not file.in_folder or has_role(file, 0)]
-    if not any(file.in_folder for file in train):
-        return found, groups
-    return train, groups or [(file.path, [file]) for file in found if file not in train and has_role(file, 1)]
 
 
 def warn_of_overlap(train: Iterable[Any], held_out: Sequence[Any], path: str) -> None:

@@ -59,7 +59,7 @@ def read_tags(
 
 
 def _checked(source: Source) -> Iterable[Sentence]:
-    if not source.labelled or source.config.version == 1:
+    if not source.labelled:
         return _read(source)
     sentences = list(_read(source))
     changed = spellings([(own.place, own.tags or ()) for own in sentences], source.reading)
@@ -72,12 +72,12 @@ def _read(source: Source) -> Iterator[Sentence]:
         return _from_records(source)
     cells = text.sample.lstrip().partition("\n")[0].split("\t")
     has_word_rows = any(key(cell) in WORDS[1].split() for cell in cells)
-    if source.config.version > 1 and any(map(_heads_numbered_sentences, text.sample.split("\n", 20)[:20])):
+    if any(map(_heads_numbered_sentences, text.sample.split("\n", 20)[:20])):
         return _from_records(source)
     if (
         (text.kind == "table" or len(cells) > 1)
         and is_header(cells, source.named_columns)
-        and not (has_word_rows if source.config.version > 1 else key(cells[0]) in WORDS[1].split())
+        and not has_word_rows
         and _heads_table(cells, text.sample)
     ):
         return _from_records(source)

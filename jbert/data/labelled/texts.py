@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jbert.config import FieldConfig
 from jbert.data.checks.labels import FASTTEXT_PREFIX, Label, bit_of, read_labels
 from jbert.data.checks.numbers import is_numeral, read_numbers
-from jbert.data.labelled.columns import LABEL, PAIRS, PAIRS_SINCE_VERSION_2, TEXT, Columns, Inputs
+from jbert.data.labelled.columns import LABEL, PAIRS, QUERIES_WITH_TEXTS, TEXT, Columns, Inputs
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.tables import is_header
 from jbert.data.labelled.values import BadRecordError, Row, id_in, label_of, text_in, written
@@ -41,7 +41,7 @@ class TextExample(NamedTuple):
 def read_texts(
     files: Sequence[SourceFile], config: FieldConfig, labelled: bool, trained: Inputs | None = None
 ) -> Examples[TextExample]:
-    if labelled and config.version > 1 and (texts := _class_files(files)):
+    if labelled and (texts := _class_files(files)):
         return Examples(texts, config, labelled, trained, _whole_file)
     if not labelled and (trained or {}).get("files") and all(map(_is_plain_in_folder, files)):
         log.info("As in training, each file of the folder is one text.")
@@ -139,7 +139,7 @@ def _whole_file(source: Source) -> Iterator[TextExample]:
 
 
 def _checked(source: Source) -> Iterable[TextExample]:
-    if not source.labelled or source.config.version == 1:
+    if not source.labelled:
         return _read(source)
     examples = list(_read(source))
     if empty := [example.place for example in examples if not example.text.strip()]:
@@ -159,7 +159,7 @@ def _checked(source: Source) -> Iterable[TextExample]:
 
 def _read(source: Source) -> Iterator[TextExample]:
     config, labelled, text = source.config, source.labelled, source.text
-    if text and text.kind == "other" and config.version > 1 and _is_fasttext(text):
+    if text and text.kind == "other" and _is_fasttext(text):
         source.inputs = {"pairs": False}
         return _fasttext(source, text)
     if text and text.kind == "other" and not labelled and not config.pair_field:
@@ -221,8 +221,8 @@ def _text_columns(columns: Columns, config: FieldConfig) -> tuple[str, str | Non
         return first, None
 
     pairs = _named_pairs(columns, PAIRS)
-    if not pairs and min(config.version, trained.get("version", config.version)) > 1:
-        pairs = _named_pairs(columns, PAIRS_SINCE_VERSION_2)
+    if not pairs and not trained.get("text_alone"):
+        pairs = _named_pairs(columns, QUERIES_WITH_TEXTS)
     if config.text_field:
         if pairs:
             columns.reading.notice("text_field is set and pair_field is not, so each example is one text")

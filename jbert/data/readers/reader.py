@@ -103,7 +103,7 @@ def _read(file: SourceFile, raw: BinaryIO, reading: Reading) -> Iterator[str]:
         read = whole_records if "," in (reading.config.text_field or "") or reading.code_field else columnar_records
         return read_records(read(decoding.decompress(raw), head, reading, file.part), reading)
     is_page = web.HTML.match(head) or web.HTML_NAME.search(file.path)
-    if reading.config.version > 2 and (is_page or web.WARC.match(head)):
+    if is_page or web.WARC.match(head):
         read_web = web.read_page if is_page else web.read_warc
         return iter(()) if is_later_part else read_web(decoding.decompress(raw), reading)
 

@@ -28,20 +28,15 @@ _OUR_OUTPUT = (
     {"unfinished.json", "parts"},
     {"tokenizer_config.json", "tokenizer.json"},
 )
-_MARKS_IN_VERSION_1 = {"run.json", "store.json", "unfinished.json", "tokenizer_config.json"}
-_BOOKKEEPING_IN_VERSION_1 = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "_SUCCESS"}
 
 
-def data_among(files: Sequence[SourceFile], source: str, version: int) -> list[SourceFile]:
+def data_among(files: Sequence[SourceFile], source: str) -> list[SourceFile]:
     """Of the files under one folder or in one archive."""
     entries: defaultdict[PurePosixPath, set[str]] = defaultdict(set)
     for path in (PurePosixPath(file.name) for file in files):
         for child in (path, *path.parents):
             entries[child.parent].add(child.name)
-    if version == 1:
-        ours = {folder for folder, names in entries.items() if names & _MARKS_IN_VERSION_1}
-    else:
-        ours = {folder for folder, names in entries.items() if any(pair <= names for pair in _OUR_OUTPUT)}
+    ours = {folder for folder, names in entries.items() if any(pair <= names for pair in _OUR_OUTPUT)}
     if unfinished := [folder for folder, names in entries.items() if UNFINISHED_CLEANING in names]:
         if PurePosixPath() in unfinished:
             raise UserError(f"{source} is unfinished. Run its `jbert clean` command again to finish it.")
@@ -53,14 +48,12 @@ def data_among(files: Sequence[SourceFile], source: str, version: int) -> list[S
     def is_data(path: PurePosixPath) -> bool:
         if not ours.isdisjoint(path.parents) or any(part.startswith((".", "__MACOSX")) for part in path.parts):
             return False
-        if version == 1:
-            return path.name not in _BOOKKEEPING_IN_VERSION_1
         is_state = path.name == "state.json" and "dataset_info.json" in entries[path.parent]
         return not is_state and not _BOOKKEEPING.fullmatch(path.name)
 
     kept = [file for file in files if is_data(PurePosixPath(file.name))]
     # Among plain texts, a README is one more text.
-    is_data_set = version > 1 and any(_RECORDS.search(file.name) for file in kept)
+    is_data_set = any(_RECORDS.search(file.name) for file in kept)
     return without_descriptions(kept) if is_data_set else kept
 
 

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
-from jbert.config.sections import DATA_VERSION
 from jbert.data.sources import archives, excel
 from jbert.data.sources.bookkeeping import data_among
 from jbert.data.sources.file import PYTHON_DOCS, SourceFile, python_docs_file
@@ -23,11 +22,11 @@ TFDS_PREFIX = "tfds:"
 _PATTERN = re.compile(r"[*?\[]")
 
 
-def find_files(inputs: Sequence[str], version: int = DATA_VERSION) -> list[SourceFile]:
+def find_files(inputs: Sequence[str]) -> list[SourceFile]:
     """Every file once, in an order that depends on the inputs' order and on names alone."""
     files: dict[str, SourceFile] = {}
     for pattern in inputs:
-        found = _expand(pattern, version)
+        found = _expand(pattern)
         if not found:
             raise UserError(f"No file matches {pattern}. Pass a file, a folder, or a glob in quotes.")
         for file in found:
@@ -35,7 +34,7 @@ def find_files(inputs: Sequence[str], version: int = DATA_VERSION) -> list[Sourc
     return list(files.values())
 
 
-def _expand(pattern: str, version: int) -> list[SourceFile]:
+def _expand(pattern: str) -> list[SourceFile]:
     if pattern == PYTHON_DOCS:
         return [python_docs_file()]
     if pattern.startswith(in_memory.PREFIX):
@@ -46,13 +45,11 @@ def _expand(pattern: str, version: int) -> list[SourceFile]:
         dataset = open_dataset(pattern.removeprefix(TFDS_PREFIX))
         return [dataclasses.replace(file, decode_records=dataset.records) for file in find_files(dataset.shards)]
     pattern = os.path.expanduser(pattern)
-    found = sorted(_listed(pattern, version), key=lambda file: file.path)
-    if version == 1:
-        return found
-    return _unpacked(found, version) if found else _inside_archive(pattern, version)
+    found = sorted(_listed(pattern), key=lambda file: file.path)
+    return _unpacked(found) if found else _inside_archive(pattern)
 
 
-def _listed(pattern: str, version: int) -> list[SourceFile]:
+def _listed(pattern: str) -> list[SourceFile]:
     named, matches = _in_bucket(pattern) if "://" in pattern else _on_disk(pattern)
     found = []
     for match, files in matches.items():
@@ -60,9 +57,9 @@ def _listed(pattern: str, version: int) -> list[SourceFile]:
         depth = next((n for n, part in enumerate(PurePosixPath(pattern).parts) if _PATTERN.search(part)), 0)
         prefix = () if named else PurePosixPath(match).parts[depth:]
         if any(file.in_folder for file in files):
-            files = data_among(files, match, version)
+            files = data_among(files, match)
         found += [dataclasses.replace(file, name="/".join(filter(None, [*prefix, file.name]))) for file in files]
-    return found if named or version == 1 else data_among(found, pattern, version)
+    return found if named else data_among(found, pattern)
 
 
 def _on_disk(pattern: str) -> tuple[bool, dict[str, list[SourceFile]]]:
@@ -106,16 +103,16 @@ def _in_bucket(pattern: str) -> tuple[bool, dict[str, list[SourceFile]]]:
     return not _PATTERN.search(pattern), matches
 
 
-def _unpacked(files: Sequence[SourceFile], version: int, with_archives: bool = True) -> list[SourceFile]:
+def _unpacked(files: Sequence[SourceFile], with_archives: bool = True) -> list[SourceFile]:
     """Each archive and workbook replaced by what it holds."""
     found, beside = [], {(PurePosixPath(file.path).name, file.size) for file in files}
     for file in files:
         if with_archives and archives.ARCHIVE.search(file.path):
-            inside = data_among(archives.members(file), file.path, version)
+            inside = data_among(archives.members(file), file.path)
             if inside and all((PurePosixPath(member.path).name, member.size) in beside for member in inside):
                 log.info(f"Skipped {file.path}, as its files lie unpacked beside it.")
                 continue
-            inside = _unpacked(inside, version, with_archives=False)
+            inside = _unpacked(inside, with_archives=False)
         elif excel.WORKBOOK.search(file.path):
             inside = _checked_sheets(file)
         else:
@@ -138,21 +135,21 @@ def _checked_sheets(workbook: SourceFile) -> list[SourceFile]:
     return sheets
 
 
-def _inside_archive(pattern: str, version: int) -> list[SourceFile]:
+def _inside_archive(pattern: str) -> list[SourceFile]:
     """For `data.zip/train.csv`, `data.zip/folder` and `book.xlsx/Sheet1`."""
     for slash in re.finditer("/", pattern):
         outer, wanted = pattern[: slash.start()], pattern[slash.end() :].strip("/")
         is_workbook = bool(excel.WORKBOOK.search(outer))
         if not (is_workbook or archives.ARCHIVE.search(outer)):
             continue
-        files = [file for file in _listed(outer, version) if file.path == outer]
+        files = [file for file in _listed(outer) if file.path == outer]
         inside = [own for file in files for own in (excel.sheets if is_workbook else archives.members)(file)]
         if exact := [dataclasses.replace(own, name="") for own in inside if own.name == wanted]:
-            return _unpacked(exact, version, with_archives=False)
+            return _unpacked(exact, with_archives=False)
         below = [own for own in inside if own.name.startswith(f"{wanted}/")]
         if below:
             renamed = [dataclasses.replace(own, name=own.name.removeprefix(f"{wanted}/")) for own in below]
-            return _unpacked(data_among(renamed, pattern, version), version, with_archives=False)
+            return _unpacked(data_among(renamed, pattern), with_archives=False)
         if inside:
             raise UserError(f"{outer} has no {wanted}. It holds: {', '.join(own.name for own in inside[:10])}.")
     return []

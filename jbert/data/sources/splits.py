@@ -21,7 +21,7 @@ _ROLE_WORD = re.compile(rf"({'|'.join(_ROLES)})(set|data|dataset|split|file)?")
 _SHARD = re.compile(r"[-_]\d+-of-\d+(-[0-9a-f]+)?")
 _NEGATIONS = {"without", "no", "non", "not", "minus", "except", "excl", "excluding"}
 # GLUE's folders also hold the raw corpora, dev sets and all, and a list of ids.
-GLUE_EXTRAS = re.compile(r"/original/((raw|tokenized)/)?[^/]+$|/msr_paraphrase_[^/]+$|/dev_ids\.tsv$")
+_GLUE_EXTRAS = re.compile(r"/original/((raw|tokenized)/)?[^/]+$|/msr_paraphrase_[^/]+$|/dev_ids\.tsv$")
 
 
 class Roles(NamedTuple):
@@ -36,7 +36,7 @@ class Roles(NamedTuple):
 def roles_of(files: Sequence[SourceFile]) -> Roles:
     """The outermost part of a path that names a split decides."""
     names = {file.name.lower() for file in files}
-    found = [set() if GLUE_EXTRAS.search(file.path) else _roles(file.name, names) for file in files]
+    found = [set() if _GLUE_EXTRAS.search(file.path) else _roles(file.name, names) for file in files]
     if _is_folder_for_each_class(files):
         found = [_roles(str(PurePosixPath(file.name).parent), set()) for file in files]
         folders = {PurePosixPath(file.name).parent for file in files} - {PurePosixPath()}

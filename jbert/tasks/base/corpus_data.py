@@ -20,6 +20,7 @@ from jbert.data.corpus.corpora import (
     find_inputs,
     given_tokenizer,
     open_corpora,
+    with_earlier_stores,
 )
 from jbert.data.corpus.segments import Segments
 from jbert.data.corpus.store import Corpus
@@ -78,7 +79,8 @@ class CorpusData(TaskData):
         reading = config.data
         if reading.code_field:  # the files by code are jbert's own
             reading = dataclasses.replace(reading, encoding=None, text_field=None, layout="lines")
-        corpora = open_corpora(dataclasses.replace(config, data=reading), self._coded_inputs, setup.tokenizer)
+        inputs = with_earlier_stores(self._coded_inputs, setup.earlier_corpora, reading)
+        corpora = open_corpora(dataclasses.replace(config, data=reading), inputs, setup.tokenizer)
         return corpus_dataset(config, corpora)
 
 

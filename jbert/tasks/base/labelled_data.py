@@ -12,7 +12,6 @@ from jax.sharding import Mesh
 from jbert import sharding
 from jbert.config import Architecture, Config
 from jbert.config.convert import part_of
-from jbert.config.sections import DATA_VERSION
 from jbert.data.labelled.columns import FIELDS, Inputs
 from jbert.data.labelled.splits import read_splits
 from jbert.data.labelled.texts import RowExample
@@ -51,20 +50,6 @@ class LabelledData(TaskData):
     def __init__(self, task_type: type["FinetuneTask[Any]"], config: Config) -> None:
         self._task_type, self._splits = task_type, read_splits(task_type.read, config.data)
         self._groups: list[SequenceGroup] = []  # the training examples as tokens, once there is a tokenizer
-        if config.data.version == 1:  # the later versions read labelled data alike
-            self._compare_with_current_rules(config)
-
-    def _compare_with_current_rules(self, config: Config) -> None:
-        try:
-            current = read_splits(self._task_type.read, dataclasses.replace(config.data, version=DATA_VERSION))
-            difference = None if digest_of(current.train) == digest_of(self._splits.train) else "read other examples"
-        except UserError as error:
-            difference = f"refuse them: {error}"
-        if difference:
-            log.warning(
-                "This run goes on reading its files by the rules that it began with, which may misread them. "
-                f"A new run, in another --workdir, would {difference.rstrip('.')}."
-            )
 
     def check(self, config: Config, tokenizer: Tokenizer | None) -> Tokenizer | None:
         return tokenizer  # the examples have all been read

@@ -41,6 +41,7 @@ class Setup:
     top_labels: int | None = None  # how many of the likeliest a prediction lists; None is all
     recipe: Recipe | None = None  # of an embedding model
     mine: Mine | None = None
+    earlier_corpora: Sequence[str] = ()  # the digests of a resumed run's corpora, if an earlier reading gave them
 
     @property
     def vocab_size(self) -> int:

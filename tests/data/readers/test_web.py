@@ -51,9 +51,3 @@ def test_a_crawl_that_is_cut_short_is_refused(tmp_path, pack, cut):
     write_files(tmp_path, {"a.warc": last + last[: min(cut, len(last) - 20)]})
     with pytest.raises(UserError, match="cut short"):
         read(tmp_path / "a.warc")
-
-
-def test_a_run_that_began_earlier_reads_them_as_it_did(tmp_path):
-    texts, reader = read(write_files(tmp_path, {"a.html": UTF8, "b.warc": RECORDS[2]}), version=2)
-    assert texts[0].startswith("WARC/1.0")
-    assert reader.skipped == {"file that is not text": 1}
