@@ -6,7 +6,7 @@ import argparse
 import time
 from typing import TYPE_CHECKING, Any
 
-from jbert.cli.flags import positive_number
+from jbert.cli.flags import number_of
 from jbert.errors import CheckFailedError
 from jbert.storage.files import to_path
 
@@ -17,7 +17,9 @@ _SECONDS_TO_START_AND_END = 5
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--minutes", type=positive_number, default=8, metavar="N", help="the time limit; default: 8")
+    parser.add_argument(
+        "--minutes", type=number_of("minutes"), default=8, metavar="N", help="the time limit; default: 8"
+    )
     parser.add_argument("--data", metavar="CORPUS", help="text or a token store; default: Python's own help texts")
     parser.add_argument("--output", default=".", metavar="DIR", help="for benchmark.json; default: this folder")
 

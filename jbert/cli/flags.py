@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from collections.abc import Callable
 from typing import Any, NoReturn, get_args
 
 from jbert.config import FieldConfig, ReadConfig
@@ -32,10 +33,15 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def positive_number(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text} is not a number above 0")
-    return float(text)
+def number_of(unit: str) -> Callable[[str], float]:
+    """Return the type of a flag that takes a number above 0, such as a number of hours."""
+
+    def number(text: str) -> float:
+        if not 0 < float(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a number of {unit} above 0")
+        return float(text)
+
+    return number
 
 
 def add_config_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:

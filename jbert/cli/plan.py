@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from jbert.cli.flags import add_config_flags, positive, positive_number
+from jbert.cli.flags import add_config_flags, number_of, positive
 from jbert.config import Compute
 from jbert.config.loading import read_config_file
 from jbert.progress import table
@@ -29,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     speed.add_argument("--benchmark", metavar="FILE", help="take the rates from what `jbert benchmark` measured")
     parser.add_argument(
-        "--hours", type=positive_number, metavar="N", help="suggest a size, batch and steps for so many"
+        "--hours", type=number_of("hours"), metavar="N", help="suggest a size, batch and steps for so many"
     )
     parser.add_argument("--hlo", metavar="DIR", help="also write each phase's optimised HLO, as DIR/ROWSxLENGTH.txt")
     parser.add_argument("--quick", action="store_true", help="skip the search for the largest batch")

@@ -88,7 +88,7 @@ def refuse_unused_keys(config: Config, shipped: Shipped | None = None, workdir: 
     A config made in Python does not say which those are, so any counts. A run that has begun keeps what it began with.
     """
     values = flatten(dataclasses.asdict(config))
-    unused = {}
+    unused: dict[str, str] = {}  # each key with its task
     for name, alone in subtask_configs(config).items() if config.tasks else {"": config}.items():
         keys = _unused_keys(alone)
         unused |= {f"tasks.{name}.{key}": alone.task for key in keys if f"tasks.{name}.{key}" in values}

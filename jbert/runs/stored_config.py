@@ -15,7 +15,7 @@ from jbert.training.workdir import FREE_TO_CHANGE, Workdir
 log = logging.getLogger(__name__)
 
 _FOUND_IN_DATA = ("finetune.labels", "finetune.output", "finetune.metric", "data.order")
-_USERS_OWN = ("init", "finetune.task", "train.steps", *FREE_TO_CHANGE)  # no shipped config's change explains these
+_USERS_OWN = ("init", "finetune.task", *FREE_TO_CHANGE)  # no shipped config's change explains these
 
 
 def config_for(path: Path, file: ConfigFile | None, overrides: Mapping[str, Any]) -> tuple[Config, Shipped | None]:

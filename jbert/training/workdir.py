@@ -111,8 +111,9 @@ class Workdir:
 
     def earlier_corpora(self) -> list[str]:
         """Return the digests of the training corpora, if an earlier reading of the run's files gave them."""
-        record = self._read() if self.has_checkpoint else {"reading": READING}
-        return [] if record["reading"] == READING else list(record["corpora"])
+        if not self.has_checkpoint or (record := self._read())["reading"] == READING:
+            return []
+        return list(record["corpora"])
 
     def config(self) -> Config:
         stored = flatten(self._read()["config"])

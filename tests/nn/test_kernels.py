@@ -50,7 +50,7 @@ def test_splash_lowers_to_tpu_kernels_without_the_tpu_compiler(monkeypatch, wind
 
 def test_the_start_up_check_passes_splash_on_a_mesh_and_catches_a_kernel_that_leaks(monkeypatch, caplog):
     mesh, model = make_mesh((2, 1, 2)), dataclasses.replace(SMALL, attention="splash")
-    ranked, account = kernel_choice.checked_kernel(model, mesh, 4, 128)
+    ranked, account, *_ = kernel_choice.checked_kernel(model, mesh, 4, 128)
     assert ranked == ["splash"]
     assert float(account.partition("within ")[2].split()[0]) < 1e-5
 

@@ -9,6 +9,7 @@ from jbert.config.loading import read_config, read_config_file
 from jbert.distributed.hardware import CHIPS
 from jbert.distributed.topologies import Topology
 from jbert.runs import budget
+from jbert.runs.plan import Speed
 from tests.helpers import flags, jbert, refusal
 
 SMALL = {"model.layers": 1, "model.hidden": 16, "train.seq_len": 32, "train.long_fraction": 0}
@@ -33,7 +34,7 @@ def advise(monkeypatch, corpus_file):
     def advise(hours, name="fast", **settings):
         overrides = {"data.train": str(corpus_file)} | {key.replace("_", ".", 1): own for key, own in settings.items()}
         file = read_config_file(name, overrides)
-        return budget.plan_for_hours(file, overrides, hours, "v5e-1", 1, None, False, None)["advice"]
+        return budget.plan_for_hours(file, overrides, hours, "v5e-1", 1, Speed(), False, None)["advice"]
 
     monkeypatch.setattr(budget, "plan", plan)
     return advise

@@ -58,10 +58,10 @@ def test_sigkill_and_the_same_command_give_the_same_bits(small_flags, finished_r
 def during_step(monkeypatch, number, action):
     take_step = loop.Loop._take_step
 
-    def take_step_after_action(self, step, state, *arguments, **options):
-        if int(state.step) + 1 == number:
+    def take_step_after_action(self, *arguments, **options):
+        if int(self.state.step) + 1 == number:
             action()
-        return take_step(self, step, state, *arguments, **options)
+        return take_step(self, *arguments, **options)
 
     monkeypatch.setattr(loop.Loop, "_take_step", take_step_after_action)
 
