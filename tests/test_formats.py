@@ -87,9 +87,9 @@ def test_a_run_whose_files_now_read_otherwise_goes_on_and_says_so_once(tmp_path,
     assert all(words in said for words in ("resuming from step 2", "gave other examples", "may have been trained on"))
     assert read_json(Path("run/run.json"))["jbert"] == VERSION
     assert "gave other examples" not in succeeds(*command).err
-    with Path("data/test/a.csv").open() as rows:
-        Path("other.csv").write_text(rows.read())
-    assert "holds a different run" in refusal(*command, "--config.data.train=other.csv")
+    table = next(Path("data/train").iterdir())
+    table.write_text("".join(table.read_text().splitlines(keepends=True)[:-1]))
+    assert "holds a different run" in refusal(*command)
 
 
 def test_an_earlier_run_goes_on_from_its_own_store_while_the_cache_has_it(
@@ -100,7 +100,11 @@ def test_an_earlier_run_goes_on_from_its_own_store_while_the_cache_has_it(
     other.write_text(corpus_file.read_text().replace("cat", "dog"))
     command = ["train", *small_flags, f"--config.data.train={other}", f"--workdir={workdir}"]
     assert "holds a different run" in refusal(*command)
-    write_json(workdir / "run.json", read_json(workdir / "run.json") | {"reading": READING - 1})
+    record = read_json(workdir / "run.json") | {"reading": READING - 1}
+    write_json(workdir / "run.json", record)
+    assert "holds a different run" in refusal(*command)  # as it is another path
+    record["config"]["data"]["train"] = [str(other)]
+    write_json(workdir / "run.json", record)
     assert "gave other examples" not in succeeds(*command).err
     assert read_metrics(workdir)[-1]["loss"] == read_metrics(finished_run[0])[-1]["loss"]
 

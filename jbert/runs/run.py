@@ -78,7 +78,7 @@ def build_run(
     task_type.check_batches(config, sharding.row_shards(mesh))
     setup = dataclasses.replace(setup_on(mesh, config, tokenizer, start), recipe=recipe, mine=miner)
     if workdir and not config.tasks:
-        setup = dataclasses.replace(setup, earlier_corpora=workdir.earlier_corpora())
+        setup = dataclasses.replace(setup, earlier_corpora=workdir.earlier_corpora(config))
     if least_vocab_size > setup.vocab_size:
         setup = dataclasses.replace(setup, padded_vocab_size=least_vocab_size)
     dataset = data.open(config, setup, mesh, _length_multiple(config, mesh))

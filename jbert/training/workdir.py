@@ -109,11 +109,11 @@ class Workdir:
     def began_with_another_reading(self) -> bool:
         return bool(self._read().get("first_reading") != READING)
 
-    def earlier_corpora(self) -> list[str]:
-        """Return the digests of the training corpora, if an earlier reading of the run's files gave them."""
+    def earlier_corpora(self, config: Config) -> list[str]:
+        """Return the digests that an earlier reading gave the run's corpora, if the config names the same paths."""
         if not self.has_checkpoint or (record := self._read())["reading"] == READING:
             return []
-        return list(record["corpora"])
+        return list(record["corpora"]) if _training_paths(config) == _training_paths(self.config()) else []
 
     def config(self) -> Config:
         stored = flatten(self._read()["config"])
@@ -246,10 +246,7 @@ class Workdir:
             self._refuse([f"the tokenizer: {before} there, {tokenizer} now"])
         is_same_text = resumes and self._read()["corpora"] == corpora
         if resumes and not is_same_text and not self._accept_new_reading(config, corpora):
-            paths = [
-                ",".join(side.data.train + tuple(path for own in side.tasks.values() for path in own.data.train))
-                for side in (self.config(), config)
-            ]
+            paths = [",".join(_training_paths(side)) for side in (self.config(), config)]
             what = "the teacher's weights, or the training text" if config.pretrain.teacher else "the training text"
             self._refuse([f"{what}, or what is held out of it: {paths[0]} as it was then, {paths[1]} now"])
         hosts.gather(None)  # every host has read the old record
@@ -287,11 +284,13 @@ class Workdir:
 
     def _accept_new_reading(self, config: Config, corpora: list[str]) -> bool:
         """Return whether other training text is explained by this release reading the files otherwise, and say so."""
-        paths = [*config.data.train, *(path for task in config.tasks.values() for path in task.data.train)]
-        teachers = [
-            [digest for digest in side if digest.startswith("teacher:")] for side in (self.earlier_corpora(), corpora)
-        ]
-        if not self.earlier_corpora() or teachers[0] != teachers[1] or all(map(is_store, map(to_path, paths))):
+        earlier = self.earlier_corpora(config)
+        teachers = [[digest for digest in side if digest.startswith("teacher:")] for side in (earlier, corpora)]
+        if (
+            not earlier
+            or teachers[0] != teachers[1]
+            or all(is_store(to_path(path)) for path in _training_paths(config))
+        ):
             return False
         leak = "" if config.data.eval else " What is held out now may have been trained on, which flatters its scores."
         log.warning(
@@ -306,3 +305,7 @@ class Workdir:
             f"{self.path} holds a different run:{listed}\nPass another --workdir, or put these back as they were. "
             "To go on with the stored config, leave out --config."
         )
+
+
+def _training_paths(config: Config) -> list[str]:
+    return [*config.data.train, *(path for task in config.tasks.values() for path in task.data.train)]

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 import tomllib
+import types
 from pathlib import Path
 
 import pytest
@@ -35,10 +36,19 @@ def test_a_part_that_fails_crashes_or_hangs_costs_that_part_alone(monkeypatch, t
         kernel_part("late"),
     ]
     monkeypatch.setattr(schedule, "_parts", lambda *_: listed)
-    started, written = time.monotonic(), []
-    monkeypatch.setattr(schedule, "write_json", lambda _, report: written.append(json.loads(json.dumps(report))))
-    outcome, report = jbert("benchmark", "--minutes=1.25", f"--output={tmp_path}"), written[-1]
-    assert time.monotonic() - started < 75
+    monkeypatch.setattr(schedule, "_LONGEST_SHARE", 25 / 600)
+    written, last_second = [], time.monotonic() + 600 - 6
+
+    def write_json(_, report):
+        """Once the right result is in, the clock jumps to the last second, however fast this machine is."""
+        written.append(json.loads(json.dumps(report)))
+        if len(report["kernels"]) == 2 and schedule.time is time:
+            ahead = last_second - time.monotonic()
+            monkeypatch.setattr(schedule, "time", types.SimpleNamespace(monotonic=lambda: time.monotonic() + ahead))
+
+    monkeypatch.setattr(schedule, "write_json", write_json)
+    outcome, report = jbert("benchmark", "--minutes=10", f"--output={tmp_path}"), written[-1]
+    assert schedule.time.monotonic() < last_second + 6
     assert (outcome.status, "wrong result: raises, crashes, wrong at 1." in outcome.err) == (1, True)
     assert [entry["kernel"] for entry in report["kernels"]] == ["wrong", "right"]
     assert ["ValueError" in report["failed"][0]["reason"], "status 7" in report["failed"][1]["reason"]] == [True] * 2

@@ -29,12 +29,21 @@ def work(kind, *durations, like=None):
             time.sleep(seconds)
 
 
+def hang(ends, kind, like=None):
+    """Until the watchdog acts, with room for a busy machine."""
+    deadline = time.monotonic() + 200 * STEP_SECONDS
+    with watchdog.watching(kind, like):
+        while not ends and time.monotonic() < deadline:
+            time.sleep(STEP_SECONDS)
+
+
 def test_a_step_that_takes_far_longer_than_its_like_ends_the_run_with_the_stacks(ends, capfd):
-    work("a step", 0, 0, 0, 3 * STEP_SECONDS)
+    work("a step", 0, 0, 0)
+    hang(ends, "a step")
     message, status = ends[0]
     assert status == 75
-    assert "a step has taken over" in message
-    assert "in work\n" in capfd.readouterr().err
+    assert "a step has taken over 0 s" in message
+    assert "in hang\n" in capfd.readouterr().err
 
 
 def test_slow_steps_other_work_and_callbacks_are_left_alone(ends):
@@ -52,7 +61,7 @@ def test_on_a_cpu_a_first_step_may_compute_for_any_time_but_not_idle(ends):
         while time.monotonic() < deadline:
             pass
     assert ends == []
-    work("a step", 12 * STEP_SECONDS, like="another")
+    hang(ends, "a step", like="another")
     assert ends
 
 
@@ -62,8 +71,12 @@ def test_on_a_cpu_a_first_step_may_compute_for_any_time_but_not_idle(ends):
 def test_a_step_waits_for_a_busy_host_and_nothing_waits_for_a_silent_one(ends, monkeypatch, pulse, kind, reason):
     work(kind, 0, 0, 0)
     monkeypatch.setattr(hosts, "pulse", lambda is_busy: {"host 1": pulse})
-    work(kind, 3 * STEP_SECONDS)
-    assert reason in ends[0][0] if reason else ends == []
+    if reason:
+        hang(ends, kind)
+        assert reason in ends[0][0]
+    else:
+        work(kind, 3 * STEP_SECONDS)
+        assert ends == []
 
 
 # In the first attempt alone, the compiled step itself blocks for ever at step 9.

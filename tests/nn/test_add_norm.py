@@ -128,4 +128,6 @@ def test_a_run_goes_on_with_the_kernel_as_it_would_without_and_records_it(small_
     assert "one kernel with dropout and the sum; within" in outcome.err
     found, expected = (read_metrics(folder)[-1]["eval/mlm_loss"] for folder in (workdir, finished_run[0]))
     assert found == pytest.approx(expected, abs=1e-4)
-    assert json.loads((workdir / "run.json").read_text())["attention"]["fused_norms"] == [32, 64]
+    assert json.loads((workdir / "run.json").read_text())["attention"]["fused_norms"] == [
+        64
+    ]  # the steps that were left
