@@ -38,6 +38,7 @@ def flags_of(stored):
     [FORMATS / name for name in ("1", "2", "2-electra", "2-finetuning", "2-pretraining")],
     ids=lambda path: path.name,
 )
+@pytest.mark.slow
 def test_a_stored_run_resumes_as_it_would_have_and_exports(stored, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "stored"))
     # These runs' losses were recorded with a hash for each attention weight. All else must be as it was then.

@@ -51,6 +51,7 @@ def their_text(theirs, tokenizer, text, **settings):
         ("MarianMTModel", dict(beams=1, no_repeat_ngram=2)),
     ],
 )
+@pytest.mark.slow
 def test_each_text_of_a_batch_is_transformers(tmp_path, name, settings):
     theirs, model = published(tmp_path, name)
     found = model.generate(TEXTS, 12, **settings)
@@ -78,6 +79,7 @@ def test_a_cache_of_several_blocks_whose_last_overlaps(tmp_path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_models_own_search_is_the_default_and_survives_an_export(tmp_path, settings):
     settings = settings | dict(num_beams=3, max_length=14, no_repeat_ngram_size=2)
     theirs, model = published(tmp_path / "published", "BartForConditionalGeneration", settings)
@@ -122,6 +124,7 @@ def test_a_request_that_cannot_be_met_is_refused(t5, settings, complaint):
         t5[1].generate("cat", **settings)
 
 
+@pytest.mark.slow
 def test_evaluate_scores_what_generate_writes(t5, tmp_path):
     folder, model = t5
     texts = model.generate(TEXTS, 8, to="fr")

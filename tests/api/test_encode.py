@@ -40,6 +40,7 @@ def assert_same_vectors(ours, theirs, texts=TEXTS):
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.slow
 def test_a_recipe_is_followed_and_its_export_carries_it(tmp_path, name):
     theirs = publish_embedder(tmp_path / "in", **RECIPES[name])
     assert_same_vectors(ours := jbert.load(tmp_path / "in"), theirs)

@@ -124,6 +124,7 @@ def test_early_stopping_counts_from_the_best_and_a_tie_is_no_gain():
     assert [stops_after(own) for own in ([1, 0, 2, 2, 1, 3], [1, 0, 2, 0, 3], [None, None])] == [5, None, 2]
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_early_is_finished_until_it_gets_more_patience(encoder, tmp_path):
     (data := tmp_path / "rows.csv").write_text(pd.DataFrame(TRAIN).to_csv(index=False))
     config, run = short_config(**{"optimizer.learning_rate": 0, "finetune.patience": 1}), tmp_path / "run"

@@ -225,6 +225,7 @@ def pseudo_log_likelihood(theirs, text):
 
 
 @pytest.mark.parametrize("kind", ["GPT2LMHeadModel", "BertForMaskedLM", "XLNetLMHeadModel"])
+@pytest.mark.slow
 def test_minimal_pairs_are_scored_by_likelihood_or_pseudo_likelihood(tmp_path, kind):
     theirs, draw = publish(tmp_path / "model", kind, spread=0.5), np.random.default_rng(0)
     pairs = {

@@ -49,6 +49,7 @@ def test_a_folder_of_other_things_or_of_other_weights_is_refused(encoder, tmp_pa
     assert "has other weights" in refusal(*own)
 
 
+@pytest.mark.slow
 def test_the_mlm_loss_of_a_text_is_what_a_run_would_hold_out(encoder, corpus_file, tmp_path):
     settings = {"init": encoder, "data.train": corpus_file, "data.eval": corpus_file, "train.seq_len": 64}
     succeeds("train", "--config=continue", f"--workdir={tmp_path}", *flags(settings | {"train.steps": 1}))

@@ -28,6 +28,7 @@ def probabilities(found):
 
 
 @pytest.mark.parametrize("pairs", [False, True])
+@pytest.mark.slow
 def test_a_model_and_its_export_read_the_columns_that_it_was_trained_on(tmp_path, pairs):
     publish(tmp_path / "encoder", num_hidden_layers=1)
     data, run = write_files(tmp_path, {"a.csv": TABLE}) / "a.csv", tmp_path / "run"

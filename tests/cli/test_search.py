@@ -31,6 +31,7 @@ def scores(*arguments):
     return json.loads(succeeds("evaluate", *arguments, "--json").out)
 
 
+@pytest.mark.slow
 def test_search_and_its_scores_are_those_of_sentence_transformers(tmp_path, beir):
     theirs = publish_embedder(tmp_path / "in", prompts={"query": "is a ", "document": "the "})
     publish(tmp_path / "cross", "BertForSequenceClassification", num_labels=1)

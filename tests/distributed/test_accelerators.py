@@ -177,6 +177,7 @@ def test_nccl_s_transport_is_read_from_the_host(monkeypatch, tmp_path, variables
     assert bool(found.fix) == expected.startswith("TCP")
 
 
+@pytest.mark.slow
 def test_the_summary_names_the_transport_between_gpu_nodes_and_warns_of_tcp(monkeypatch, small_flags, tmp_path):
     monkeypatch.setattr(summary, "platform_of", lambda _: "gpu")
     monkeypatch.setenv("NCCL_NET", "Socket")

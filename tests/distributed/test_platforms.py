@@ -1,5 +1,7 @@
 """With JAX_PLATFORMS=tpu or cuda, JAX has no CPU back end."""
 
+import pytest
+
 from tests.helpers import python
 
 # The CPU's client under another name stands in for the accelerator.
@@ -23,6 +25,7 @@ assert main(["train", *flags, f"--config.init={run}", "--config.train.steps=1", 
 """
 
 
+@pytest.mark.slow
 def test_a_run_is_loaded_used_and_trained_further(finished_run, corpus_file, small_flags, tmp_path):
     flags = [flag for flag in small_flags if not flag.startswith(("--config.model.", "--config.vocab."))]
     outcome = python(WITHOUT_A_CPU_BACK_END, finished_run[0], tmp_path, corpus_file, *flags)

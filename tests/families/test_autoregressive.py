@@ -77,6 +77,7 @@ def assert_same_gradients(task, params, batch, theirs, their_loss):
         (DECODERS[3], NO_DROPOUT | dict(num_hashes=1, num_buckets=6, axial_pos_embds=False), Compute()),
     ],
 )
+@pytest.mark.slow
 def test_a_decoders_logits_loss_and_gradients_are_transformers(tmp_path, name, settings, compute):
     theirs, weights = publish(tmp_path, name, **settings), load_weights(tmp_path)
     ids = random_ids(2, 64)
@@ -187,6 +188,7 @@ def test_reversible_layers_give_the_gradients_of_stored_ones_with_dropout_too(tm
 
 
 @pytest.mark.parametrize("compute", [Compute(), Compute(scan=True, remat="full")])
+@pytest.mark.slow
 def test_xlnets_two_streams_and_memory_give_transformers_loss_and_gradients(tmp_path, compute):
     theirs, weights = publish(tmp_path, "XLNetLMHeadModel"), load_weights(tmp_path)
     task = task_for(weights, PermutationLm, PermutationConfig(mask_rate=0.3, memory=5), compute)

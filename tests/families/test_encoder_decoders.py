@@ -51,6 +51,7 @@ def batch_of(weights, rows):
     ("name", "settings", "compute"),
     [*((*own, Compute()) for own in MODELS), (T5, {}, Compute(scan=True, remat="full"))],
 )
+@pytest.mark.slow
 def test_logits_loss_and_gradients_are_transformers_packed_and_unpacked(tmp_path, name, settings, compute):
     theirs, weights, pairs = publish(tmp_path, name, **settings), load_weights(tmp_path), random_pairs()
     sources, labels = padded([own[0] for own in pairs], 0), padded([own[1] for own in pairs], -100)

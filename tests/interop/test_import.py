@@ -53,6 +53,7 @@ def assert_same_outputs(model, theirs, folder):
         ("ModernBertForMaskedLM", dict(decoder_bias=False, mlp_bias=True, rope_parameters=ROTARY)),
     ],
 )
+@pytest.mark.slow
 def test_every_architecture_computes_what_transformers_does_and_survives_the_round_trip(
     tmp_path, architecture, settings
 ):

@@ -47,6 +47,7 @@ def assert_agrees(run, model):
         ("ModernBertForSequenceClassification", {"classifier_pooling": "mean"}),
     ],
 )
+@pytest.mark.slow
 def test_onnx_runtime_agrees_at_any_batch_and_length(tmp_path, architecture, settings):
     publish(tmp_path / "in", architecture, **settings)
     outcome = command("export", f"--model={tmp_path / 'in'}", f"--output={tmp_path / 'out'}", "--format=onnx")

@@ -29,6 +29,7 @@ BATCH = "--config.train.batch_size=100"
         (SLURM, "--config.train.stpes=5", "Did you mean train.steps"),
     ],
 )
+@pytest.mark.slow
 def test_a_run_that_cannot_train_is_refused(world, launcher, flag, message):
     assert message in world.refusal(*launcher, "--", *FLAGS, flag, CHECKER=sys.executable)
 

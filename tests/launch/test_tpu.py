@@ -32,6 +32,7 @@ def test_a_preempted_pod_is_replaced_and_every_worker_gets_the_same_flags_again(
 @pytest.mark.parametrize(
     ("plan", "status", "attempts"), [("2", 2, 1), ("75/1", 1, 1), ("75 75/kill 0", 0, 3), ("134", 1, 11)]
 )
+@pytest.mark.slow
 def test_the_workers_statuses_decide_on_a_restart(world, plan, status, attempts):
     result = world.run(*RUN, PLAN=plan)
     assert (result.returncode, len(world.attempts()), changes(world)) == (status, attempts, ["create"])
@@ -126,6 +127,7 @@ def test_a_call_that_fails_during_a_replacement_is_made_again(world, call):
     assert (script.wait(20), len(world.attempts())) == (0, 2)
 
 
+@pytest.mark.slow
 def test_restarts_are_limited_only_while_the_run_makes_no_progress(world):
     plan = " ".join(f"step{number}" for number in range(1, 14))
     assert (world.run(*RUN, PLAN=f"{plan} 0").returncode, len(world.attempts())) == (0, 14)
@@ -143,6 +145,7 @@ def test_restarts_are_limited_only_while_the_run_makes_no_progress(world):
     ],
     ids=["done", "a bug", "refused", "no progress", "set-up fails", "a deletion fails"],
 )
+@pytest.mark.slow
 def test_the_tpu_is_deleted_however_the_run_ends_and_its_logs_are_kept(world, plan, accident, status):
     if accident:
         (world.folder / "accident").write_text(f"{accident}\n")
@@ -168,6 +171,7 @@ def test_several_slices_are_one_request_whose_workers_all_train(world):
     assert "--node-id=pod" not in request
 
 
+@pytest.mark.slow
 def test_a_config_from_anywhere_reaches_the_workers_with_the_extras_that_it_needs(world):
     source = "import jbert\ndef get_config():\n    config = jbert.load_config('tiny')\n"
     (world.folder / "mine.py").write_text(

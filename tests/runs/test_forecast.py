@@ -27,6 +27,7 @@ def test_a_rise_is_not_extrapolated():
     assert 5 < final_loss(lines_until(200, lambda step: 5 + step / 200), 1_000) < 6
 
 
+@pytest.mark.slow
 def test_a_run_shows_its_forecast_and_counts_its_progress_in_operations(small_flags, tmp_path):
     settings = {"train.steps": 20, "train.log_every": 1, "train.long_fraction": 0.5, "train.eval_every": 20}
     settings |= {"train.seq_len": 16, "train.long_seq_len": 48, "train.batch_size": 4, "train.long_batch_size": 4}

@@ -72,6 +72,7 @@ def test_python_and_a_users_file_tell_what_they_set(tmp_path):
     assert read_config_file(str(tmp_path / "mine.py"), {"model.heads": 4}).chosen == {"layers", "heads"}
 
 
+@pytest.mark.slow
 def test_a_bert_that_pools_by_the_mean_trains_and_exports_where_it_can(encoder, tmp_path, caplog):
     config = short_config(**{"model.pooling": "mean", "train.steps": 1})
     model = api.fit(config, tmp_path / "run", train=TRAIN, eval=HELD_OUT, init=encoder)

@@ -35,6 +35,7 @@ def test_more_epochs_count_the_steps_again():
 
 
 @pytest.mark.parametrize("changed", ["tiny", "base"])
+@pytest.mark.slow
 def test_the_same_command_goes_on_after_a_shipped_config_has_changed(
     small_flags, finished_run, tmp_path, shipped_folder, changed
 ):

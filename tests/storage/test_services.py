@@ -70,6 +70,7 @@ def test_a_folder_that_outlives_its_objects_is_nothing(emulator):
 
 
 @pytest.mark.parametrize("kind", [408, 429, 500, 502, 503, DROP, LOSE_ANSWER])
+@pytest.mark.slow
 def test_trouble_that_passes_is_not_noticed(bucket, faults, kind):
     def twelve_times(action):
         before = faults(count=12, kinds=[kind])

@@ -42,6 +42,7 @@ def first_step(tmp_path, rows, **settings):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_the_loss_and_every_gradient_in_any_micro_batches_and_on_a_mesh(tmp_path, kind):
     theirs = publish_embedder(tmp_path / "in", dense=[(12, True, "Tanh")], prompts=PROMPTS, include_prompt=False)
     rows, sizes = KINDS[kind], [12, 5] if kind == "triplets" else [12]
@@ -66,6 +67,7 @@ def test_the_loss_and_every_gradient_in_any_micro_batches_and_on_a_mesh(tmp_path
         assert_trees_close(found, expected)
 
 
+@pytest.mark.slow
 def test_cached_gradients_have_the_whole_batchs_dropout(tmp_path):
     publish_embedder(tmp_path / "in")
     task, params, batch = first_step(

@@ -225,6 +225,7 @@ def test_cut_texts_are_counted(caplog):
     ],
     ids=["frozen", "features", "decay"],
 )
+@pytest.mark.slow
 def test_each_part_moves_by_its_share_of_the_rate(settings, expected):
     model = Architecture(layers=2, hidden=8, heads=2, feed_forward=8, max_positions=64, init_std=0.5)
     task = make("classify", model=model, labels=("a", "b"), output="class", **settings)

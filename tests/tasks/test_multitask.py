@@ -39,6 +39,7 @@ def second_steps_gradients(name, settings):
     return gradients_of(trainer, params, batch, jax.random.key(1))[0]
 
 
+@pytest.mark.slow
 def test_beside_a_task_of_no_weight_a_task_has_its_own_gradients(files, encoder):
     alone = second_steps_gradients("classify", {"init": encoder, "data.train": files / "topic.jsonl"})
     both = second_steps_gradients("multitask", {"init": encoder, "tasks.ner.weight": 0} | two_tasks(files))
