@@ -1,6 +1,7 @@
 """A chunk is about a megabyte of documents as ids: the unit of parallel work, and of resuming it."""
 
 import io
+import threading
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,9 @@ from jbert.storage.files import read_bytes, write_bytes
 from jbert.tokenizer import Tokenizer
 
 CHUNK_CHARACTERS = 1_000_000
+
+# NumPy reads an array's header with `ast`, which in Python 3.11 can fail if two threads use it at once.
+_parsing = threading.Lock()
 
 
 class Chunk(NamedTuple):
@@ -56,7 +60,8 @@ class Chunk(NamedTuple):
     @classmethod
     def load(cls, path: Path) -> "Chunk":
         try:
-            with np.load(io.BytesIO(read_bytes(path)), allow_pickle=False) as arrays:
+            content = io.BytesIO(read_bytes(path))
+            with _parsing, np.load(content, allow_pickle=False) as arrays:
                 return cls(**arrays)
         except (zipfile.BadZipFile, ValueError, EOFError, FileNotFoundError):
             raise DamagedStoreError(
