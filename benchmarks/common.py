@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from jbert.config.loading import read_config
+from jbert.config.loading import read_config_file
 from jbert.distributed import memory
-from jbert.runs.run import Run, build_run
-from jbert.runs.starting_point import StartingPoint
-from jbert.tasks.base.corpus_data import CorpusData
+from jbert.runs.devices import devices_at_hand
+from jbert.runs.resolve import resolve
+from jbert.runs.run import Run, set_up
 
 
 def make_run(config_name: str, overrides: dict[str, Any]) -> Run:
-    config = read_config(config_name, overrides)
-    return build_run(CorpusData(config), StartingPoint(config))
+    given = read_config_file(config_name, overrides)
+    return set_up(resolve(given, devices_at_hand(given.config)))
 
 
 def report(label: str, figure: str, target: str = "", holds: bool = True) -> bool:

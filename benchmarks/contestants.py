@@ -14,12 +14,13 @@ import numpy as np
 from jbert.config import Config
 from jbert.distributed import memory
 from jbert.distributed.feed import place
-from jbert.runs.devices import checked_mesh
-from jbert.runs.run import checked_compiler
+from jbert.runs.compiler import StepCompiler
+from jbert.runs.devices import devices_at_hand
+from jbert.runs.run import choose_kernels
 from jbert.tasks.base.task import Setup
 from jbert.tasks.mlm import Mlm
 from jbert.tokenizer import load_tokenizer
-from jbert.training.phases import plan_phases
+from jbert.training.stages import plan_stages
 from jbert.types import Batch
 
 AS_IT_COMES, AT_MASKS, COMPILED = "Transformers as it comes", "  at masked positions only", "  and under torch.compile"
@@ -37,10 +38,13 @@ class Program(NamedTuple):
 
 def _jbert(config: Config, on_gpu: bool) -> Program:
     memory.reuse_freed_memory()  # as the commands do
-    mesh = checked_mesh(config)
+    devices = devices_at_hand(config)
+    mesh = devices.mesh(config)
     setup = Setup(config.model.architecture, load_tokenizer(config.data.tokenizer), config.train.seq_len)
-    compiler = checked_compiler(config, Mlm(config.pretrain, setup), mesh, plan_phases(config.train), {})
-    trainer, (phase,), compiled = compiler.trainer, plan_phases(config.train), None
+    task = Mlm(config.pretrain, setup)
+    kernels = choose_kernels(config, task, plan_stages(config), mesh, devices, {})
+    compiler = StepCompiler(config, task, mesh, devices.capacity, kernels)
+    trainer, (stage,), compiled = compiler.trainer, plan_stages(config), None
     state, square = (
         trainer.vectors.join(trainer.init()),
         jnp.ones((_SQUARE[on_gpu],) * 2, trainer.task.network.compute.precision),
@@ -48,7 +52,7 @@ def _jbert(config: Config, on_gpu: bool) -> Program:
 
     def step(batch: Batch) -> None:
         nonlocal state, compiled
-        compiled = compiled or compiler.compile_phase(phase, batch.take(slice(1))).compiled
+        compiled = compiled or compiler.compile_stage(stage, batch.take(slice(1))).compiled
         inputs = place(mesh, batch.take, np.arange(batch.size)), trainer.stop_votes(False), trainer.frozen
         state, _ = jax.block_until_ready(compiled(state, *inputs))
 

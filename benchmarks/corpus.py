@@ -34,8 +34,8 @@ atexit.register(lambda: print(*re.findall(r"(?:VmHWM|RssFile):\\s+(\\d+)", open(
 COMMAND = "from jbert.cli import main; sys.exit(main())"
 FIRST_BATCH = """
 from benchmarks.common import make_run
-phase, rows, _ = make_run("base", {"data.train": sys.argv[1], "data.tokenizer": None}).dataset.stages[0]
-assert rows(phase.rows(int(sys.argv[2]))).tokens.segment_ids.any(axis=1).all()
+stage, rows, _ = make_run("base", {"data.train": sys.argv[1], "data.tokenizer": None}).dataset.stage_data[0]
+assert rows(stage.rows(int(sys.argv[2]))).tokens.segment_ids.any(axis=1).all()
 """
 
 

@@ -192,21 +192,21 @@ def bucket(flags: argparse.Namespace) -> list[bool]:
         size = sum(path.stat().st_size for path in store.glob("*.bin"))
         emulator.set_latency(address, 0.03)
         settings = {"data.tokenizer": None, "data.order": "blocks"}
-        phase, local, _ = make_run("base", settings | {"data.train": store}).dataset.stages[0]
+        stage, local, _ = make_run("base", settings | {"data.train": store}).dataset.stage_data[0]
         with counting_reads() as sizes:
             started = time.perf_counter()
-            _, remote, _ = make_run("base", settings | {"data.train": "gs://bucket/store"}).dataset.stages[0]
-            batches = [remote(phase.rows(0))]
+            _, remote, _ = make_run("base", settings | {"data.train": "gs://bucket/store"}).dataset.stage_data[0]
+            batches = [remote(stage.rows(0))]
             report(f"to the first batch of a store of {size / 1e6:,.0f} MB", f"{time.perf_counter() - started:.1f} s")
             started, held, steps = time.perf_counter(), 0, 1500
             for step in range(1, steps):
-                batch = remote(phase.rows(step))
+                batch = remote(stage.rows(step))
                 if step % 100 == 0:
                     batches.append(batch)
                     held = max(held, remote.sources[0].bytes_held())  # type: ignore[attr-defined]
-            tokens = steps * phase.batch_size * phase.seq_len
+            tokens = steps * stage.batch_size * stage.seq_len
             rate, read = tokens / (time.perf_counter() - started), sum(sizes)
-        expected = [local(phase.rows(step)) for step in range(0, steps, 100)]
+        expected = [local(stage.rows(step)) for step in range(0, steps, 100)]
         on_disk = sum(path.stat().st_size for path in Path(scratch).glob("cache/**/*") if path.is_file())
     same = all(jax.tree.leaves(jax.tree.map(np.array_equal, batches, expected)))
     return [

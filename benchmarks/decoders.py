@@ -17,11 +17,11 @@ import transformers
 import jbert
 from benchmarks.common import make_run, report, run_parts
 from jbert.config import FieldConfig
-from jbert.config.loading import read_config
+from jbert.config.loading import read_config_file
 from jbert.data.sources.find import find_files
 from jbert.distributed import memory
 from jbert.distributed.feed import place
-from jbert.inference.language_scores import text_perplexity
+from jbert.evaluation.language_scores import text_perplexity
 from jbert.inference.placed import PlacedModel
 from jbert.loading.sources import load_weights
 from jbert.runs.fit import fit
@@ -105,10 +105,10 @@ def perplexity(flags: argparse.Namespace) -> list[bool]:
 
 def stepper(run: Run) -> tuple[Callable[[], None], jax.stages.Compiled]:
     """Takes the run's first step again at each call."""
-    (stage,) = run.dataset.stages
+    (stage,) = run.dataset.stage_data
     (step,) = run.compiler.compile_stages([stage])[0].values()
     trainer, states = step.trainer, [step.trainer.vectors.join(step.trainer.init())]
-    inputs = place(trainer.mesh, stage.rows, stage.phase.rows(0)), trainer.stop_votes(False), trainer.frozen
+    inputs = place(trainer.mesh, stage.rows, stage.stage.rows(0)), trainer.stop_votes(False), trainer.frozen
 
     def take_step() -> None:
         states[0], _ = jax.block_until_ready(step.compiled(states[0], *inputs))
@@ -123,7 +123,7 @@ def training(flags: argparse.Namespace) -> list[bool]:
     for rows, length in [(1, 1024), (8, 128)]:
         settings = {"data.train": flags.data / "wikitext2", "train.batch_size": rows, "train.seq_len": length}
         run = make_run("gpt2", settings)
-        ids = torch.tensor(run.dataset.stages[0].rows(np.arange(rows)).tokens.ids).long()
+        ids = torch.tensor(run.dataset.stage_data[0].rows(np.arange(rows)).tokens.ids).long()
 
         def their_step(ids: torch.Tensor = ids) -> None:
             model(ids, labels=ids, use_cache=False).loss.backward()
@@ -141,7 +141,7 @@ def training(flags: argparse.Namespace) -> list[bool]:
 def attribution(flags: argparse.Namespace) -> list[bool]:
     """Each corpus's held-out documents, cut into passages. The two corpora count equally."""
     corpora = f"{flags.data}/wikipedia,{flags.data}/gutenberg"
-    run = fit(read_config("mini/ctrl", {"data.train": corpora}), flags.results / "ctrl").run
+    run = fit(read_config_file("mini/ctrl", {"data.train": corpora}), flags.results / "ctrl").run
     model, shares = jbert.load(flags.results / "ctrl"), []
     for _, corpus, code in run.dataset.held_out_text:
         passages = corpus.ids[: len(corpus.ids) // _PASSAGE_TOKENS * _PASSAGE_TOKENS].reshape(-1, _PASSAGE_TOKENS)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from benchmarks.common import make_run, report
-from jbert.config.loading import read_config, shipped_names
+from jbert.config.loading import read_config_file, shipped_names
 from jbert.distributed import memory
 from jbert.distributed.feed import place
 from jbert.distributed.hardware import GIB
@@ -22,7 +22,7 @@ _MOST_GROWTH = 5
 
 
 def held_out_figures(name: str, workdir: Path, settings: dict[str, str | float]) -> dict[str, float]:
-    fit(read_config(name, settings), workdir)
+    fit(read_config_file(name, settings), workdir)
     return {key.removeprefix("eval/"): value for key, value in read_metrics(workdir)[-1].items() if "eval/" in key}
 
 
@@ -59,8 +59,8 @@ def longformer(corpus: str, layers: int, rounds: int) -> list[bool]:
     cases = []
     for length in (1024, 4096):
         run = make_run("mini/longformer", settings | {"train.seq_len": length})
-        ((phase, read, _),), trainer = run.dataset.stages, run.trainer
-        inputs = place(trainer.mesh, read, phase.rows(0)), trainer.stop_votes(False), trainer.frozen
+        ((stage, read, _),), trainer = run.dataset.stage_data, run.trainer
+        inputs = place(trainer.mesh, read, stage.rows(0)), trainer.stop_votes(False), trainer.frozen
         cases.append((length, trainer.compile(read(np.arange(1)), 1), inputs, []))
     state = trainer.vectors.join(trainer.init())
     for _ in range(rounds + 1):

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.common import make_run, report
 from benchmarks.peer import Peer
+from jbert.config.loading import GivenConfig
 from jbert.config.sections import PUBLISHED_VOCABULARY
 from jbert.runs.fit import fit
 from jbert.runs.run import Run
@@ -26,17 +27,17 @@ def train_peer(run: Run) -> list[Line]:
     torch.manual_seed(run.config.seed)
     peer = Peer(run.config, run.task.tokenizer.size)
     peer.load(run.trainer.init().params)
-    ((phase, rows, held_out),) = run.dataset.stages
+    ((stage, rows, held_out),) = run.dataset.stage_data
     (held_out_batches,) = held_out.batches(run.trainer).values()
     masked = jax.jit(lambda batch, step: run.task.prepare(batch, run.trainer.keys(step)[0]))
     lines = []
-    for step in range(phase.stop + 1):
-        if step % run.config.train.eval_every == 0 or step == phase.stop:
+    for step in range(stage.stop + 1):
+        if step % run.config.train.eval_every == 0 or step == stage.stop:
             figures = means(functools.reduce(add_stats, map(peer.evaluate, held_out_batches), {}))
             lines.append({"step": step, **{f"eval/{name}": value for name, value in figures.items()}})
             print("Transformers:", lines[-1], file=sys.stderr, flush=True)
-        if step < phase.stop:
-            peer.step_packed(masked(rows(phase.rows(step)), step))
+        if step < stage.stop:
+            peer.step_packed(masked(rows(stage.rows(step)), step))
     return lines
 
 
@@ -76,7 +77,7 @@ def main() -> int:
     if not (peer_file := flags.output / "transformers.json").exists():
         write_json(peer_file, train_peer(run))
     theirs = read_json(peer_file)
-    lines = fit(run.config, flags.output / "jbert").lines
+    lines = fit(GivenConfig(run.config), flags.output / "jbert").lines
     ours = [line for line in lines if "eval/mlm_loss" in line]
     plot(ours, theirs, flags.output / "learning.png")
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from benchmarks.common import make_run, report
+from jbert.config.loading import GivenConfig
 from jbert.config.sections import PUBLISHED_VOCABULARY
 from jbert.distributed.feed import place
 from jbert.runs.fit import fit
@@ -18,14 +19,14 @@ from jbert.runs.fit import fit
 def fullness(data: dict[str, str]) -> list[bool]:
     held = []
     run = make_run("base", data)
-    for (phase, rows, _), least in zip(run.dataset.stages, (0.97, 0.99), strict=True):
+    for (stage, rows, _), least in zip(run.dataset.stage_data, (0.97, 0.99), strict=True):
         started = time.perf_counter()
-        batches = (place(run.trainer.mesh, rows, phase.rows(phase.start + step)) for step in range(400))
+        batches = (place(run.trainer.mesh, rows, stage.rows(stage.start + step)) for step in range(400))
         filled = [np.asarray(batch.tokens.segment_ids) > 0 for batch in batches]
         speed = np.sum(filled) / (time.perf_counter() - started)
         share = np.mean(filled)
-        held.append(report(f"rows filled at length {phase.seq_len}", f"{share:.2%}", f"{least:.0%}", share >= least))
-        label = f"input pipeline alone at length {phase.seq_len}"
+        held.append(report(f"rows filled at length {stage.seq_len}", f"{share:.2%}", f"{least:.0%}", share >= least))
+        label = f"input pipeline alone at length {stage.seq_len}"
         held.append(report(label, f"{speed:,.0f} tokens/s", "2,000,000", speed >= 2e6))
     return held
 
@@ -42,7 +43,7 @@ def loop_overheads(data: dict[str, str]) -> list[bool]:
 
     jax.monitoring.register_event_duration_secs_listener(count)
     with tempfile.TemporaryDirectory() as workdir:
-        wait = max(line["input_wait"] for line in fit(config, Path(workdir)).lines[1:])
+        wait = max(line["input_wait"] for line in fit(GivenConfig(config), Path(workdir)).lines[1:])
     return [
         report("step time spent waiting for input, worst interval", f"{wait:.2%}", "under 2%", wait < 0.02),
         report("compilations of the step in two phases", str(len(compiled)), "2", len(compiled) == 2),

@@ -36,8 +36,8 @@ CASES = {
 
 def batches_at(run: Run, step: int) -> tuple[Batch, Batch]:
     """jbert's batch, which its step masks, and the same with those masks, for the peer."""
-    ((phase, read, _),) = run.dataset.stages
-    plain = read(phase.rows(step))
+    ((stage, read, _),) = run.dataset.stage_data
+    plain = read(stage.rows(step))
     return plain, jax.device_get(run.task.prepare(plain, run.trainer.keys(step)[0]))
 
 

@@ -15,7 +15,7 @@ from benchmarks.decoders import in_turns
 from jbert import metrics
 from jbert.config import FieldConfig
 from jbert.config.directions import parse_directions
-from jbert.config.loading import read_config
+from jbert.config.loading import read_config_file
 from jbert.data.corpus.sentences import split_sentences
 from jbert.data.parallel.files import by_direction, find_with_prefixes
 from jbert.data.parallel.pairs import Pair, Pairs
@@ -81,7 +81,7 @@ def beam_search(flags: argparse.Namespace) -> list[bool]:
 
 def trained(flags: argparse.Namespace, name: str, config: str, settings: dict[str, Any]) -> jbert.Model:
     started = time.monotonic()
-    fit(read_config(config, settings), flags.results / name)
+    fit(read_config_file(config, settings), flags.results / name)
     report(f"minutes that {name} took", f"{(time.monotonic() - started) / 60:.1f}")
     return jbert.load(flags.results / name)
 

@@ -22,8 +22,8 @@ from jbert.distributed.feed import place
 from jbert.runs.run import Run
 from jbert.runs.summary import flops_until
 from jbert.storage.files import read_json, write_json
-from jbert.tasks.base.held_out import summed_stats
 from jbert.tokenizer import Tokenizer
+from jbert.training.held_out import summed_stats
 from jbert.types import TEXT, Batch, Params, Tokens, means
 
 VOCABULARY, LENGTH = 2_048, 128
@@ -133,11 +133,11 @@ def _train(trial: Trial, run: Run, later: Run, supplied: Params | None) -> tuple
     switch = round(last * (1 - trial.ending[0])) if trial.ending else last
     state, losses, kept = run.trainer.vectors.join(state), [], []
     for own, steps in ((run, range(switch)), (later, range(switch, last))):
-        compiled = own.compiler.compile_stages(own.dataset.stages)[0] if steps else {}
+        compiled = own.compiler.compile_stages(own.dataset.stage_data)[0] if steps else {}
         for step in steps:
-            phase, rows, _ = next(stage for stage in own.dataset.stages if step < stage.phase.stop)
-            batch = place(own.trainer.mesh, rows, phase.rows(step))
-            state, output = compiled[phase].compiled(state, batch, votes, own.trainer.frozen)
+            stage, rows, _ = next(stage for stage in own.dataset.stage_data if step < stage.stage.stop)
+            batch = place(own.trainer.mesh, rows, stage.rows(step))
+            state, output = compiled[stage].compiled(state, batch, votes, own.trainer.frozen)
             losses.append(round(means(jax.device_get(output.stats))["mlm_loss"], 4))
             if step + 1 >= last * (1 - trial.averaged_share) and (last - 1 - step) % _AVERAGED_EVERY == 0:
                 kept.append(jax.tree.map(np.array, run.trainer.vectors.split(state.params)))

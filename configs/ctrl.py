@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
     config.model.attention_dropout = 0.0
     config.data = dict(control_codes=True)
     config.vocab = dict(kind="bpe", size=246_534, cased=True)
-    config.pretrain = dict(nsp=False)
+    config.pretrain = dict(task="lm", nsp=False)
     config.optimizer = dict(name="adagrad", learning_rate=0.05, epsilon=0.0, weight_decay=0.0, clip_norm=0.25)
     config.optimizer.update(warmup_fraction=0.03125, steady_fraction=0.96875)  # 25,000 steps, and then no decay
     config.train = dict(steps=800_000, batch_size=1024, seq_len=256)

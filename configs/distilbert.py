@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 def get_config() -> ConfigDict:
     config = ConfigDict()
-    config.pretrain = dict(teacher="google-bert/bert-base-uncased", nsp=False, short_rate=0.0)
+    config.pretrain = dict(task="distill", teacher="google-bert/bert-base-uncased", nsp=False, short_rate=0.0)
     config.pretrain.update(
         temperature=2.0, soft_targets="everywhere", soft_weight=5.0, mlm_weight=2.0, cosine_weight=1.0
     )

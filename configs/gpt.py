@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config.model.update(causal=True, embedding_norm=False, sentence_types=0, pooling="last", activation="gelu_tanh")
     config.model.update(biases=("attention", "feed_forward", "norm"), norm_epsilon=1e-5)
     config.vocab = dict(kind="bpe", size=40_478, cased=False)
-    config.pretrain = dict(nsp=False)
+    config.pretrain = dict(task="lm", nsp=False)
     config.optimizer = dict(learning_rate=2.5e-4, warmup_fraction=2_000 / 3_000_000, decay="cosine", epsilon=1e-8)
     config.train = dict(steps=3_000_000, batch_size=64, seq_len=512)
     return config

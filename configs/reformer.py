@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
     config.model.update(biases=("feed_forward", "norm", "vocabulary"), tie_embeddings=False, activation="relu")
     config.model.update(dropout=0.2, attention_dropout=0.2)
     config.vocab = dict(kind="bpe", size=261, cased=True)  # the bytes and five special tokens
-    config.pretrain = dict(nsp=False)
+    config.pretrain = dict(task="lm", nsp=False)
     config.optimizer = dict(learning_rate=7e-4, warmup_fraction=0.02, decay="inverse_sqrt")
     config.optimizer.update(beta2=0.98, epsilon=1e-9, weight_decay=0.0, clip_norm=None)
     config.train = dict(steps=100_000, batch_size=8, seq_len=65_536, eval_batches=1)

@@ -15,7 +15,7 @@ def get_config() -> ConfigDict:
     config.model.update(norm_first=True, rms_norm=True, norm_epsilon=1e-6, embedding_norm=False, sentence_types=0)
     config.model.update(relative_buckets=32, scale_scores=False, scale_output=True, biases=())
     config.vocab = dict(kind="sentencepiece", size=32_000, cased=True)
-    config.pretrain = dict(nsp=False, mask_rate=0.15, mean_span=3.0)
+    config.pretrain = dict(task="span_corruption", nsp=False, mask_rate=0.15, mean_span=3.0)
     config.optimizer = dict(learning_rate=1e-3, warmup_fraction=10_000 / 2**19, decay="inverse_sqrt", weight_decay=0.0)
     config.train = dict(steps=2**19, batch_size=128, seq_len=512)
     return config

@@ -18,7 +18,7 @@ def get_config() -> ConfigDict:
     config.model.update(biases=("attention", "feed_forward", "norm", "vocabulary"), decoder_start="frozen_pad")
     config.model.update(attention_dropout=0.0, norm_epsilon=1e-5, init_std=512**-0.5)
     config.vocab = dict(kind="bpe", size=37_000, cased=True)
-    config.pretrain = dict(nsp=False)
+    config.pretrain = dict(task="seq2seq", nsp=False)
     config.seq2seq = dict(label_smoothing=0.1, beams=4, length_penalty=0.6)
     config.optimizer = dict(learning_rate=(512 * 4_000) ** -0.5, warmup_fraction=4_000 / 100_000, decay="inverse_sqrt")
     config.optimizer.update(beta2=0.98, epsilon=1e-9, weight_decay=0.0, clip_norm=None)

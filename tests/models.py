@@ -7,15 +7,18 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jbert.config import Architecture, Compute, OptimizerConfig, PretrainConfig
-from jbert.config.loading import read_config
+from jbert.config.loading import GivenConfig, read_config
 from jbert.data.rows.packing import PackedRows
 from jbert.distributed.feed import place
 from jbert.runs.compiler import StepCompiler
+from jbert.runs.devices import devices_at_hand
 from jbert.runs.kernel_choice import KernelChoice
+from jbert.runs.resolve import resolve
+from jbert.runs.run import set_up
 from jbert.tasks.base.task import Setup
 from jbert.tasks.mlm import Mlm
 from jbert.training.optimizer import make_optimizer
-from jbert.training.phases import plan_phases
+from jbert.training.stages import plan_stages
 from jbert.training.step import Trainer
 from jbert.types import TEXT, Batch, Tokens
 from tests.helpers import article_lengths, corpus_of, examples_in, numbered_tokenizer
@@ -45,12 +48,20 @@ def make_trainer(task=None, mesh=(1, 1, 1), micro_batches=1, optimizer="adamw", 
     return Trainer(task, optimizer, lambda step: 0.01, make_mesh(mesh), micro_batches, 0, precision, **options)
 
 
+def resolved_here(config):
+    return resolve(GivenConfig(config), devices_at_hand(config))
+
+
+def run_of(config):
+    return set_up(resolved_here(config))
+
+
 def compiler_for(name, settings, capacity, kernels=("xla",), mesh=(1, 1, 1), vocab_size=0):
     config = read_config(name, settings)
-    phases = plan_phases(config.train)
-    choices = dict.fromkeys(phases, KernelChoice(list(kernels), ""))
+    stages = plan_stages(config)
+    choices = dict.fromkeys(stages, KernelChoice(list(kernels), ""))
     setup = Setup(config.model.architecture, TOKENIZER, config.train.seq_len, padded_vocab_size=vocab_size)
-    return StepCompiler(config, Mlm(config.pretrain, setup), make_mesh(mesh), capacity, choices), phases
+    return StepCompiler(config, Mlm(config.pretrain, setup), make_mesh(mesh), capacity, choices), stages
 
 
 def random_params(task):

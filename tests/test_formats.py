@@ -10,16 +10,17 @@ import pytest
 import transformers
 
 from jbert.cli.flags import take_overrides
-from jbert.config.convert import flatten, to_config
-from jbert.config.loading import read_config_file
+from jbert.config.convert import as_flat, to_config
+from jbert.config.loading import GivenConfig, read_config_file
 from jbert.nn import attention
 from jbert.nn.dropout import dropout
-from jbert.runs.stored_config import config_for, config_from_values, with_findings
+from jbert.runs.resolve import with_task
+from jbert.runs.stored_config import stored_config, with_stored_values
 from jbert.storage.files import read_json, write_json
 from jbert.training.migrate import migrate
 from jbert.training.optimizer import make_schedule
-from jbert.training.phases import Phase
 from jbert.training.records import read_metrics
+from jbert.training.stages import Stage
 from jbert.training.step import Trainer
 from jbert.training.workdir import FREE_TO_CHANGE, Workdir
 from jbert.version import READING, VERSION
@@ -62,12 +63,12 @@ def test_a_stored_run_outlives_its_config(name, how, tmp_path, monkeypatch, ship
     stored, flags = Workdir(Path("run")).config(), flags_of(FORMATS / name)
     change_shipped(shipped_folder, flags[0].removeprefix("--config="), "config.seed = 7")
     if how == "without a config":
-        assert config_for(Path("run"), None, {})[0] == stored
+        assert stored_config(Workdir(Path("run")), {}).config == stored
     else:
         (config_flag,), overrides = take_overrides(flags)
         file = read_config_file(config_flag.removeprefix("--config="), overrides)
         assert file.config.seed == 7
-        assert config_for(Path("run"), file, overrides)[0].seed == stored.seed == 0
+        assert with_stored_values(file, Workdir(Path("run"))).config.seed == stored.seed == 0
 
 
 def test_a_model_from_an_earlier_release_keeps_its_columns_and_ids(tmp_path, monkeypatch):
@@ -117,7 +118,7 @@ def test_migration_keeps_the_order_of_rows_and_the_rate_of_a_schedule_that_is_no
     migrated = migrate(record)
     config = to_config(migrated["config"])
     assert (config.data.order, migrated["reading"], migrate(migrated)) == ("random", 2, migrated)
-    schedule = make_schedule(config.optimizer, [Phase(0, 100, 32, 8)])
+    schedule = make_schedule(config.optimizer, [Stage(0, 100, 32, 8, config.optimizer.learning_rate, 0.25)])
     assert [float(schedule(step)) for step in (24, 60, 99)] == pytest.approx([config.optimizer.learning_rate] * 3)
 
 
@@ -125,7 +126,10 @@ def test_a_config_made_in_python_resumes_a_run_of_the_earlier_recipe(caplog):
     workdir = Workdir(FORMATS / "2-electra" / "run")
     (config_flag,), overrides = take_overrides(flags_of(FORMATS / "2-electra"))
     config = read_config_file(config_flag.removeprefix("--config="), overrides).config
-    assert (config.pretrain.split_rate, config_from_values(config, workdir).pretrain.split_rate) == (0.9, 0)
+    assert (
+        config.pretrain.split_rate,
+        with_stored_values(GivenConfig(config), workdir).config.pretrain.split_rate,
+    ) == (0.9, 0)
     assert "pretrain.split_rate: 0.0 in this run, 0.9 now" in caplog.text
 
 
@@ -135,13 +139,13 @@ def test_a_config_made_in_python_resumes_a_run_of_the_earlier_recipe(caplog):
 )
 def test_a_run_of_the_fast_recipe_from_before_its_rules_keeps_its_values(name, own, tmp_path):
     stored = to_config(read_json(FORMATS / "unrecorded_configs.json")[name] | own)
+    stored = with_task(stored, stored.model)
     run = shutil.copytree(FORMATS / "2-pretraining" / "run", tmp_path / "run")
     record = {key: value for key, value in read_json(run / "run.json").items() if key != "shipped_configs"}
     write_json(run / "run.json", record | {"config": dataclasses.asdict(stored)})
     file, workdir = read_config_file(name, own), Workdir(run)
     assert file.config.model.windows != stored.model.windows
-    for config in (config_for(run, file, own)[0], config_from_values(file.config, workdir)):
-        found, expected = (
-            flatten(dataclasses.asdict(side)) for side in (with_findings(config, workdir), workdir.config())
-        )
+    for given in (file, GivenConfig(file.config)):
+        config = with_stored_values(given, workdir).config
+        found, expected = as_flat(with_task(config, config.model)), as_flat(workdir.config())
         assert {key for key in expected if found[key] != expected[key]} <= set(FREE_TO_CHANGE)

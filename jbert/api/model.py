@@ -12,6 +12,7 @@ import numpy as np
 
 from jbert.api.display import Attention, Tagged, TaggedList, model_picture
 from jbert.config.values import Precision
+from jbert.data.labelled.labels import softmax
 from jbert.data.rows.sequences import Shape, TokenSequence, join, to_batch
 from jbert.errors import UserError
 from jbert.inference.chunks import in_chunks
@@ -27,7 +28,7 @@ from jbert.loading.weights import Weights, checksum
 from jbert.models.batching import BatchRunner
 from jbert.progress import logging_shown
 from jbert.storage.files import to_path
-from jbert.tasks.base.labels import softmax
+from jbert.tasks.tag import Tag
 from jbert.types import Params, Tokens
 
 log = logging.getLogger(__name__)
@@ -195,7 +196,7 @@ class Model:
         found = in_chunks("Predicting", examples, lambda some: predictor.predict(self.params, some))
         with logging_shown():
             task.log_notes()
-        return TaggedList(map(Tagged, found)) if task.name == "tag" else found
+        return TaggedList(map(Tagged, found)) if isinstance(task, Tag) else found
 
     def export(self, output: str | os.PathLike[str], format: str = "hf") -> None:
         from jbert.export.folder import export

@@ -13,8 +13,7 @@ from ml_collections import ConfigDict
 
 from jbert.api.model import Model
 from jbert.config import Config, OptimizerConfig
-from jbert.config.convert import to_config
-from jbert.config.loading import chosen_keys, dotted, read_config_file
+from jbert.config.loading import GivenConfig, chosen_keys, dotted, given_config, read_config_file
 from jbert.config.values import Precision
 from jbert.errors import UserError
 from jbert.loading.sources import load_weights
@@ -70,32 +69,28 @@ def fit(
 ) -> Model:
     """Train, or resume, as `jbert train` does. `config` is what `load_config` gives or takes, or None."""
     from jbert.runs import fit as training
-    from jbert.runs.stored_config import config_for, config_from_values
+    from jbert.runs.stored_config import stored_config
     from jbert.training.workdir import Workdir
 
     path, objects, callbacks = to_path(workdir), _named_tasks(task), _checked_callbacks(callbacks)
 
-    def read(overrides: Mapping[str, Any]) -> tuple[Config, Any, frozenset[str]]:
-        if config is None or isinstance(config, str | os.PathLike):
-            file = None if config is None else read_config_file(os.fspath(config), overrides)
-            return *config_for(path, file, overrides), file.chosen if file else frozenset()
-        values = dotted(config)
-        return (
-            config_from_values(to_config(values | dict(overrides)), Workdir(path), overrides),
-            None,
-            chosen_keys(config),
-        )
+    def read(overrides: Mapping[str, Any]) -> GivenConfig:
+        if config is None:
+            return stored_config(Workdir(path), overrides)
+        if isinstance(config, str | os.PathLike):
+            return read_config_file(os.fspath(config), overrides)
+        return given_config(dotted(config), overrides, chosen_keys(config))
 
     with logging_shown():
         overrides = _init_keys(init, objects) | _optimizer_keys(optimizer)
-        given = read(overrides)[0]
-        overrides |= _task_keys(given, task) | _data_keys(given, "train", train, objects)
-        checked, shipped, chosen = read(overrides | _data_keys(given, "eval", eval, objects))
-        checked.require_inputs()
+        first = read(overrides).config
+        overrides |= _task_keys(first, task) | _data_keys(first, "train", train, objects)
+        given = read(overrides | _data_keys(first, "eval", eval, objects))
+        given.config.require_inputs()
         if optimizer:
-            _warn_of_optimizer_keys(checked, optimizer)
+            _warn_of_optimizer_keys(given.config, optimizer)
         with in_memory.holding(objects):
-            training.fit(checked, path, shipped, chosen, callbacks, optimizer)
+            training.fit(given, path, callbacks, optimizer)
     return load(workdir, task=_listed(task))
 
 

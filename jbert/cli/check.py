@@ -6,8 +6,9 @@ import pprint
 from pathlib import Path
 
 from jbert.cli.flags import positive
-from jbert.config.loading import ConfigFile
+from jbert.config.loading import GivenConfig
 from jbert.config.model import DROPOUT_KEYS, Architecture
+from jbert.config.sizing import BY_SIZE, keys_sized_by_source
 from jbert.errors import UserError
 from jbert.progress import table
 
@@ -30,19 +31,21 @@ def refuse_stray_flags(flags: argparse.Namespace) -> None:
         raise UserError(f"--{stray[0].replace('_', '-')} is a flag of --check. Add that, or leave this out.")
 
 
-def run(flags: argparse.Namespace, file: ConfigFile | None, workdir: str) -> None:
+def run(flags: argparse.Namespace, given: GivenConfig | None, workdir: str) -> None:
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # the accelerator may be busy
     from jbert.runs.check import Target, check_run
 
     target = Target(flags.topology, flags.slices or 1, flags.elsewhere, flags.on_workers or (), flags.offline)
-    findings = check_run(file, flags.overrides, workdir, target)
+    findings = check_run(given, flags.overrides, workdir, target)
     if flags.emit:
-        whole = dataclasses.asdict(findings.config)
-        if findings.config.source and file:  # each key of the shape that stays in then counts as the user's choice
-            unset = vars(Architecture()).keys() - {*file.chosen, *DROPOUT_KEYS}
+        whole = dataclasses.asdict(findings.given.config)
+        if given and given.config.source:  # each key of the shape that stays in then counts as the user's choice
+            unset = vars(Architecture()).keys() - {*given.chosen, *DROPOUT_KEYS}
             whole["model"] = {key: value for key, value in whole["model"].items() if key not in unset}
+            for section, key in (name.split(".") for name in keys_sized_by_source(given.sized)):
+                whole[section][key] = BY_SIZE
         values = pprint.pformat(whole, sort_dicts=False)
         source = f"from ml_collections import ConfigDict\n\n\ndef get_config():\n    return ConfigDict({values})\n"
         Path(flags.emit).mkdir(parents=True, exist_ok=True)

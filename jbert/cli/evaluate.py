@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from jbert.tasks.base.finetune import Breakdown
 
 _WIDEST_CONFUSION = 20
+_UNSCORED_CONFIGS = ("embed", "rerank", "multitask")
 _OTHER_TASKS = ("mlm", "perplexity", "blimp", "retrieval", "similarity")
 
 
@@ -61,11 +62,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     names = [name.removeprefix("finetune/") for name in shipped_names() if name.startswith("finetune/")]
-    names = [*(name for name in names if name not in ("embed", "rerank", "multitask")), *_OTHER_TASKS]
+    names = [*(name for name in names if name not in _UNSCORED_CONFIGS), *_OTHER_TASKS]
     if (task := flags.task and flags.task.removeprefix("finetune/")) and task not in names:
         raise UserError(f"There is no task {flags.task}. Choose from: {', '.join(names)}.")
     require_found(paths := as_list(flags.data))
-    from jbert.inference.evaluate import Options, evaluate
+    from jbert.evaluation.evaluate import Options, evaluate
     from jbert.inference.generation_settings import Request
     from jbert.inference.search import Settings
     from jbert.loading.sources import load_weights

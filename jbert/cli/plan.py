@@ -43,7 +43,7 @@ def _share(text: str) -> float:
 
 
 def run(flags: argparse.Namespace) -> None:
-    file = read_config_file(flags.config, flags.overrides)
+    given = read_config_file(flags.config, flags.overrides)
     import jax
 
     jax.config.update("jax_platforms", "cpu")
@@ -53,10 +53,7 @@ def run(flags: argparse.Namespace) -> None:
     hlo_folder = to_path(flags.hlo) if flags.hlo else None
     speed = Speed(flags.utilization, to_path(flags.benchmark) if flags.benchmark else None)
     options = flags.topology, flags.slices, speed, not flags.quick, hlo_folder
-    if flags.hours:
-        report = plan_for_hours(file, flags.overrides, flags.hours, *options)
-    else:
-        report = plan(file.config, *options, file.chosen)
+    report = plan_for_hours(given, flags.hours, *options) if flags.hours else plan(given, *options)
     print(json.dumps(report) if flags.json else _as_text(report))
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from jbert.cli import check
 from jbert.cli.flags import add_config_flags, positive
-from jbert.config.loading import chosen_keys, read_config_file
+from jbert.config.loading import read_config_file
 from jbert.data.sources.file import PYTHON_DOCS
 from jbert.errors import UserError
 from jbert.storage.files import to_path
@@ -37,14 +37,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    file = read_config_file(flags.config, flags.overrides) if flags.config else None
-    if file:
-        file.config.require_inputs()
+    given = read_config_file(flags.config, flags.overrides) if flags.config else None
+    if given:
+        given.config.require_inputs()
     elif not flags.workdir:
         raise UserError("There is nothing to train. Pass --config to start a run, or --workdir to resume one.")
     name = flags.workdir or f"runs/{Path(flags.config).stem}"
     if flags.check:
-        check.run(flags, file, name)
+        check.run(flags, given, name)
         return
     check.refuse_stray_flags(flags)
     workdir = to_path(name)
@@ -55,16 +55,19 @@ def run(flags: argparse.Namespace) -> None:
     hosts.join(hosts.place_from_flags(flags.coordinator, flags.hosts, flags.host_index), flags.start_timeout)
     memory.reuse_freed_memory()
     from jbert.runs.fit import fit
-    from jbert.runs.stored_config import config_for
+    from jbert.runs.stored_config import stored_config
+    from jbert.training.workdir import Workdir
 
     with hosts.ending_together():
-        config, shipped = config_for(workdir, file, flags.overrides)
-    result = fit(config, workdir, shipped, file.chosen if file else chosen_keys(flags.overrides))
+        given = given or stored_config(Workdir(workdir), flags.overrides)
+    result = fit(given, workdir)
     if hosts.is_first():
         _print_result(result, workdir)
 
 
 def _print_result(result: Result, workdir: Path) -> None:
+    from jbert.inference.showcase import showcase
+
     run, key = result.run, f"eval/{result.run.dataset.metric}"
     if best := max(
         (line for line in result.lines if line.get(key) is not None), key=lambda line: line[key], default=None
@@ -77,7 +80,7 @@ def _print_result(result: Result, workdir: Path) -> None:
         verdict = "is the model" if average.is_best else "is no better"
         metrics = run.task.format_metrics(average.metrics)
         print(f"The mean of the last {len(average.steps)} checkpoints {verdict}: {metrics}")
-    for text, answer in run.task.showcase(result.params, run.dataset):
+    for text, answer in showcase(run.task, result.params, run.dataset.held_out_text):
         print(f"  {text}\n    {answer}")
 
     def quoted(path: object) -> str:
@@ -90,21 +93,11 @@ def _print_result(result: Result, workdir: Path) -> None:
     }
     if run.dataset.metric:
         hints["Score it"] = f"{jbert} evaluate --model={quoted(workdir)} --data=FILE"
-    if run.config.task == "seq2seq":
-        languages = list(run.dataset.inputs["languages"])
-        language = f" --to={languages[0]}" if len(languages) > 1 else ""
-        hints["Use it"] = f"{jbert} generate --model={quoted(workdir)} --input=FILE --output=texts.txt{language}"
-    elif run.config.task in ("embed", "rerank"):
-        models = "--model=" if run.config.task == "embed" else "--model=EMBEDDING_MODEL --rerank="
-        hints["Use it"] = f"{jbert} search {models}{quoted(workdir)} --corpus=FILE --queries=FILE --output=hits.jsonl"
-    elif run.dataset.metric:
-        hints["Use it"] = f"{jbert} predict --model={quoted(workdir)} --input=FILE --output=predictions.jsonl"
+    for purpose, command in run.task.usage(quoted(workdir), run.config, run.dataset.inputs).items():
+        hints[purpose] = f"{jbert} {command}"
     for name in run.config.tasks:
         hints[f"Take the task `{name}` by this name"] = quoted(f"{workdir}@{name}")
-    if run.config.task == "lm":
-        code = f" --code={quoted(run.config.data.codes[0])}" if run.config.data.codes else ""
-        hints["Generate"] = f"{jbert} generate --model={quoted(workdir)} --input=FILE --output=texts.jsonl{code}"
-    if run.config.task == "mlm" and run.config.data.train == (PYTHON_DOCS,):
+    if run.config.data.train == (PYTHON_DOCS,) and "mlm" in run.task.network.head_names:
         hints["Train on your own text"] = (
             f"{jbert} train --config=fast_tiny --workdir=runs/mine --config.data.train=YOUR_FOLDER "
             "--config.vocab.size=8000 --config.train.steps=5000"

@@ -3,7 +3,6 @@
 from jbert.config.config import Config
 from jbert.config.model import Architecture, Compute, GrowConfig, ModelConfig
 from jbert.config.sections import (
-    CausalConfig,
     DataConfig,
     DistillConfig,
     ElectraConfig,
@@ -11,6 +10,7 @@ from jbert.config.sections import (
     FinetuneConfig,
     MeshConfig,
     MlmConfig,
+    NoKeys,
     OptimizerConfig,
     PermutationConfig,
     PretrainConfig,
@@ -24,7 +24,6 @@ from jbert.config.sections import (
 
 __all__ = [
     "Architecture",
-    "CausalConfig",
     "Compute",
     "Config",
     "DataConfig",
@@ -36,6 +35,7 @@ __all__ = [
     "MeshConfig",
     "MlmConfig",
     "ModelConfig",
+    "NoKeys",
     "OptimizerConfig",
     "PermutationConfig",
     "PretrainConfig",

@@ -82,6 +82,16 @@ def _entry_names(flat: Mapping[str, Any], prefix: str) -> list[str]:
     return sorted({key.removeprefix(prefix).partition(".")[0] for key in flat if key.startswith(prefix)})
 
 
+def as_flat(config: Config) -> dict[str, Any]:
+    """Return every value of the config under its dotted key."""
+    return flatten(dataclasses.asdict(config))
+
+
+def changed_keys(section: Any) -> list[str]:
+    """Return the section's keys that differ from their defaults."""
+    return [key for key, value in vars(section).items() if value != getattr(type(section), key)]
+
+
 def part_of(section: Any, part: type[Section]) -> Section:
     """Those of a section's keys that `part`, another dataclass, names."""
     return part(**{name: getattr(section, name) for name in get_type_hints(part)})

@@ -89,26 +89,31 @@ def read_config(name_or_path: str, overrides: Mapping[str, Any]) -> Config:
     return to_config({**_values(_find(name_or_path))[0], **overrides})
 
 
-class ConfigFile(NamedTuple):
-    """A config, and what it was made of."""
+class GivenConfig(NamedTuple):
+    """A config as the user gave it, with what `resolve` must know about where its values came from."""
 
-    name: str
     config: Config
-    shipped: Shipped  # the file itself if it is a shipped one, or else those that it loaded
-    chosen: frozenset[str]  # the keys of `model` that the user set, and no shipped config
+    overrides: Mapping[str, Any] = {}  # the flags, or the arguments of `jbert.fit`
+    chosen: frozenset[str] = frozenset()  # the keys of `model` that the user set, and no shipped config
     sized: frozenset[str] = frozenset()  # the keys that are left to the model's size
+    file: str | None = None
+    shipped: Shipped | None = None  # the file itself if it is a shipped one, or else those that it loaded
 
 
-def read_config_file(name_or_path: str, overrides: Mapping[str, Any], earlier: Shipped | None = None) -> ConfigFile:
-    """With `earlier`, as it would be if those shipped configs still had those values."""
+def read_config_file(name_or_path: str, overrides: Mapping[str, Any], earlier: Shipped | None = None) -> GivenConfig:
+    """Run a config file. With `earlier`, the shipped configs that it names have those values in place of today's."""
     used: dict[str, Mapping[str, Any]] = {}
     token = _watching.set((earlier or {}, used))
     try:
         values, chosen = _values(_find(name_or_path))
-        values, chosen = {**values, **overrides}, chosen | chosen_keys(overrides)
-        return ConfigFile(name_or_path, to_config(values), used, chosen, frozenset(sized_keys(values)))
     finally:
         _watching.reset(token)
+    return given_config(values, overrides, chosen)._replace(file=name_or_path, shipped=used)
+
+
+def given_config(values: Mapping[str, Any], overrides: Mapping[str, Any], chosen: frozenset[str]) -> GivenConfig:
+    values = {**values, **overrides}
+    return GivenConfig(to_config(values), overrides, chosen | chosen_keys(overrides), frozenset(sized_keys(values)))
 
 
 def _values(path: Path) -> tuple[Mapping[str, Any], frozenset[str]]:

@@ -22,7 +22,6 @@ from jbert.errors import UserError
 
 PUBLISHED_VOCABULARY, PUBLISHED_VOCABULARY_SIZE = "google-bert/bert-base-uncased", 30_522
 REQUIRED = "required"  # as `init`, in a config that makes no sense without one
-MULTITASK = "multitask"  # as `finetune.task`, in a config that has `tasks`
 
 
 @dataclass(frozen=True)
@@ -160,8 +159,8 @@ class PermutationConfig:
 
 
 @dataclass(frozen=True)
-class CausalConfig:
-    """Causal language modelling has no keys of its own."""
+class NoKeys:
+    """The config of a task that has no keys of its own."""
 
 
 @dataclass(frozen=True)
@@ -175,6 +174,8 @@ class SpanCorruptionConfig:
 @dataclass(frozen=True)
 class PretrainConfig(DistillConfig, ElectraConfig, PermutationConfig, SpanCorruptionConfig):
     """The `pretrain` section. A task gets only its own part of it."""
+
+    task: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

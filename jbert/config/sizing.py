@@ -4,6 +4,7 @@ A run's command gives its values again by these rules when it resumes, so a rele
 """
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
@@ -40,6 +41,11 @@ def _rounded(value: float) -> float:
 
 
 SIZED_KEYS = tuple(by_size(64, 1))
+
+
+def keys_sized_by_source(sized: Collection[str]) -> list[str]:
+    """Return those of the keys that follow a source model's size. That model brings its own shape and vocabulary."""
+    return [key for key in sized if not key.startswith(("model.", "vocab."))]
 
 
 class SizedValue(FieldReference):

@@ -1,10 +1,9 @@
 """The model card of an export."""
 
-import dataclasses
 import html
 import re
 
-from jbert.config.convert import flatten
+from jbert.config.convert import as_flat
 from jbert.families import family_of
 from jbert.loading.weights import Weights
 from jbert.storage.in_memory import PREFIX
@@ -51,7 +50,7 @@ def model_card(weights: Weights, format: str) -> str:
     sections = (*_RECIPE, "model.attention_dropout", "finetune." if run.finetune.task else f"{task_of(run).section}.")
     recipe = [
         (key, _last_part(value) if key in ("pretrain.teacher", "finetune.miner") else value)
-        for key, value in flatten(dataclasses.asdict(run)).items()
+        for key, value in as_flat(run).items()
         if key.startswith(sections) and value not in (None, ())
     ]
     metrics = [

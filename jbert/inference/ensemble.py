@@ -13,12 +13,12 @@ from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 from jbert.inference.chunks import CHUNK
 from jbert.inference.placed import PlacedModel
+from jbert.inference.predictor import Predictor, combine
 from jbert.loading.sources import load_weights
 from jbert.loading.weights import Weights
 from jbert.progress import Progress
 from jbert.scoring.intervals import with_intervals
 from jbert.tasks.base.finetune import Breakdown, Prediction
-from jbert.tasks.base.predictor import Predictor, combine
 
 log = logging.getLogger(__name__)
 

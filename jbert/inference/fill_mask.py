@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jbert.data.labelled.labels import softmax
 from jbert.data.rows.sequences import join, windows
 from jbert.errors import UserError
 from jbert.inference.placed import PlacedModel
-from jbert.tasks.base.labels import softmax
 
 
 class Guess(NamedTuple):

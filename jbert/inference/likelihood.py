@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jbert.data.labelled.labels import softmax
 from jbert.data.rows.causal import opening
 from jbert.data.rows.sequences import TokenSequence
 from jbert.errors import UserError
 from jbert.inference.placed import PlacedModel
-from jbert.tasks.base.labels import softmax
 from jbert.types import Batch, Params
 
 Advance = Callable[[int], None] | None  # is told of each so many tokens that are scored

@@ -10,10 +10,10 @@ from jbert.config import Compute, MeshConfig
 from jbert.config.values import Precision
 from jbert.distributed.mesh import make_mesh
 from jbert.errors import UserError
+from jbert.inference.predictor import Predictor
 from jbert.loading.weights import Weights
 from jbert.models.batching import BatchRunner
 from jbert.models.generation_batches import BatchGenerator
-from jbert.tasks.base.predictor import Predictor
 from jbert.types import Batch, Params
 
 

@@ -10,6 +10,7 @@ from jbert.config import FieldConfig
 from jbert.config.recipe import DOCUMENT, QUERY
 from jbert.config.values import Precision
 from jbert.data.labelled.splits import one_split
+from jbert.data.labelled.texts import TextExample
 from jbert.data.retrieval.beir import Collection, collection_of, find_beir
 from jbert.data.retrieval.documents import Document
 from jbert.data.retrieval.matches import Matches, read_matches
@@ -18,6 +19,7 @@ from jbert.errors import UserError
 from jbert.inference.chunks import CHUNK, counted, in_chunks
 from jbert.inference.encode import SentenceEncoder
 from jbert.inference.placed import PlacedModel
+from jbert.inference.predictor import Predictor
 from jbert.loading.sources import load_weights
 from jbert.loading.weights import Weights
 from jbert.progress import Progress
@@ -26,7 +28,7 @@ from jbert.scoring.classes import number_scores
 from jbert.scoring.intervals import means_of, with_intervals
 from jbert.scoring.nearest import Hit, nearest, paired_similarities
 from jbert.scoring.retrieval import DEPTH, each_querys_scores, trec_eval
-from jbert.tasks.rerank import pair_scores, reranked
+from jbert.types import Params
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,19 @@ class Settings(NamedTuple):
 
 def is_reranker(weights: Weights) -> bool:
     return weights.finetune.output == "number" and weights.inputs.get("pairs") is not False
+
+
+def pair_scores(predictor: Predictor, params: Params, pairs: Sequence[tuple[str, str]]) -> list[float]:
+    return list(predictor(params, [TextExample("", None, query, document, None) for query, document in pairs]))
+
+
+def reranked(
+    predictor: Predictor, params: Params, queries: Sequence[str], candidates: Sequence[Sequence[Document]]
+) -> list[list[Hit[Document]]]:
+    """Each query's candidates, the best first."""
+    pairs = [(query, document.text) for query, own in zip(queries, candidates, strict=True) for document in own]
+    scores = iter(pair_scores(predictor, params, pairs))
+    return [sorted((Hit(each, next(scores)) for each in own), key=lambda hit: -hit.score) for own in candidates]
 
 
 class Reranker:

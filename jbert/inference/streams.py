@@ -26,6 +26,7 @@ from jbert.inference.likelihood import Likelihoods
 from jbert.inference.placed import PlacedModel
 from jbert.loading.sources import load_weights
 from jbert.storage.outputs import write_records, write_vector_table, write_vectors
+from jbert.tasks.classify import Classify
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +113,7 @@ def predict_files(
         yield from _fill_masks(MaskFiller(PlacedModel(weights[0], precision)), examples, top or _PREDICTIONS)
         return
     ensemble = Ensemble(weights, precision=precision, top_labels=top)
-    if top and (ensemble.task.name != "classify" or weights[0].finetune.output == "number"):
+    if top and (not isinstance(ensemble.task, Classify) or weights[0].finetune.output == "number"):
         log.warning("--top has no effect on this model, whose predictions list no labels.")
     for example, prediction in ensemble.predict(_counted(ensemble.read(files, fields), files)):
         yield {"id": example.id} | prediction

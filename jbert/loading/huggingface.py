@@ -23,10 +23,10 @@ from jbert.models.encoder_decoder import encoder_decoder, start_id
 from jbert.models.heads import lm_head
 from jbert.models.network import Network
 from jbert.storage import hub
-from jbert.tasks import finetune_tasks
 from jbert.tasks.base.task import Task
 from jbert.tasks.electra import RTD_HEAD
 from jbert.tasks.mlm import PAIR_HEADS, mlm_head
+from jbert.tasks.table import finetune_tasks
 from jbert.tokenizer import Tokenizer, load_tokenizer
 from jbert.tokenizer.marian import MarianTokenizer
 from jbert.tokenizer.markers import language_token

@@ -12,9 +12,9 @@ from jbert.config import FinetuneConfig
 from jbert.config.recipe import Recipe
 from jbert.data.labelled.columns import Inputs
 from jbert.models.network import Network
-from jbert.tasks import finetune_task
 from jbert.tasks.base.finetune import FinetuneTask
 from jbert.tasks.base.task import Setup
+from jbert.tasks.table import finetune_tasks
 from jbert.tokenizer import Tokenizer
 from jbert.types import Params
 
@@ -44,7 +44,7 @@ class Weights(NamedTuple):
         network = self.network
         setup = Setup(network.architecture, self.tokenizer, self.seq_len, network.compute, network.vocab_size)
         setup = dataclasses.replace(setup, inputs=self.inputs, top_labels=top_labels)
-        return (self.task_type or finetune_task(self.finetune.task))(self.finetune, setup)
+        return (self.task_type or finetune_tasks()[self.finetune.task])(self.finetune, setup)
 
 
 def checksum(params: Params) -> str:

@@ -1,6 +1,5 @@
 """A model from a work directory's checkpoint."""
 
-import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,14 @@ import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jbert.config import Config, FinetuneConfig
-from jbert.config.subtasks import subtask_configs
 from jbert.errors import UserError
 from jbert.loading.weights import Weights
 from jbert.models.network import Network
-from jbert.tasks import TASKS, custom_task, task_of
+from jbert.tasks import task_of
 from jbert.tasks.base.task import Setup, Task
 from jbert.tasks.multitask import HEADS
+from jbert.tasks.subtasks import subtask_config
+from jbert.tasks.table import TASKS, custom_task
 from jbert.training.averaging import mean_of, read_average
 from jbert.training.checkpoints import Checkpoints
 from jbert.training.records import read_metrics
@@ -55,7 +55,7 @@ def from_workdir(path: Path, step: int | None, part: str | None) -> Weights:
     inputs = workdir.inputs()
     if config.tasks:
         part = _checked_part(path, part, list(config.tasks)) or _first_task(path, config)
-        config, inputs = subtask_configs(config)[part], inputs["tasks"][part]
+        config, inputs = subtask_config(config, part), inputs["tasks"][part]
         trained, history = {"encoder": trained["encoder"], **trained[HEADS][part]}, _own_history(history, part)
         part = None
     history["config"] = config
@@ -77,11 +77,7 @@ def from_workdir(path: Path, step: int | None, part: str | None) -> Weights:
     companions = {} if part else {name: trained[name] for name in trained.keys() - params.keys()}
     weights = Weights(str(path), network, params, tokenizer, config.finetune, config.train.seq_len, history, companions)
     weights = weights._replace(inputs=inputs, codes=config.data.codes, task_type=custom_task(config.task))
-    if config.task == "embed":
-        return weights._replace(finetune=FinetuneConfig(), inputs={}, recipe=setup.recipe)
-    if config.task == "rerank":  # which is used as any model that gives a pair of texts a number
-        return weights._replace(finetune=dataclasses.replace(config.finetune, task="classify"))
-    return _with_seq2seq_settings(weights, config) if config.task == "seq2seq" else weights
+    return weights._replace(**task.loaded_settings(config, inputs))
 
 
 def _checked_part(path: Path, part: str | None, names: list[str]) -> str | None:
@@ -91,7 +87,7 @@ def _checked_part(path: Path, part: str | None, names: list[str]) -> str | None:
 
 
 def _first_task(path: Path, config: Config) -> str:
-    name = next(name for name, own in config.tasks.items() if own.task != "mlm")
+    name = next(name for name in config.tasks if subtask_config(config, name).finetune.task)
     log.info(f"{path} holds the tasks {', '.join(config.tasks)}. This is {path}@{name}.")
     return name
 
@@ -121,12 +117,3 @@ def _as_wanted(trained: Params, task: Task, path: Path) -> Params:
             "If that is a task of your own, give it the head that it was trained with."
         )
     return dict(unflatten_dict(own))
-
-
-def _with_seq2seq_settings(weights: Weights, config: Config) -> Weights:
-    """So that it generates as it did when it was scored."""
-    own, inputs = config.seq2seq, dict(weights.inputs)
-    generation = {"num_beams": own.beams, "max_new_tokens": inputs.pop("max_tokens", config.train.seq_len)}
-    generation |= {"length_penalty": own.length_penalty} if own.beams > 1 else {}
-    inputs |= {"prefix": own.prefix, "directions": list(config.data.directions), "translates": config.is_translation}
-    return weights._replace(finetune=FinetuneConfig(), inputs=inputs, generation=generation)

@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from jbert.config import Config
-from jbert.config.loading import ConfigFile, read_config_file
+from jbert.config.loading import GivenConfig, read_config_file
 from jbert.data.corpus.corpora import Input, find_inputs
 from jbert.data.readers.reader import Reader
+from jbert.datasets.stand_in import StandInData
 from jbert.distributed.hardware import BUSY_TOKENS
 from jbert.distributed.topologies import Topology, find_topology
 from jbert.errors import UserError
 from jbert.models import sizes
+from jbert.runs.devices import Devices
 from jbert.runs.plan import ASSUMED_UTILIZATION, Speed, plan
-from jbert.training.phases import plan_phases
+from jbert.runs.resolve import resolve
+from jbert.training.stages import plan_stages
 
 SHAPES = ((128, 2), (128, 4), (192, 6), (256, 8), (384, 12), (512, 16), (768, 22), (1_024, 28), (1_536, 32))
 _TOKENS_PER_WEIGHT = 200
@@ -34,8 +37,7 @@ _RULES = {
 
 
 def plan_for_hours(
-    file: ConfigFile,
-    overrides: Mapping[str, Any],
+    given: GivenConfig,
     hours: float,
     name: str,
     slices: int,
@@ -44,40 +46,44 @@ def plan_for_hours(
     hlo_folder: Path | None,
 ) -> dict[str, Any]:
     """`plan`'s report of the suggested run, with `advice`. What the user or the config has fixed stays."""
+    overrides = given.overrides
     if "train.steps" in overrides:
         raise UserError("--hours chooses the steps. Leave out that, or --config.train.steps.")
-    if not file.config.data.train:
+    if not given.config.data.train:
         raise UserError("Advice depends on the corpus. Pass --config.data.train=PATH: a token store, or text.")
-    corpora = [(entry, *_tokens_in(entry, file.config)) for entry in find_inputs(file.config).train]
+    corpora = [(entry, *_tokens_in(entry, given.config)) for entry in find_inputs(given.config).train]
     topology, settings = find_topology(name, slices), dict[str, Any]()
 
+    def given_with(more: Mapping[str, Any]) -> GivenConfig:
+        return read_config_file(str(given.file), {**overrides, **more})
+
     def config_with(more: Mapping[str, Any]) -> Config:
-        return read_config_file(file.name, {**overrides, **more}).config
+        return given_with(more).config
 
     rules = ["steps", "epochs"]
-    if "optimizer.learning_rate" in file.sized and not file.config.source:
+    if "optimizer.learning_rate" in given.sized and not given.config.source:
         rules.insert(0, "rate")
-    if "model.heads" in file.sized and not file.config.source and not file.chosen & {"hidden", "layers"}:
+    if "model.heads" in given.sized and not given.config.source and not given.chosen & {"hidden", "layers"}:
         flops = 3600 * hours * len(topology.devices) * topology.chip.teraflops * 1e12
         shapes = [{"model.hidden": width, "model.layers": depth} for width, depth in SHAPES]
         fed = [own for own in shapes if _is_fed(config_with(own), flops * (speed.utilization or ASSUMED_UTILIZATION))]
         settings |= fed[-1] if fed else shapes[0]
         rules.insert(0, "size")
-    if "train.batch_size" in file.sized:
-        settings |= _batches(config_with(settings), topology, "train.long_batch_size" in file.sized)
+    if "train.batch_size" in given.sized:
+        settings |= _batches(config_with(settings), topology, "train.long_batch_size" in given.sized)
         rules.insert(-2, "batch")
 
     config = config_with(settings)
-    report = plan(config, name, slices, speed, search, hlo_folder, file.chosen)
+    report = plan(given_with(settings), name, slices, speed, search, hlo_folder)
     steps = config.train.last_step * hours / report["hours"]
     if steps < 100:
         raise UserError(f"In {hours:g} hours, this run would take under 100 steps. Pass more --hours.")
     unit = 10 ** (math.floor(math.log10(steps)) - 1)
     settings["train.steps"] = int(steps // unit * unit)
-    config = config_with(settings)
+    config = resolve(given_with(settings), Devices((), 0), find_data=StandInData).config
 
-    phases = plan_phases(config.train)
-    tokens = sum(phase.steps * phase.batch_size * phase.seq_len for phase in phases)
+    stages = plan_stages(config)
+    tokens = sum(stage.tokens for stage in stages)
     weight = sum(entry.weight for entry, _, _ in corpora)
     epochs = {entry.name: tokens * entry.weight / weight / count for entry, count, _ in corpora}
     advice = {
@@ -89,7 +95,7 @@ def plan_for_hours(
         "rules": {rule: _RULES[rule] for rule in rules},
         "warning": _epochs_warning(epochs, hours),
     }
-    return _with_steps(report, [phase.steps for phase in phases]) | {"advice": advice}
+    return _with_steps(report, [stage.steps for stage in stages]) | {"advice": advice}
 
 
 def _is_fed(config: Config, flops: float) -> bool:
@@ -132,9 +138,9 @@ def _epochs_warning(epochs: dict[str, float], hours: float) -> str | None:
 
 
 def _with_steps(report: dict[str, Any], steps: list[int]) -> dict[str, Any]:
-    phases = [
-        phase | {"steps": own, "hours": own * phase["step_seconds"] / 3600}
-        for phase, own in zip(report["phases"], steps, strict=True)
+    stages = [
+        stage | {"steps": own, "hours": own * stage["step_seconds"] / 3600}
+        for stage, own in zip(report["phases"], steps, strict=True)
     ]
-    hours = sum(phase["hours"] for phase in phases)
-    return report | {"phases": phases, "hours": hours, "chip_hours": hours * report["chips"]}
+    hours = sum(stage["hours"] for stage in stages)
+    return report | {"phases": stages, "hours": hours, "chip_hours": hours * report["chips"]}

@@ -7,27 +7,26 @@ import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jbert.config import Config
-from jbert.config.loading import ConfigFile, chosen_keys
+from jbert.config.loading import GivenConfig
 from jbert.config.sections import PUBLISHED_VOCABULARY
 from jbert.data.sources.file import PYTHON_DOCS
 from jbert.data.sources.find import TFDS_PREFIX, find_files
+from jbert.datasets import find_data
+from jbert.datasets.stand_in import StandInData
 from jbert.distributed.hardware import CHIPS, GIB
-from jbert.distributed.mesh import mesh_sizes
-from jbert.distributed.topologies import NamedDevice, named_devices
+from jbert.distributed.topologies import named_devices
 from jbert.errors import ServiceError, UserError, first_line
 from jbert.loading.sources import load_weights
-from jbert.runs.devices import mesh_config
-from jbert.runs.run import check_family
-from jbert.runs.settings import refuse_unused_keys
-from jbert.runs.starting_point import StartingPoint
-from jbert.runs.stored_config import config_for, with_findings
+from jbert.runs.devices import Devices
+from jbert.runs.resolve import check_batches, check_model, resolve, with_task
+from jbert.runs.stored_config import stored_config
 from jbert.storage import hub
 from jbert.storage.buckets import is_remote
 from jbert.storage.files import to_path, write_bytes
-from jbert.tasks import task_of
+from jbert.tokenizer import Tokenizer
 from jbert.training.trackers import TRACKERS, require_trackers
 from jbert.training.workdir import Workdir
 
@@ -50,104 +49,87 @@ class Target:
 class Findings(NamedTuple):
     """Of a run that nothing speaks against."""
 
-    config: Config  # as the flags gave it
+    given: GivenConfig
     checked: list[str]
     left_out: list[str]
     extras: list[str]
 
 
-def check_run(file: ConfigFile | None, overrides: Mapping[str, Any], workdir_name: str, target: Target) -> Findings:
-    """The mistakes that cost no request come first."""
-    devices = named_devices(target.topology, target.slices) if target.topology else []
+class _CheckedData(StandInData):
+    """It checks a run's data as far as it can be seen from here. Only a tokenizer that is given is used on it."""
+
+    def __init__(self, config: Config, unseen: Mapping[str, str], target: Target) -> None:
+        super().__init__(Config())
+        self._data = None if unseen.keys() - set(_MODEL_KEYS) else find_data(config)
+        self._can_load_tokenizer, self.has_tokenizer = "data.tokenizer" not in unseen, True
+        for key, path in () if self._data else _paths(config):
+            if key not in _MODEL_KEYS and not _why_unseen(key, path, target):
+                find_files([path])
+
+    def given_tokenizer(self, config: Config) -> Tokenizer | None:
+        return self._data.given_tokenizer(config) if self._data and self._can_load_tokenizer else None
+
+    def learn_tokenizer(self, config: Config) -> Tokenizer:
+        self.has_tokenizer = False
+        return super().learn_tokenizer(config)
+
+    def complete_config(self, config: Config, tokenizer: Tokenizer | None) -> Config:
+        tokenizer = tokenizer if self.has_tokenizer else None
+        if self._data:
+            self._data.check(config, tokenizer)
+        return self._data.complete_config(config, tokenizer) if self._data and tokenizer else config
+
+
+def check_run(given: GivenConfig | None, overrides: Mapping[str, Any], workdir_name: str, target: Target) -> Findings:
+    """Resolve the run as `train` would, and say what was left out. Mistakes that cost no request come first."""
+    devices = Devices(named_devices(target.topology, target.slices) if target.topology else [], _SMALLEST_MEMORY)
     _check_place("--workdir", workdir_name, target)
     why_not_workdir = _why_unseen("--workdir", workdir_name, target)
-    if file is None and why_not_workdir:
-        raise UserError(f"Without --config, the run's own is checked, and {why_not_workdir}. Pass --config.")
-    given = file.config if file else config_for(to_path(workdir_name), None, overrides)[0]
-    paths = list(_paths(given))
+    workdir = None if why_not_workdir else Workdir(to_path(workdir_name))
+    if given is None:
+        if workdir is None:
+            raise UserError(f"Without --config, the run's own is checked, and {why_not_workdir}. Pass --config.")
+        given = stored_config(workdir, overrides)
+    config, paths = with_task(given.config, given.config.model), list(_paths(given.config))
     for key, path in paths:
         _check_place(key, path, target)
     extras = _extras([workdir_name, *(path for _, path in paths)], target)
-    extras += [name for name in TRACKERS if getattr(given.train, name)]
+    extras += [name for name in TRACKERS if getattr(config.train, name)]
     if not target.elsewhere:
-        require_trackers(given.train)
-    findings = Findings(given, ["the config's keys and values"], [], extras)
-    unseen = {key: why for key, path in paths if (why := _why_unseen(key, path, target))}
-    if file and not given.source:
-        _check_model_and_batches(given, devices)
+        require_trackers(config.train)
+    if not config.source:
+        check_model(config)
+        check_batches(config, devices)
 
-    workdir, config = None if why_not_workdir else Workdir(to_path(workdir_name)), given
+    unseen = {key: why for key, path in paths if (why := _why_unseen(key, path, target))}
+    checked, left_out = ["the config's keys and values"], [f"{key}: {why}" for key, why in unseen.items()]
     if workdir:
         workdir.check_is_ours()
         _check_writable(workdir.path)
-        config = with_findings(config_for(workdir.path, file, overrides)[0], workdir)
-        findings.checked.append("that the work directory can be written, by you")
+        checked.append("that the work directory can be written, by you")
     else:
-        findings.left_out.append(f"the work directory: {why_not_workdir}")
+        left_out.insert(0, f"the work directory: {why_not_workdir}")
 
-    with hub.pinned(workdir.revisions() if workdir else {}):
-        start = StartingPoint(config, file.chosen if file else chosen_keys(overrides), file and file.shipped)
-        config = _check_models_and_data(config, start, workdir, unseen, target, findings)
-    if not config.source or unseen.keys().isdisjoint(_MODEL_KEYS):
-        _check_model_and_batches(config, devices)
-    elif len(devices) <= config.train.batch_size:  # with fewer rows, it depends on the unknown model's heads
-        _check_batches(config, devices)
-    if devices:
-        findings.checked.append(f"the batches, against {len(devices):,} device(s)")
+    if config.source and not unseen.keys().isdisjoint(_MODEL_KEYS):
+        _CheckedData(config, unseen, target).complete_config(config, None)
+        if len(devices.all) <= config.train.batch_size:  # with fewer rows, it depends on the unknown model's heads
+            check_batches(config, devices)
+        has_tokenizer = False
     else:
-        findings.left_out.append("the batches against the devices: --topology names those")
-    findings.left_out.append("the devices' memory: `jbert plan` compiles the step")
-    return findings
-
-
-def _check_models_and_data(
-    config: Config,
-    start: StartingPoint,
-    workdir: Workdir | None,
-    unseen: Mapping[str, str],
-    target: Target,
-    findings: Findings,
-) -> Config:
-    for key, why in unseen.items():
-        findings.left_out.append(f"{key}: {why}")
-    has_models, tokenizer = unseen.keys().isdisjoint(_MODEL_KEYS), None
-    if has_models:
-        config, tokenizer = start.shape_and_tokenizer(workdir)
-        refuse_unused_keys(config, start.shipped, workdir)
-        if tokenizer:
-            start.checked_teacher(config, tokenizer)
-        start.recipe(config)
-        if config.finetune.miner and not (workdir and workdir.has_checkpoint):  # which has the negatives
-            load_weights(config.finetune.miner)
-    if unseen.keys() - set(_MODEL_KEYS):
-        for key, path in _paths(config):
-            if key not in _MODEL_KEYS and not _why_unseen(key, path, target):
-                find_files([path])
-        return config
-    task_type = task_of(config)
-    data = task_type.find_data(config)
-    if not has_models:
-        data.check(dataclasses.replace(config, data=dataclasses.replace(config.data, tokenizer=None)), None)
-        findings.checked.append("that the data is there and can be read")
-        return config
-    if tokenizer := data.check(config, tokenizer):
-        tokenizer = task_type.checked_tokenizer(config, tokenizer)
-        config = data.complete_config(config, tokenizer)
-    findings.checked.append("that the data is there and can be read" + (", with this tokenizer" if tokenizer else ""))
-    if workdir and workdir.has_run:
-        workdir.check_config(config)
-    return config
-
-
-def _check_model_and_batches(config: Config, devices: Sequence[NamedDevice]) -> None:
-    check_family(task_of(config), config)
-    _check_batches(config, devices)
-
-
-def _check_batches(config: Config, devices: Sequence[NamedDevice]) -> None:
-    if devices:
-        sizes = mesh_sizes(mesh_config(config, devices, _SMALLEST_MEMORY), len(devices))
-        task_of(config).check_batches(config, sizes["data"] * sizes["fsdp"])
+        with hub.pinned(workdir.revisions() if workdir else {}):
+            resolved = resolve(given, devices, workdir, lambda config: _CheckedData(config, unseen, target))
+            if config.finetune.miner and not (workdir and workdir.has_checkpoint):  # which has the negatives
+                load_weights(config.finetune.miner)
+        if workdir and workdir.has_run and not unseen:
+            workdir.check_config(resolved.config)
+        has_tokenizer = cast(_CheckedData, resolved.data).has_tokenizer
+    if unseen.keys() <= set(_MODEL_KEYS):
+        checked.append("that the data is there and can be read" + (", with this tokenizer" if has_tokenizer else ""))
+    if devices.all:
+        checked.append(f"the batches, against {len(devices.all):,} device(s)")
+    else:
+        left_out.append("the batches against the devices: --topology names those")
+    return Findings(given, checked, [*left_out, "the devices' memory: `jbert plan` compiles the step"], extras)
 
 
 def _paths(config: Config) -> Iterator[tuple[str, str]]:

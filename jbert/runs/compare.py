@@ -10,7 +10,7 @@ from jbert.config import Config, FieldConfig
 from jbert.config.convert import part_of
 from jbert.config.loading import read_config
 from jbert.errors import UserError
-from jbert.inference.evaluate import Options, evaluate
+from jbert.evaluation.evaluate import Options, evaluate
 from jbert.loading.sources import load_weights
 from jbert.loading.weights import checksum
 from jbert.runs.seeds import SeedRun, best_runs

@@ -1,4 +1,4 @@
-"""Choose remat, scan and micro-batches for each phase: the fastest way to run its step that fits in memory."""
+"""Choose remat, scan and micro-batches for each stage: the fastest way to run its step that fits in memory."""
 
 import logging
 import math
@@ -20,7 +20,7 @@ from jbert.errors import first_line
 from jbert.models import sizes
 from jbert.runs.kernel_choice import KernelChoice, norm_refusal, refusal
 from jbert.tasks.base.task import Task
-from jbert.training.loop import Stage, Step
+from jbert.training.loop import StageData, Step
 from jbert.training.optimizer import (
     CustomOptimizer,
     custom_optimizer,
@@ -28,7 +28,7 @@ from jbert.training.optimizer import (
     make_optimizer,
     make_schedule,
 )
-from jbert.training.phases import Phase, plan_phases
+from jbert.training.stages import Stage
 from jbert.training.step import Trainer
 from jbert.types import TARGET, Batch
 
@@ -40,7 +40,7 @@ _USABLE_SHARE = 0.9  # of a device's memory; the rest is for the next batches, e
 
 
 class StepPlan(NamedTuple):
-    """How a phase's step is run."""
+    """How a stage's step is run."""
 
     compute: Compute
     micro_batches: int
@@ -66,14 +66,14 @@ class StepCompiler:
         task: Task,
         mesh: Mesh,
         capacity: int,
-        kernels: Mapping[Phase, KernelChoice],
+        kernels: Mapping[Stage, KernelChoice],
         custom: CustomOptimizer | None = None,
     ) -> None:
         self.kernels, self.capacity = kernels, capacity
         self._config, self._task, self._mesh, self._platform = config, task, mesh, platform_of(mesh)
         self.options = compiler_options(mesh.devices.flat[0].device_kind, mesh.size)  # less those that are refused
         first = self.expected(next(iter(kernels))).compute
-        schedule = make_schedule(config.optimizer, plan_phases(config.train))
+        schedule = make_schedule(config.optimizer, list(kernels))
         optimizer = make_optimizer(config.optimizer, first.precision)
         self.trainer = Trainer(
             task.with_compute(first),
@@ -87,34 +87,34 @@ class StepCompiler:
         )
         self._trainers = {StepPlan(first, self.trainer.micro_batches): self.trainer}
 
-    def expected(self, phase: Phase) -> StepPlan:
+    def expected(self, stage: Stage) -> StepPlan:
         """What should fit, by a formula. Compiling has the last word."""
-        choice = self.kernels[phase]
-        return self._first_to_fit(phase, self._candidates(phase, choice.ranked[0], choice.fused_norm), 1.0)
+        choice = self.kernels[stage]
+        return self._first_to_fit(stage, self._candidates(stage, choice.ranked[0], choice.fused_norm), 1.0)
 
     def trainer_for(self, plan: StepPlan) -> Trainer:
         if plan not in self._trainers:
             self._trainers[plan] = self.trainer.variant(self._task.with_compute(plan.compute), plan.micro_batches)
         return self._trainers[plan]
 
-    def compile_stages(self, stages: Sequence[Stage]) -> tuple[dict[Phase, Step], dict[int, Compute]]:
-        """Every phase's step, and how each length is run. One that cannot run is found today, and not next month."""
+    def compile_stages(self, stage_data: Sequence[StageData]) -> tuple[dict[Stage, Step], dict[int, Compute]]:
+        """Every stage's step, and how each length is run. One that cannot run is found today, and not next month."""
         attempts: dict[tuple[int, int], Attempt] = {}
         steps = {}
-        for phase, rows, _ in stages:
-            if (shape := (phase.batch_size, phase.seq_len)) not in attempts:
-                attempts[shape] = self.compile_phase(phase, rows(np.arange(1)))
+        for stage, rows, _ in stage_data:
+            if (shape := (stage.batch_size, stage.seq_len)) not in attempts:
+                attempts[shape] = self.compile_stage(stage, rows(np.arange(1)))
             plan, compiled = attempts[shape]
-            what = f"A step of {phase.batch_size:,} x {phase.seq_len}, with {plan},"
-            steps[phase] = Step(self.trainer_for(plan), memory.require_fit(compiled, self.capacity, what))
+            what = f"A step of {stage.batch_size:,} x {stage.seq_len}, with {plan},"
+            steps[stage] = Step(self.trainer_for(plan), memory.require_fit(compiled, self.capacity, what))
         return steps, {seq_len: attempt.plan.compute for (_, seq_len), attempt in attempts.items()}
 
-    def compile_phase(self, phase: Phase, row: Batch) -> Attempt:
+    def compile_stage(self, stage: Stage, row: Batch) -> Attempt:
         """Compile the step with the first kernels that work in it. The result may not fit, if nothing does."""
-        ranked, fused_norm = list(self.kernels[phase].ranked), self.kernels[phase].fused_norm
+        ranked, fused_norm = list(self.kernels[stage].ranked), self.kernels[stage].fused_norm
         while True:
             try:
-                return self._compile_to_fit(phase, row, ranked[0], fused_norm)
+                return self._compile_to_fit(stage, row, ranked[0], fused_norm)
             except Exception as failure:  # Pallas, cuDNN and XLA each have errors of their own
                 if fused_norm and not self._config.model.fused_norm:
                     fused_norm, dropped = False, "the norms' kernel"
@@ -159,26 +159,26 @@ class StepCompiler:
         log.warning(f"Going without {', '.join(refused)}, which the compiler refused ({reason}).")
         return compiled
 
-    def _compile_to_fit(self, phase: Phase, row: Batch, kernel: Kernel, fused_norm: bool) -> Attempt:
-        candidates = self._candidates(phase, kernel, fused_norm)
-        plan = self._first_to_fit(phase, candidates, 1.0)
+    def _compile_to_fit(self, stage: Stage, row: Batch, kernel: Kernel, fused_norm: bool) -> Attempt:
+        candidates = self._candidates(stage, kernel, fused_norm)
+        plan = self._first_to_fit(stage, candidates, 1.0)
         while True:
-            compiled = self.compile(plan, row, phase.batch_size)
+            compiled = self.compile(plan, row, stage.batch_size)
             # A TPU's compiler gives up without a figure. Half as much again is a guess that keeps the retries few.
             needed = memory.bytes_needed(compiled) if compiled else 1.5 * self.capacity
             candidates = candidates[candidates.index(plan) + 1 :]
             if needed <= _USABLE_SHARE * self.capacity or not candidates:
                 return Attempt(plan, compiled)
-            plan = self._first_to_fit(phase, candidates, needed / self._estimated_bytes(phase, plan))
+            plan = self._first_to_fit(stage, candidates, needed / self._estimated_bytes(stage, plan))
             log.info(f"That leaves no room in a device's {self.capacity / GIB:,.1f} GiB. Trying it with {plan}.")
 
-    def _candidates(self, phase: Phase, kernel: Kernel, fused_norm: bool) -> list[StepPlan]:
+    def _candidates(self, stage: Stage, kernel: Kernel, fused_norm: bool) -> list[StepPlan]:
         """From the fastest to the smallest. What the config sets is the same in all."""
-        model, rows = self._config.model, phase.batch_size // sharding.row_shards(self._mesh)
+        model, rows = self._config.model, stage.batch_size // sharding.row_shards(self._mesh)
         splits = divisors(rows)
-        most = max(rows * phase.seq_len // _SMALLEST_MICRO_BATCH[self._platform], 1)
+        most = max(rows * stage.seq_len // _SMALLEST_MICRO_BATCH[self._platform], 1)
         if self._platform == "cpu" and (limit := self._task.most_tokens_on_cpu):
-            splits = [count for count in splits if rows * phase.seq_len <= count * limit] or [rows]
+            splits = [count for count in splits if rows * stage.seq_len <= count * limit] or [rows]
         cheap = [count for count in splits if count <= most] or splits[:1]
         ways: list[tuple[Remat, int]] = [("off", count) for count in cheap]
         ways.append(("attention", cheap[-1]))
@@ -193,17 +193,17 @@ class StepCompiler:
             candidates.append(StepPlan(compute, self._config.train.micro_batches or count))
         return list(dict.fromkeys(candidates))
 
-    def _first_to_fit(self, phase: Phase, candidates: list[StepPlan], correction: float) -> StepPlan:
+    def _first_to_fit(self, stage: Stage, candidates: list[StepPlan], correction: float) -> StepPlan:
         room = _USABLE_SHARE * self.capacity / correction
-        return next((own for own in candidates if self._estimated_bytes(phase, own) <= room), candidates[-1])
+        return next((own for own in candidates if self._estimated_bytes(stage, own) <= room), candidates[-1])
 
-    def _estimated_bytes(self, phase: Phase, plan: StepPlan) -> float:
+    def _estimated_bytes(self, stage: Stage, plan: StepPlan) -> float:
         network, mesh = self._task.network, self._mesh
         # The weights and two moments, split over all devices; and the copy that the layers read, with its gradient.
         bytes_per_weight = 12 / mesh.size + 6 / (mesh.shape["fsdp"] * mesh.shape["tensor"])
-        activations = sizes.activation_bytes_per_token(network.architecture, plan.compute, phase.seq_len)
+        activations = sizes.activation_bytes_per_token(network.architecture, plan.compute, stage.seq_len)
         bytes_per_token = activations / mesh.shape["tensor"] + 8 * self._task.logits_per_token
-        tokens = phase.batch_size * phase.seq_len / (sharding.row_shards(mesh) * plan.micro_batches)
+        tokens = stage.batch_size * stage.seq_len / (sharding.row_shards(mesh) * plan.micro_batches)
         return (
             sizes.matrix_weights(network.architecture, network.vocab_size) * bytes_per_weight + tokens * bytes_per_token
         )

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jbert.config import Architecture
 from jbert.distributed.hardware import GPUS_PER_NODE, Gpu, chip_of
 from jbert.runs.hlo import COLLECTIVES, ArrayType, Instruction, Module
-from jbert.training.phases import Phase
+from jbert.training.stages import Stage
 
 PRODUCTS, ATTENTION, LAYERS = "matrix products", "attention", "norms, residuals and activations"
 REST, WAITING = "optimizer, embeddings and loss", "waiting for other chips"
@@ -33,13 +33,13 @@ _FUSED_ATTENTION = re.compile(r"jbert_attention_\w+|__cudnn\$fmha\w+")
 _NOT_KERNELS = ("AllocateBuffer", "NopCustomCall")
 
 
-def step_seconds(hlo: str, mesh: Mesh, model: Architecture, phase: Phase) -> dict[str, float] | None:
+def step_seconds(hlo: str, mesh: Mesh, model: Architecture, stage: Stage) -> dict[str, float] | None:
     """One step's time, by what it is spent on. None unless the mesh is of GPUs that jbert knows."""
     chip = chip_of(mesh.devices.flat[0].device_kind)
     if not chip or not chip.gpu:
         return None
     module = Module(hlo)
-    spent = _CostModel(chip.gpu, chip.teraflops, mesh.shape, model, phase.seq_len).computation(module, module.entry)
+    spent = _CostModel(chip.gpu, chip.teraflops, mesh.shape, model, stage.seq_len).computation(module, module.entry)
     return {part: spent[part] for part in (PRODUCTS, ATTENTION, LAYERS, REST, WAITING)}
 
 

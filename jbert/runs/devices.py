@@ -4,7 +4,7 @@ import importlib.util
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -13,40 +13,49 @@ from jax.sharding import Mesh
 from jbert.config import Config, MeshConfig
 from jbert.distributed import hosts, memory
 from jbert.distributed.hardware import BUSY_TOKENS
-from jbert.distributed.mesh import choose_mesh, make_mesh, platform_of
+from jbert.distributed.mesh import choose_mesh, make_mesh, mesh_sizes, platform_of
 from jbert.errors import UserError
 from jbert.models.sizes import matrix_weights
 from jbert.storage.buckets import is_remote
 from jbert.storage.files import cache_folder
-from jbert.training.phases import Phase
+from jbert.training.stages import Stage
 
 _USUAL_VOCABULARY = 32_000
 _DRIVER_FILE = Path("/proc/driver/nvidia/version")
 
 
-def mesh_config(
-    config: Config, devices: Sequence[Any], capacity: int, vocab_size: int = _USUAL_VOCABULARY
-) -> MeshConfig:
-    """The sizes that the config sets, or ones that suit its model."""
-    if config.mesh != MeshConfig():
-        return config.mesh
-    train = config.train
-    rows = min(train.batch_size, train.long_batch_size or train.batch_size) // (train.micro_batches or 1)
-    return choose_mesh(devices, matrix_weights(config.model, vocab_size), config.model.heads, max(rows, 1), capacity)
+class Devices(NamedTuple):
+    """The devices that a run is meant for."""
+
+    all: Sequence[Any]
+    capacity: int  # the bytes that a step may take on each
+    are_here: bool = False  # or else they are only named, to be compiled for or checked against
+
+    def mesh(self, config: Config, vocab_size: int = _USUAL_VOCABULARY) -> Mesh:
+        return make_mesh(self._mesh_config(config, vocab_size), self.all)
+
+    def row_shards(self, config: Config) -> int:
+        """Return the number of parts into which the mesh cuts a batch."""
+        sizes = mesh_sizes(self._mesh_config(config, _USUAL_VOCABULARY), len(self.all))
+        return sizes["data"] * sizes["fsdp"]
+
+    def _mesh_config(self, config: Config, vocab_size: int) -> MeshConfig:
+        """Return the sizes that the config sets, or ones that suit its model."""
+        if config.mesh != MeshConfig():
+            return config.mesh
+        train, weights = config.train, matrix_weights(config.model, vocab_size)
+        rows = min(train.batch_size, train.long_batch_size or train.batch_size) // (train.micro_batches or 1)
+        return choose_mesh(self.all, weights, config.model.heads, max(rows, 1), self.capacity)
 
 
-def mesh_for(config: Config, devices: Sequence[Any], capacity: int, vocab_size: int = _USUAL_VOCABULARY) -> Mesh:
-    return make_mesh(mesh_config(config, devices, capacity, vocab_size), devices)
-
-
-def checked_mesh(config: Config, vocab_size: int = _USUAL_VOCABULARY) -> Mesh:
-    """The mesh, if these machines can run the config."""
+def devices_at_hand(config: Config) -> Devices:
+    """Return the devices of all hosts, with the smallest memory among them, so that all hosts choose alike."""
     if config.train.require_accelerator and jax.default_backend() == "cpu":
         raise UserError(
             f"train.require_accelerator is set, and JAX found only the CPU. {_gpu_advice()} A TPU needs the `tpu` "
             "extra, and JAX_PLATFORMS must not exclude the device. Or pass --config.train.require_accelerator=false."
         )
-    return mesh_for(config, jax.devices(), smallest_capacity(), vocab_size)
+    return Devices(jax.devices(), int(min(hosts.gather(memory.device_capacity()))), are_here=True)
 
 
 def unused_gpu_warning() -> str | None:
@@ -73,14 +82,9 @@ def hardware_name() -> str:
     return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
 
 
-def smallest_capacity() -> int:
-    """Of any host's devices, so that all hosts choose alike."""
-    return int(min(hosts.gather(memory.device_capacity())))
-
-
-def idle_chips_warning(mesh: Mesh, phases: Sequence[Phase]) -> str | None:
+def idle_chips_warning(mesh: Mesh, stages: Sequence[Stage]) -> str | None:
     """What to say if a step gives each accelerator too little to do."""
-    tokens = min(phase.batch_size * phase.seq_len for phase in phases)
+    tokens = min(stage.batch_size * stage.seq_len for stage in stages)
     if platform_of(mesh) == "cpu" or tokens >= BUSY_TOKENS * mesh.size:
         return None
     advice = "Raise train.batch_size, with a learning rate to match, as the config large_lamb does."

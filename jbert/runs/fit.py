@@ -1,9 +1,8 @@
 """Train a config in a work directory, from wherever that left off."""
 
 import contextlib
-import dataclasses
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,19 +11,19 @@ import numpy as np
 
 from jbert import sharding
 from jbert.config import Config
-from jbert.config.convert import flatten
-from jbert.config.loading import Shipped
+from jbert.config.convert import as_flat
+from jbert.config.loading import GivenConfig
 from jbert.distributed import hosts, watchdog
 from jbert.distributed.memory import advice_on_exhaustion
 from jbert.errors import StoppedError, UserError
 from jbert.progress import Progress
-from jbert.runs.devices import hardware_name, keep_compiled_steps
-from jbert.runs.run import Run, build_run
+from jbert.runs.devices import devices_at_hand, hardware_name, keep_compiled_steps
+from jbert.runs.resolve import resolve
+from jbert.runs.run import Run, set_up
 from jbert.runs.starting_point import StartingPoint
-from jbert.runs.stored_config import with_findings
 from jbert.runs.summary import ProgressLog, flops_until, log_summary
 from jbert.storage import hub
-from jbert.tasks import TASKS, task_of
+from jbert.tasks.table import custom_task
 from jbert.training.averaging import Average, mean_of
 from jbert.training.checkpoints import Checkpoints
 from jbert.training.early_stopping import EarlyStopping
@@ -54,35 +53,27 @@ class Result(NamedTuple):
 
 
 def fit(
-    config: Config,
-    path: Path,
-    shipped: Shipped | None = None,
-    chosen: Collection[str] = (),
-    callbacks: Sequence[Callback] = (),
-    optimizer: CustomOptimizer | None = None,
+    given: GivenConfig, path: Path, callbacks: Sequence[Callback] = (), optimizer: CustomOptimizer | None = None
 ) -> Result:
-    """`shipped` holds the shipped configs that `config` was made from, for the work directory to remember.
-
-    `chosen` has the keys of `model` that the user set.
-    """
-    workdir = Workdir(path)
+    """Start the run, or resume it, and train until it ends or is asked to stop."""
+    config, workdir = given.config, Workdir(path)
     require_trackers(config.train)
     if config.optimizer.name == "custom" and not optimizer:
         raise UserError("This run's optimizer is passed in Python. Call `jbert.fit` with the same `optimizer` again.")
     with hosts.ending_together(), advice_on_exhaustion(), watchdog.running(config.train.watchdog_seconds):
-        config = with_findings(config, workdir)
-        start = StartingPoint(config, chosen, shipped)
         _require_same_config(config)
-        data = task_of(config).find_data(config)
+        devices = devices_at_hand(config)
         with workdir.claim() as confirm_claim, hub.pinned(workdir.revisions()) as revisions:
             keep_compiled_steps(path)
-            run = build_run(data, start, workdir, optimizer)
+            resolved = resolve(given, devices, workdir)
+            workdir.check_config(resolved.config)
+            run, start, shipped = set_up(resolved, optimizer), resolved.start, resolved.given.shipped
             _require_same_data(run, revisions)
             digests, inputs = run.dataset.training_digests, run.dataset.inputs
             workdir.begin(run.config, run.task.tokenizer, digests, run.summary, shipped, inputs, revisions)
             if hosts.is_first():
                 run.miner.save()
-            keep, averaged = config.train.keep_checkpoints, run.config.train.averaged_steps
+            keep, averaged = run.config.train.keep_checkpoints, run.config.train.averaged_steps
             with Checkpoints(workdir.checkpoints, keep, confirm_claim, averaged) as checkpoints:
                 state, lines, has_ended_early = _train(run, workdir, checkpoints, start, callbacks)
                 is_finished = int(state.step) == run.config.train.steps
@@ -101,7 +92,7 @@ def _train(
     log_summary(run, workdir.path, step)
     stopping = _early_stopping(run, workdir, step)
     supplied = {} if step else start.params(config, trainer.state_shapes.params, run.task.tokenizer)
-    stages = [stage for stage in run.dataset.stages if stage.phase.stop > step and not stopping.is_due]
+    stages = [data for data in run.dataset.stage_data if data.stage.stop > step and not stopping.is_due]
     steps, kernels = run.compiler.compile_stages(stages)
     if hosts.is_first() and stages:
         workdir.record_kernels(hardware_name(), kernels)
@@ -148,7 +139,7 @@ def _restore(run: Run, checkpoints: Checkpoints, step: int) -> TrainState:
     try:
         return checkpoints.restore(step, run.trainer.state_shapes)
     except UserError:
-        if run.config.optimizer.name != "custom" and run.config.task in TASKS:
+        if run.config.optimizer.name != "custom" and not custom_task(run.config.task):
             raise
         # Its checksums were right.
         raise UserError(
@@ -183,15 +174,15 @@ def _recorder(
 
 def _average(run: Run, workdir: Workdir, checkpoints: Checkpoints, lines: list[Line]) -> Average:
     """Scores the mean of the last checkpoints, and records whether it is the best model of the run."""
-    wanted, stage, key = run.config.train.averaged_steps, run.dataset.stages[-1], f"eval/{run.dataset.metric}"
+    wanted, data, key = run.config.train.averaged_steps, run.dataset.stage_data[-1], f"eval/{run.dataset.metric}"
     saved = checkpoints.steps() if hosts.is_first() else []
     steps = hosts.gather([step for step in wanted if step in saved and not checkpoints.damage(step)])[0]
     if steps != wanted:
         log.warning(f"Of the {len(wanted)} checkpoints to average, only {len(steps)} are there and whole.")
-    trainer = run.compiler.trainer_for(run.compiler.expected(stage.phase))
+    trainer = run.compiler.trainer_for(run.compiler.expected(data.stage))
     params = mean_of(steps, lambda step: checkpoints.restore(step, trainer.state_shapes).params)
-    with watchdog.watching("evaluating", stage.phase):
-        metrics = stage.evaluate(trainer, params)
+    with watchdog.watching("evaluating", data.stage):
+        metrics = data.evaluate(trainer, params)
     average = Average(steps, metrics, all(metrics[key] >= line[key] for line in lines if key in line))
     if hosts.is_first():
         average.write(workdir.path)
@@ -199,7 +190,7 @@ def _average(run: Run, workdir: Workdir, checkpoints: Checkpoints, lines: list[L
 
 
 def _require_same_config(config: Config) -> None:
-    facts = {key: value for key, value in flatten(dataclasses.asdict(config)).items() if not key.endswith(_PATHS)}
+    facts = {key: value for key, value in as_flat(config).items() if not key.endswith(_PATHS)}
     facts |= {"jbert": VERSION, "jax": jax.__version__}
     hosts.require_same("config", facts | {"devices": jax.local_device_count()}, "Start the same command on every host.")
 

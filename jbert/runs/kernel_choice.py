@@ -50,6 +50,14 @@ def choose_kernel(model: ModelConfig, platform: str, seq_len: int) -> KernelChoi
     return KernelChoice(ranked, _describe(ranked[0], model, platform))
 
 
+def kernel_by_rule(model: ModelConfig, platform: str, seq_len: int) -> KernelChoice:
+    """Return the kernels for devices that are not here, and on which none can be tried."""
+    choice = choose_kernel(model, platform, seq_len)
+    if choice.ranked[0] == "cudnn":
+        choice = KernelChoice(["pallas_gpu", "xla"], "pallas_gpu in place of cudnn, which needs a GPU to plan its work")
+    return choice._replace(fused_norm=wants_fused_norm(model, platform))
+
+
 def checked_kernel(
     model: ModelConfig, mesh: Mesh, rows: int, seq_len: int, earlier: Kernel | None = None
 ) -> KernelChoice:

@@ -43,8 +43,7 @@ def _train(config: str, overrides: Mapping[str, Any], folder: Path, rate: float 
     path = folder / (f"seed-{seed}" if rate is None else f"rate-{rate:g}-seed-{seed}")
     own = {"seed": seed} | ({} if rate is None else {"optimizer.learning_rate": rate})
     log.info(f"\n{path}")
-    file = read_config_file(config, {"train.keep_checkpoints": 1, **overrides, **own})
-    run, _, lines, average = fit(file.config, path, file.shipped, file.chosen)
+    run, _, lines, average = fit(read_config_file(config, {"train.keep_checkpoints": 1, **overrides, **own}), path)
     jax.clear_caches()  # or every run's compiled steps would stay in memory
     gc.collect()
     key = f"eval/{run.dataset.metric}"

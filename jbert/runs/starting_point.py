@@ -7,19 +7,18 @@ from collections.abc import Callable, Collection
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jbert.config import Config, FinetuneConfig
-from jbert.config.loading import Shipped
+from jbert.config import Architecture, Config, FinetuneConfig
 from jbert.config.recipe import Recipe
 from jbert.config.sections import PUBLISHED_VOCABULARY
-from jbert.config.subtasks import subtask_configs
 from jbert.errors import UserError
 from jbert.loading.derived import grown, student_of
 from jbert.loading.sources import load_weights
 from jbert.loading.weights import Weights, checksum
-from jbert.runs.settings import warn_of_model_keys, with_model_keys
-from jbert.tasks.base.task import Part
-from jbert.tasks.contrastive import trained_recipe
+from jbert.runs.model_keys import warn_of_model_keys, with_model_keys
+from jbert.tasks import task_of
 from jbert.tasks.multitask import HEADS
+from jbert.tasks.rerank import Rerank
+from jbert.tasks.subtasks import subtask_config
 from jbert.tokenizer import Tokenizer, load_tokenizer
 from jbert.training.workdir import Workdir
 from jbert.types import Params
@@ -30,10 +29,13 @@ log = logging.getLogger(__name__)
 class StartingPoint:
     """The models that a run starts from. Each is loaded only if it is needed; on resuming, only a teacher is."""
 
-    def __init__(self, config: Config, chosen: Collection[str] = (), shipped: Shipped | None = None) -> None:
-        """`chosen` has the keys of `model` that the user set, and `shipped` the configs that this one was made of."""
-        self._config, self._chosen, self.shipped = config, chosen, shipped
-        self._resumed: Workdir | None = None
+    def __init__(self, config: Config, chosen: Collection[str] = (), workdir: Workdir | None = None) -> None:
+        """`chosen` has the keys of `model` that the user set."""
+        self._config, self._chosen, self._resumed = config, chosen, None
+        if workdir and workdir.has_checkpoint:
+            stored = workdir.config()
+            if (stored.source, stored.data.tokenizer) == (config.source, config.data.tokenizer):
+                self._resumed = workdir
 
     @functools.cached_property
     def weights(self) -> Weights:
@@ -53,30 +55,28 @@ class StartingPoint:
             )
         return teacher
 
-    def shape_and_tokenizer(self, workdir: Workdir | None = None) -> tuple[Config, Tokenizer | None]:
-        """The config with the source model's shape, and its tokenizer. A resumed run has both in its work directory."""
-        config = self._config
-        if workdir and workdir.has_checkpoint:
-            before = workdir.config()
-            if (before.source, before.data.tokenizer) == (config.source, config.data.tokenizer):
-                self._resumed = workdir
-                if config.source:
-                    warn_of_model_keys(config, before.model.architecture, self._chosen)
-                return config.with_shape_of(before.model) if config.source else config, workdir.tokenizer()
-        if config.source:
-            return config.with_shape_of(self.weights.network.architecture), self._tokenizer()
-        return config, None
+    @functools.cached_property
+    def architecture(self) -> Architecture:
+        """The source model's if there is one, and else the config's. A resumed run has it in its work directory."""
+        if not self._config.source:
+            return self._config.model.architecture
+        if not self._resumed:
+            return self.weights.network.architecture
+        stored = self._resumed.config().model.architecture
+        warn_of_model_keys(self._config, stored, self._chosen)
+        return stored
 
     def recipe(self, config: Config) -> Recipe | None:
-        """Of the vectors that the run trains, if it does."""
-        if config.task != "embed":
+        """Return the recipe of the sentence vectors that the run trains, if it trains any."""
+        if not config.source:
             return None
-        return trained_recipe(config, self._resumed.recipe() if self._resumed else self.weights.recipe)
+        return task_of(config).trained_recipe(config, self._resumed.recipe() if self._resumed else self.weights.recipe)
 
-    def checked_teacher(self, config: Config, tokenizer: Tokenizer) -> Part | None:
-        """The teacher, if it can teach this student."""
+    def check(self, config: Config, tokenizer: Tokenizer) -> None:
+        """Refuse a recipe that cannot be trained, and a teacher that cannot teach this student."""
+        self.recipe(config)
         if not (teacher := self.teacher):
-            return None
+            return
         shape = teacher.network.architecture
         # A resumed run keeps its own tokenizer, even if the teacher's files are now read by other rules.
         if teacher.tokenizer.fingerprint != tokenizer.fingerprint and not self._resumed:
@@ -90,14 +90,15 @@ class StartingPoint:
                 "cannot be compared. Pass --config.pretrain.cosine_weight=0."
             )
         config.with_shape_of(shape)  # which refuses rows that are too long for it
-        return teacher.network, teacher.params
 
     def digests(self) -> list[str]:
         """Of what a resumed run reads again, and must find unchanged."""
         return [f"teacher:{checksum(self.teacher.params)}"] if self.teacher else []
 
-    def _tokenizer(self) -> Tokenizer:
-        """The model's own, or data.tokenizer if that is the same with words added."""
+    def tokenizer(self) -> Tokenizer | None:
+        """Return a resumed run's, or the source model's, or data.tokenizer if that is the same with words added."""
+        if self._resumed or not self._config.source:
+            return self._resumed.tokenizer() if self._resumed else None
         own, named, source = self.weights.tokenizer, self._config.data.tokenizer, self._config.source
         if named in (None, PUBLISHED_VOCABULARY):  # which `base` and `large` name
             return own
@@ -115,7 +116,7 @@ class StartingPoint:
             return {}
         found = self._fitting(config.finetune)
         if config.tasks:
-            found[HEADS] = {name: self._fitting(own.finetune) for name, own in subtask_configs(config).items()}
+            found[HEADS] = {name: self._fitting(subtask_config(config, name).finetune) for name in config.tasks}
         wanted, resize = flatten_dict(shapes), _resizer(self.weights.tokenizer, tokenizer)
         supplied = {
             path: resize(value) if _spans_vocabulary(path) else value
@@ -136,7 +137,9 @@ class StartingPoint:
     def _fitting(self, now: FinetuneConfig) -> Params:
         """The model's parameters, less a head for other labels."""
         found, before = {**self.weights.companions, **self.weights.params}, self.weights.finetune
-        is_reranker = now.task == "rerank" and self.weights.inputs.get("pairs")  # whatever it calls its one label
+        is_reranker = issubclass(task_of(self._config), Rerank) and self.weights.inputs.get(
+            "pairs"
+        )  # whatever it calls its one label
         labels = now.labels if is_reranker else before.labels
         if (labels, before.output, before.feature_layers) != (now.labels, now.output, now.feature_layers):
             return {name: part for name, part in found.items() if name not in (before.task, "mix")}

@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 
 from jbert.config import MeshConfig
+from jbert.data.rows.preview import printable
 from jbert.distributed.mesh import describe_mesh, platform_of, slice_count
 from jbert.distributed.transport import nccl_transport
 from jbert.families import family_of
@@ -14,7 +15,6 @@ from jbert.progress import Progress, table
 from jbert.runs.devices import idle_chips_warning, unused_gpu_warning
 from jbert.runs.forecast import final_loss
 from jbert.runs.run import Run
-from jbert.tasks.base.preview import printable
 from jbert.training.loop import Report
 from jbert.training.records import Line
 
@@ -25,7 +25,7 @@ _PLATEAU_STEPS = 1_000  # the published recipe needs some hundreds of steps to p
 
 def log_summary(run: Run, workdir: Path, step: int) -> None:
     config, model, compiler = run.config, run.config.model.architecture, run.compiler
-    phases = [stage.phase for stage in run.dataset.stages]
+    stages = run.dataset.stages
     sizes = {
         name: sum(leaf.size for leaf in jax.tree.leaves(part)) for name, part in run.trainer.state_shapes.params.items()
     }
@@ -37,15 +37,15 @@ def log_summary(run: Run, workdir: Path, step: int) -> None:
     rate = f", peak learning rate {config.optimizer.learning_rate:g}"
     mesh = run.trainer.mesh
     transport = nccl_transport() if platform_of(mesh) == "gpu" and slice_count(list(mesh.devices.flat)) > 1 else None
-    norms = {phase.seq_len: account for phase in phases if (account := compiler.kernels[phase].norm_account)}
+    norms = {stage.seq_len: account for stage in stages if (account := compiler.kernels[stage].norm_account)}
     rows = [
         ("model", f"{name}, {model.depth} layers of {model.hidden}, {model.heads} heads"),
         ("parameters", f"{sum(sizes.values()):,} ({sizes['encoder'] + sizes.get('decoder', 0):,} without the heads)"),
         ("vocabulary", str(run.task.tokenizer)),
         ("devices", describe_mesh(mesh) + chosen),
         *([("network", f"NCCL over {transport.description}")] if transport else []),
-        *by_length("compute", {phase.seq_len: str(compiler.expected(phase)) for phase in phases}),
-        *by_length("attention", {phase.seq_len: compiler.kernels[phase].account for phase in phases}),
+        *by_length("compute", {stage.seq_len: str(compiler.expected(stage)) for stage in stages}),
+        *by_length("attention", {stage.seq_len: compiler.kernels[stage].account for stage in stages}),
         *by_length("norms", norms),
         ("optimizer", config.optimizer.name + (rate if run.trainer.has_schedule else ", with its own learning rate")),
         *run.summary,
@@ -59,7 +59,7 @@ def log_summary(run: Run, workdir: Path, step: int) -> None:
         log.warning(f"The nodes exchange gradients over TCP, which can take longer than the step. {transport.fix}")
     # Fine-tuning on one chip is short, and its batch is not worth changing.
     is_worth_saying = (run.trainer.mesh.size > 1 or not config.finetune.task) and not config.tasks
-    if is_worth_saying and (warning := idle_chips_warning(run.trainer.mesh, phases)):
+    if is_worth_saying and (warning := idle_chips_warning(run.trainer.mesh, stages)):
         log.warning(warning)
 
 
@@ -73,9 +73,9 @@ def by_length(label: str, texts: dict[int, str]) -> list[tuple[str, str]]:
 def flops_until(run: Run, step: int) -> int:
     """What progress counts, since a step at length 512 may take several times as long as one at 128."""
     total = 0
-    for phase in (stage.phase for stage in run.dataset.stages if stage.phase.start < step):
-        tokens = (min(step, phase.stop) - phase.start) * phase.batch_size * phase.seq_len
-        total += tokens * round(run.task.flops_per_token(phase.seq_len))
+    for stage in (stage for stage in run.dataset.stages if stage.start < step):
+        tokens = (min(step, stage.stop) - stage.start) * stage.batch_size * stage.seq_len
+        total += tokens * round(run.task.flops_per_token(stage.seq_len))
     return total
 
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from jbert.config import FieldConfig
 from jbert.data.labelled.texts import read_texts
 from jbert.data.sources.find import find_files
+from jbert.datasets.labelled import default_rate
 from jbert.errors import UserError
 from jbert.inference.ensemble import Ensemble
 from jbert.loading.sources import load_weights
 from jbert.runs.seeds import best_runs
 from jbert.storage.files import read_json, write_bytes, write_json
-from jbert.tasks.base.labelled_data import default_rate
 from jbert.training.workdir import Workdir
 
 log = logging.getLogger(__name__)

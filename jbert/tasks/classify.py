@@ -14,7 +14,9 @@ import optax
 from jbert.config.values import Output
 from jbert.data.checks.labels import Vector, check_classes, kind_of_output, split_labels
 from jbert.data.checks.numbers import read_numbers
+from jbert.data.labelled.labels import Labels, Probabilities, labels_seen, read_label_names, require_distinct, softmax
 from jbert.data.labelled.texts import TextExample, read_texts
+from jbert.data.rows.preview import show_tokens
 from jbert.data.rows.sequences import SequenceGroup
 from jbert.errors import UserError
 from jbert.models.heads import Head, LabelHead
@@ -22,8 +24,6 @@ from jbert.scoring import classes
 from jbert.scoring.intervals import Resampled
 from jbert.tasks.base.class_weights import BALANCED, balanced, by_class, parse_weights
 from jbert.tasks.base.finetune import Breakdown, FinetuneTask, LabelsConfig, Prediction, Query, text_and_pair
-from jbert.tasks.base.labels import Labels, Probabilities, labels_seen, read_label_names, require_distinct, softmax
-from jbert.tasks.base.preview import show_tokens
 from jbert.types import Batch
 
 log = logging.getLogger(__name__)

@@ -2,25 +2,25 @@
 
 import dataclasses
 import itertools
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from jbert.config import Config, TuningConfig
+from jbert.config import Config, FinetuneConfig, TuningConfig
 from jbert.config.recipe import DOCUMENT, QUERY, Recipe
 from jbert.config.sections import EmbeddingConfig
-from jbert.data.retrieval.splits import read_match_splits
 from jbert.data.rows.match_rows import TERM
 from jbert.errors import UserError
 from jbert.models import sizes
 from jbert.models.network import Network
 from jbert.models.sentence_vectors import sentence_vectors, unit_length
 from jbert.sharding import by_rows, whole
-from jbert.tasks.base.embedding_data import CropData, EmbeddingData
-from jbert.tasks.base.finetune import layer_scales
+from jbert.tasks.base.finetune import SEARCH_KEYS
+from jbert.tasks.base.layer_rates import check_layers, layer_scales
 from jbert.tasks.base.losses import weighted
-from jbert.tasks.base.task import Part, Setup, Task, TaskData
+from jbert.tasks.base.task import Part, Setup, Task
 from jbert.types import Array, Batch, DropoutKey, Params, Stat, Stats
 
 
@@ -29,31 +29,13 @@ class ContrastiveConfig(EmbeddingConfig, TuningConfig):
     """The keys of `finetune` that contrastive training reads."""
 
 
-def trained_recipe(config: Config, given: Recipe | None) -> Recipe:
-    """That of the model which a run starts from, with the run's settings. Its vectors are compared by their cosine."""
-    own, length = config.finetune, config.train.seq_len
-    if config.model.row_multiple:
-        raise UserError("A Reformer's vector depends on the other texts in its row. Start from another model.")
-    recipe = given.followed(str(config.init)) if given else Recipe(length)
-    if own.pooling and len(recipe.pooling) > 1 and recipe.dense:
-        raise UserError(f"{config.init} has dense layers over several poolings. Leave finetune.pooling unset.")
-    prompts = {role: text for role, text in {QUERY: own.query_prompt, DOCUMENT: own.document_prompt}.items() if text}
-    recipe = recipe._replace(
-        max_length=length, prompts={**recipe.prompts, **prompts}, normalize=True, similarity="cosine"
-    )
-    recipe = recipe._replace(pooling=(own.pooling,)) if own.pooling else recipe
-    if config.model.causal and "cls" in recipe.pooling:
-        raise UserError("A decoder's first token has seen nothing of its text. Set finetune.pooling=lasttoken.")
-    if max(own.sizes, default=0) > (width := recipe.width(config.model.hidden)):
-        raise UserError(f"The model's vectors have {width} numbers. Keep finetune.sizes at that or below.")
-    return recipe
-
-
 class Contrastive(Task):
     """InfoNCE over the whole batch, or CoSENT for scored pairs; summed over the nested sizes. A `JointObjective`."""
 
     name, section = TERM, "finetune"
     config_type: ClassVar[type] = ContrastiveConfig
+    other_keys = SEARCH_KEYS
+    key_advice = {"model.pooling": "Set finetune.pooling instead"}
     pipeline = "sentence-similarity"
     most_tokens_on_cpu = 2**15  # people choose huge batches here, which should not fill a laptop's memory
 
@@ -64,9 +46,37 @@ class Contrastive(Task):
         self._sizes = sorted({self.recipe.width(setup.architecture.hidden), *config.sizes}, reverse=True)
 
     @classmethod
-    def find_data(cls, config: Config) -> TaskData:
-        train, held_out = read_match_splits(config.data)
-        return EmbeddingData(train, held_out) if train else CropData(config, held_out)
+    def used_keys(cls, config: Config) -> set[str]:
+        return super().used_keys(config) - {"finetune.feature_layers", "finetune.lm_weight"}
+
+    @classmethod
+    def check_config(cls, config: Config) -> None:
+        super().check_config(config)
+        check_layers(config)
+
+    @classmethod
+    def trained_recipe(cls, config: Config, given: Recipe | None) -> Recipe:
+        """Return the first model's recipe with the run's settings. Its vectors are compared by their cosine."""
+        finetune, length = config.finetune, config.train.seq_len
+        if config.model.row_multiple:
+            raise UserError("A Reformer's vector depends on the other texts in its row. Start from another model.")
+        recipe = given.followed(str(config.init)) if given else Recipe(length)
+        if finetune.pooling and len(recipe.pooling) > 1 and recipe.dense:
+            raise UserError(f"{config.init} has dense layers over several poolings. Leave finetune.pooling unset.")
+        prompts = {
+            role: text
+            for role, text in {QUERY: finetune.query_prompt, DOCUMENT: finetune.document_prompt}.items()
+            if text
+        }
+        recipe = recipe._replace(
+            max_length=length, prompts={**recipe.prompts, **prompts}, normalize=True, similarity="cosine"
+        )
+        recipe = recipe._replace(pooling=(finetune.pooling,)) if finetune.pooling else recipe
+        if config.model.causal and "cls" in recipe.pooling:
+            raise UserError("A decoder's first token has seen nothing of its text. Set finetune.pooling=lasttoken.")
+        if max(finetune.sizes, default=0) > (width := recipe.width(config.model.hidden)):
+            raise UserError(f"The model's vectors have {width} numbers. Keep finetune.sizes at that or below.")
+        return recipe
 
     @classmethod
     def check_batches(cls, config: Config, row_shards: int) -> None:
@@ -127,6 +137,12 @@ class Contrastive(Task):
 
     def flops_per_token(self, seq_len: int) -> float:
         return sizes.encoder_flops_per_token(self.setup.architecture, seq_len)
+
+    def loaded_settings(self, config: Config, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return {"finetune": FinetuneConfig(), "inputs": {}, "recipe": self.recipe}
+
+    def usage(self, model: str, config: Config, inputs: Mapping[str, Any]) -> dict[str, str]:
+        return {"Use it": f"search --model={model} --corpus=FILE --queries=FILE --output=hits.jsonl"}
 
     def describe(self) -> str:
         return (

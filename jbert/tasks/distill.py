@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jbert.config import DistillConfig
+from jbert.config import Config, DistillConfig
+from jbert.errors import UserError
 from jbert.nn.layers import gather
 from jbert.tasks.base.losses import class_stats, weighted
 from jbert.tasks.base.task import Setup
@@ -21,6 +22,7 @@ class Distill(Mlm):
 
     name = "distill"
     config_type = DistillConfig
+    joins_others = False
 
     def __init__(self, config: DistillConfig, setup: Setup) -> None:
         super().__init__(config, setup)
@@ -32,6 +34,12 @@ class Distill(Mlm):
             architecture = dataclasses.replace(network.architecture, global_tokens=False)
             self._teacher = network.clone(architecture=architecture, compute=setup.compute)
             self.frozen = {"teacher": params}
+
+    @classmethod
+    def check_config(cls, config: Config) -> None:
+        super().check_config(config)
+        if not config.pretrain.teacher:
+            raise UserError("There is no model to distil. Pass --config.pretrain.teacher=MODEL.")
 
     def prepare(self, batch: Batch, key: jax.Array) -> Batch:
         masked, is_real = super().prepare(batch, key), (batch.tokens.segment_ids > 0).astype(jnp.float32)

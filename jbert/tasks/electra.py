@@ -24,6 +24,7 @@ class Electra(Mlm):
 
     name = "electra"
     config_type = ElectraConfig
+    joins_others = False
 
     def __init__(self, config: ElectraConfig, setup: Setup) -> None:
         super().__init__(config, setup)
@@ -75,10 +76,7 @@ class Electra(Mlm):
 
     def parts(self, params: Params) -> dict[str, Part]:
         own = {name: part for name, part in params.items() if name != "generator"}
-        return {"discriminator": (self.network, own), "generator": self.masked_model(params)}
-
-    def masked_model(self, params: Params) -> Part:
-        return self.generator, _generator_params(params)
+        return {"discriminator": (self.network, own), "generator": (self.generator, _generator_params(params))}
 
     def describe(self) -> str:
         width = self.generator.architecture.hidden

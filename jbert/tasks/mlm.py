@@ -6,16 +6,17 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from jbert.config import Config, MlmConfig
+from jbert.config import Config, DistillConfig, MlmConfig
+from jbert.data.corpus.store import Corpus
 from jbert.data.rows.masking import Masker
+from jbert.data.rows.packing import PackedRows
 from jbert.models import sizes
 from jbert.models.derive import adapted
 from jbert.models.heads import Head, VocabularyHead
 from jbert.models.network import Network
 from jbert.tasks.base.losses import class_stats
 from jbert.tasks.base.pretrain import PretrainTask, loss_plot
-from jbert.tasks.base.showcase import fill_some_masks
-from jbert.tasks.base.task import Dataset, Part, Setup
+from jbert.tasks.base.task import Part, Setup
 from jbert.types import Batch, DropoutKey, Params, Stats
 
 PAIR_HEADS = {
@@ -37,6 +38,7 @@ class Mlm(PretrainTask):
     special_tokens = ("pad", "cls", "sep", "mask")
     pipeline = "fill-mask"
     plot = loss_plot(term)
+    joins_others = True
 
     def __init__(self, config: MlmConfig, setup: Setup) -> None:
         super().__init__(config, setup)
@@ -51,8 +53,21 @@ class Mlm(PretrainTask):
         self._masker = Masker(self.config, setup.tokenizer)
 
     @classmethod
+    def used_keys(cls, config: Config) -> set[str]:
+        """A teacher gives the student its first layers, even if nothing else is learnt from it."""
+        teachers_keys = {f"pretrain.{key}" for key in vars(DistillConfig()) if config.pretrain.teacher}
+        return super().used_keys(config) | teachers_keys
+
+    @classmethod
+    def pair_head(cls, config: Config) -> str | None:
+        return config.pretrain.pair_head
+
+    @classmethod
     def required_heads(cls, config: Config) -> list[str]:
         return ["mlm", config.pretrain.pair_head] if config.pretrain.pair_head else ["mlm"]
+
+    def rows(self, corpus: Corpus, seq_len: int, seed: tuple[int, ...], code: str | None = None) -> PackedRows:
+        return PackedRows(corpus, self.tokenizer, self.config, seq_len, seed)
 
     def init(self, key: jax.Array) -> Params:
         return self._new_masked_model(self.network, key)
@@ -79,10 +94,6 @@ class Mlm(PretrainTask):
         architecture = self.setup.architecture
         return {"encoder": (self.network.clone(architecture=architecture), adapted(params, architecture))}
 
-    def masked_model(self, params: Params) -> Part:
-        """The model that has the MLM head."""
-        return self.network, params
-
     def describe(self) -> str:
         config = self.config
         text = f"MLM on {config.mask_rate:.0%} of {'whole words' if config.whole_word else 'tokens'}"
@@ -91,9 +102,6 @@ class Mlm(PretrainTask):
         if config.split_rate:
             text += f", with {config.split_rate:.0%} of examples in two segments"
         return f"{text}, and {config.pair_head.upper()}" if config.pair_head else text
-
-    def showcase(self, params: Params, dataset: Dataset) -> list[tuple[str, str]]:
-        return fill_some_masks(*self.masked_model(params), self.tokenizer, dataset.held_out_text[0].corpus)
 
 
 def masked_model_flops(network: Network, seq_len: int, scored_share: float) -> float:

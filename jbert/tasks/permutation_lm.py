@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jbert.config import MlmConfig, PermutationConfig
+from jbert.data.corpus.store import Corpus
 from jbert.data.rows.masking import Masker
+from jbert.data.rows.with_memory import RowsWithMemory
 from jbert.models import sizes
 from jbert.models.heads import lm_head
 from jbert.models.network import Network
@@ -14,7 +16,7 @@ from jbert.models.xlnet import Memory, Permutation
 from jbert.nn.dropout import fold_in
 from jbert.tasks.base.losses import class_stats
 from jbert.tasks.base.pretrain import PretrainTask, loss_plot
-from jbert.tasks.base.task import Setup
+from jbert.tasks.base.task import XLNET, Setup
 from jbert.types import Batch, DropoutKey, Params, Stats, Tokens
 
 _MEMORY_DROPOUT = 3  # the network has taken the keys before it
@@ -26,6 +28,7 @@ class PermutationLm(PretrainTask):
     name = term = "plm"
     config_type: ClassVar[type] = PermutationConfig
     special_tokens = ("pad", "cls", "sep", "mask")
+    model_kinds = (XLNET,)
     plot = loss_plot(term)
 
     def __init__(self, config: PermutationConfig, setup: Setup) -> None:
@@ -35,6 +38,9 @@ class PermutationLm(PretrainTask):
         self.logits_per_token = config.mask_rate * setup.vocab_size
         choice = MlmConfig(config.mask_rate, config.whole_word, config.max_ngram)
         self._masker = Masker(choice, setup.tokenizer)
+
+    def rows(self, corpus: Corpus, seq_len: int, seed: tuple[int, ...], code: str | None = None) -> RowsWithMemory:
+        return RowsWithMemory(corpus, self.tokenizer, self.config, seq_len, seed)
 
     def prepare(self, batch: Batch, key: jax.Array) -> Batch:
         choice_key, order_key = jax.random.split(key)

@@ -1,18 +1,20 @@
 """A text to a text: translation and summaries, from scratch or from a published model."""
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
-from jbert.config import Config, Seq2SeqConfig
+from jbert.config import Config, FinetuneConfig, Seq2SeqConfig
 from jbert.config.directions import parse_directions
 from jbert.models import sizes
 from jbert.models.encoder_decoder import HEAD, encoder_decoder
 from jbert.tasks.base.losses import class_stats
-from jbert.tasks.base.pair_data import PairData
-from jbert.tasks.base.task import Setup, Task, TaskData
+from jbert.tasks.base.task import ENCODER_DECODER, FINETUNING_KEYS, T5, VOCAB_KEYS, Setup, Task
 from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.markers import language_token
 from jbert.training.records import Line, Plot
 from jbert.types import Batch, DropoutKey, Params, Stats
+
+_DATA_KEYS = ("data.directions", "data.pair_field", "data.drop_duplicates")
 
 
 class Seq2Seq(Task):
@@ -20,6 +22,9 @@ class Seq2Seq(Task):
 
     name = section = term = HEAD
     config_type: ClassVar[type] = Seq2SeqConfig
+    other_keys = (*_DATA_KEYS, "pretrain.task", "pretrain.nsp", *FINETUNING_KEYS, *VOCAB_KEYS)
+    key_advice = {"data.label_field": "The target's column is data.pair_field."}
+    model_kinds = (ENCODER_DECODER, T5)
     special_tokens = ("pad", "sep")
     pipeline = "text2text-generation"
     plot = Plot("loss", f"{term}_loss", f"eval/{term}_loss")
@@ -30,8 +35,16 @@ class Seq2Seq(Task):
         self.logits_per_token = setup.vocab_size * (setup.target_length or setup.seq_len) / setup.seq_len
 
     @classmethod
-    def find_data(cls, config: Config) -> TaskData:
-        return PairData(config)
+    def used_keys(cls, config: Config) -> set[str]:
+        keys = super().used_keys(config).difference(("pretrain.task", *VOCAB_KEYS) if config.finetune.task else ())
+        keys = keys | {"data.weights"} if config.data.directions else keys - {"seq2seq.reconstruction"}
+        return keys if config.is_translation else keys - {"seq2seq.max_ratio"}
+
+    @classmethod
+    def wrong_model_message(cls, config: Config) -> str:
+        if not config.source:
+            return "Only an encoder-decoder trains on pairs of texts. Set model.decoder_layers."
+        return f"{config.source} is not an encoder-decoder. Start from one, such as google-t5/t5-small."
 
     @classmethod
     def checked_tokenizer(cls, config: Config, tokenizer: Tokenizer) -> Tokenizer:
@@ -57,3 +70,15 @@ class Seq2Seq(Task):
     def format_metrics(self, line: Line) -> str:
         """Of each direction, only the BLEU."""
         return super().format_metrics({name: line[name] for name in line if name.count("/") < 2 or "bleu" in name})
+
+    def loaded_settings(self, config: Config, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The loaded model generates as it did when it was scored."""
+        inputs = {**inputs, "prefix": self.config.prefix, "directions": list(config.data.directions)}
+        inputs["translates"] = config.is_translation
+        generation = {"num_beams": self.config.beams, "max_new_tokens": inputs.pop("max_tokens", config.train.seq_len)}
+        generation |= {"length_penalty": self.config.length_penalty} if self.config.beams > 1 else {}
+        return {"finetune": FinetuneConfig(), "inputs": inputs, "generation": generation}
+
+    def usage(self, model: str, config: Config, inputs: Mapping[str, Any]) -> dict[str, str]:
+        language = f" --to={next(iter(inputs['languages']))}" if len(inputs["languages"]) > 1 else ""
+        return {"Use it": f"generate --model={model} --input=FILE --output=texts.txt{language}"}

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbert.config import TuningConfig
+from jbert.data.labelled.labels import softmax
 from jbert.data.labelled.spans import SpanExample, read_spans
+from jbert.data.rows.preview import show_tokens
 from jbert.data.rows.sequences import SequenceGroup, TokenSequence, Window, join, windows
 from jbert.errors import UserError
 from jbert.models.heads import Head
 from jbert.scoring.intervals import Resampled, means_of
 from jbert.scoring.squad import answer_scores, each_answers_scores, is_scored_by_character
 from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query, wrong_input
-from jbert.tasks.base.labels import softmax
-from jbert.tasks.base.preview import show_tokens
 from jbert.types import Batch
 
 _LONGEST_QUESTION, _LONGEST_ANSWER = 64, 30  # tokens
@@ -48,6 +48,7 @@ class Span(FinetuneTask[SpanExample]):
 
     name = "span"
     config_type = SpanConfig
+    reads_pooling = False
     pipeline = "question-answering"
     published_seq_len = 384
     read = staticmethod(read_spans)

@@ -2,14 +2,17 @@
 
 from typing import ClassVar
 
+import numpy as np
+
 from jbert.config import Config, SpanCorruptionConfig
-from jbert.data.rows.span_corruption import span_counts
+from jbert.data.corpus.store import Corpus
+from jbert.data.rows.span_corruption import CorruptedRows, span_counts
 from jbert.errors import UserError
 from jbert.models import sizes
 from jbert.models.encoder_decoder import HEAD, encoder_decoder
 from jbert.tasks.base.losses import class_stats
 from jbert.tasks.base.pretrain import PretrainTask, loss_plot
-from jbert.tasks.base.task import Setup
+from jbert.tasks.base.task import T5, Setup
 from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.markers import SENTINELS
 from jbert.types import Batch, DropoutKey, Params, Stats
@@ -22,6 +25,8 @@ class SpanCorruption(PretrainTask):
     config_type: ClassVar[type] = SpanCorruptionConfig
     special_tokens = ("pad", "sep")
     pipeline = "text2text-generation"
+    model_kinds = (T5,)
+    key_advice = {"data.directions": "To train on pairs of texts, pass --config.pretrain.task=seq2seq."}
     plot = loss_plot(term)
 
     def __init__(self, config: SpanCorruptionConfig, setup: Setup) -> None:
@@ -34,6 +39,13 @@ class SpanCorruption(PretrainTask):
         if config.pretrain.mask_rate > 0.5:
             raise UserError("Spans that hide most of the text leave too little between them. Lower pretrain.mask_rate.")
         return super().checked_tokenizer(config, tokenizer).with_special(SENTINELS)
+
+    def rows(self, corpus: Corpus, seq_len: int, seed: tuple[int, ...], code: str | None = None) -> CorruptedRows:
+        return CorruptedRows(corpus, self.tokenizer, self.config, seq_len, seed)
+
+    def unigram_stats(self, batch: Batch, log_frequencies: np.ndarray) -> Stats:
+        """The sentinels and the end token always come in one order, so they cost nothing."""
+        return super().unigram_stats(batch, log_frequencies * self.tokenizer.is_ordinary)
 
     def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
         return class_stats(self.network.logits(params, batch, key), batch)

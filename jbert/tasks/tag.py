@@ -10,15 +10,15 @@ import jax
 import numpy as np
 import optax
 
+from jbert.data.labelled.labels import Labels, Probabilities, labels_seen, read_label_names, require_distinct, softmax
 from jbert.data.labelled.tags import TagExample, read_tags, split_words
+from jbert.data.rows.preview import show_tokens
 from jbert.data.rows.sequences import SequenceGroup, TokenSequence, join, windows
 from jbert.models.heads import Head
 from jbert.scoring import classes, tags
 from jbert.scoring.intervals import Resampled
 from jbert.tasks.base.class_weights import BALANCED, balanced, by_class, parse_weights
 from jbert.tasks.base.finetune import Breakdown, FinetuneTask, LabelsConfig, Prediction, Query, wrong_input
-from jbert.tasks.base.labels import Labels, Probabilities, labels_seen, read_label_names, require_distinct, softmax
-from jbert.tasks.base.preview import show_tokens
 from jbert.types import Batch
 
 
@@ -36,6 +36,7 @@ class Tag(FinetuneTask[TagExample]):
 
     name = "tag"
     config_type = TagConfig
+    reads_pooling = False
     pipeline = "token-classification"
     read = staticmethod(read_tags)
 

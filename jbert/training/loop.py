@@ -15,16 +15,16 @@ from jbert.errors import DivergedError
 from jbert.signals import stop_requests
 from jbert.training.checkpoints import Checkpoints
 from jbert.training.meter import Interval
-from jbert.training.phases import Phase
 from jbert.training.records import Line
+from jbert.training.stages import Stage
 from jbert.training.step import StepOutput, Trainer
 from jbert.types import Batch, Params, TrainState
 
 
-class Stage(NamedTuple):
-    """A phase with its data."""
+class StageData(NamedTuple):
+    """A stage with its training rows and its held-out evaluation."""
 
-    phase: Phase
+    stage: Stage
     rows: Callable[[np.ndarray], Batch]
     evaluate: Callable[[Trainer, Params], dict[str, float]]
 
@@ -39,7 +39,7 @@ class Report(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A phase's compiled train step, and the trainer that it came from."""
+    """A stage's compiled train step, and the trainer that it came from."""
 
     trainer: Trainer
     compiled: jax.stages.Compiled
@@ -68,26 +68,26 @@ class Loop:
         """Save the step that was last reported, and take no more. Every host must ask at the same step."""
         self.ends_early = True
 
-    def run(self, stages: Sequence[Stage], steps: dict[Phase, Step]) -> Generator[Report, None, None]:
+    def run(self, stage_data: Sequence[StageData], steps: dict[Stage, Step]) -> Generator[Report, None, None]:
         """Train to the end, or to a signal."""
         config, step = self._config, int(self._joined_state.step)
         self._skipped_in_a_row = int(self._joined_state.skipped_in_a_row)
         stop_votes = {vote: self._trainer.stop_votes(vote) for vote in (False, True)}
         with stop_requests() as stop_requested:
             if step == 0 and not self._metric:
-                metrics = self._evaluate(stages[0], steps[stages[0].phase].trainer)
+                metrics = self._evaluate(stage_data[0], steps[stage_data[0].stage].trainer)
                 yield Report(0, 0.0, {"step": 0, **metrics}, saves=False)
-            for stage in stages:
-                interval, (trainer, compiled) = self._new_interval(stage.phase), steps[stage.phase]
-                with contextlib.closing(self._batches(stage, step)) as batches:
-                    while step < stage.phase.stop:
+            for data in stage_data:
+                interval, (trainer, compiled) = self._new_interval(data.stage), steps[data.stage]
+                with contextlib.closing(self._batches(data, step)) as batches:
+                    while step < data.stage.stop:
                         step += 1
-                        ends_phase, vote = step == stage.phase.stop, stop_requested.is_set()
+                        ends_stage, vote = step == data.stage.stop, stop_requested.is_set()
                         stops = bool(self._votes_to_stop) if self._trainer.mesh.is_multi_process else vote
-                        evaluates = ends_phase or step % config.eval_every == 0
+                        evaluates = ends_stage or step % config.eval_every == 0
                         logs = evaluates or step % config.log_every == 0
                         saves = (
-                            ends_phase or stops or (evaluates and bool(self._metric)) or step % config.save_every == 0
+                            ends_stage or stops or (evaluates and bool(self._metric)) or step % config.save_every == 0
                         )
                         self._take_step(compiled, batches, stop_votes[vote], interval, logs or saves)
                         self._check_divergence(step)
@@ -96,10 +96,10 @@ class Loop:
                         speed, line = interval.tokens_per_second, None
                         if logs:
                             line = {"step": step, **interval.line(), "skipped_updates": int(self._joined_state.skipped)}
-                            line |= self._evaluate(stage, trainer) if evaluates else {}
-                            interval = self._new_interval(stage.phase)
+                            line |= self._evaluate(data, trainer) if evaluates else {}
+                            interval = self._new_interval(data.stage)
                         # A checkpoint from inside a streak of bad steps must not push out the good ones.
-                        saves &= not self._skipped_in_a_row or stops or step == stages[-1].phase.stop
+                        saves &= not self._skipped_in_a_row or stops or step == stage_data[-1].stage.stop
                         yield Report(step, speed, line, saves)
                         if saves or self.ends_early:
                             self._checkpoints.save(step, self.state, (line or {}).get(self._metric or ""))
@@ -108,20 +108,20 @@ class Loop:
                             return
             self._checkpoints.wait()  # here, where a signal cannot cut the last save short
 
-    def _evaluate(self, stage: Stage, trainer: Trainer) -> dict[str, float]:
-        with watchdog.watching("evaluating", stage.phase):
-            return stage.evaluate(trainer, trainer.vectors.split(self._joined_state.params))
+    def _evaluate(self, data: StageData, trainer: Trainer) -> dict[str, float]:
+        with watchdog.watching("evaluating", data.stage):
+            return data.evaluate(trainer, trainer.vectors.split(self._joined_state.params))
 
-    def _new_interval(self, phase: Phase) -> Interval:
+    def _new_interval(self, stage: Stage) -> Interval:
         mesh = self._trainer.mesh
         chip = hardware.chip_of(mesh.devices.flat[0].device_kind)
         teraflops = self._config.peak_teraflops or (chip and chip.teraflops)
         peak = 1e12 * teraflops * mesh.size if teraflops else None
-        return Interval(self._trainer.task.flops_per_token(phase.seq_len), peak)
+        return Interval(self._trainer.task.flops_per_token(stage.seq_len), peak)
 
-    def _batches(self, stage: Stage, first_step: int) -> Generator[Batch, None, None]:
-        steps = range(first_step, stage.phase.stop)
-        return prefetched(lambda step: place(self._trainer.mesh, stage.rows, stage.phase.rows(step)), steps)
+    def _batches(self, data: StageData, first_step: int) -> Generator[Batch, None, None]:
+        steps = range(first_step, data.stage.stop)
+        return prefetched(lambda step: place(self._trainer.mesh, data.rows, data.stage.rows(step)), steps)
 
     def _take_step(
         self, step: jax.stages.Compiled, batches: Iterator[Batch], stop_votes: jax.Array, interval: Interval, wait: bool

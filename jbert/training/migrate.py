@@ -8,9 +8,33 @@ _LAST_READING_WITHOUT_BLOCKS = 2
 
 
 def migrate(record: dict[str, Any]) -> dict[str, Any]:
-    """Return the record as this release would have written it. One that names its `reading` is returned as it is."""
-    if "reading" in record:
-        return record
+    """Return the record as this release would have written it."""
+    record = record if "reading" in record else _with_reading(record)
+    config = record["config"]
+    if _earlier_task(config) and "task" not in (pretrain := config.get("pretrain", {})):
+        return record | {"config": config | {"pretrain": pretrain | {"task": _earlier_task(config)}}}
+    return record
+
+
+def _earlier_task(config: dict[str, Any]) -> str | None:
+    """Return the pre-training task that a config had when its other keys decided that. None means fine-tuning."""
+    model, pretrain = config.get("model", {}), config.get("pretrain", {})
+    if config.get("finetune", {}).get("task"):
+        return None
+    if model.get("decoder_layers"):
+        return (
+            "span_corruption" if model.get("relative_buckets") and not config["data"].get("directions") else "seq2seq"
+        )
+    holds = {
+        "lm": model.get("causal"),
+        "plm": model.get("layer_type") == "relative",
+        "electra": pretrain.get("generator_size"),
+        "distill": pretrain.get("teacher") and (pretrain["soft_weight"] or pretrain["cosine_weight"]),
+    }
+    return next(filter(holds.get, holds), "mlm")
+
+
+def _with_reading(record: dict[str, Any]) -> dict[str, Any]:
     config = _without_data_versions(record["config"])
     data, finetune, optimizer = (config.setdefault(section, {}) for section in ("data", "finetune", "optimizer"))
     reading = record["config"].get("data", {}).get("version", 1)

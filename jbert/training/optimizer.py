@@ -10,7 +10,7 @@ import optax
 from jbert.config import OptimizerConfig
 from jbert.config.values import Precision
 from jbert.training.muon import muon
-from jbert.training.phases import Phase
+from jbert.training.stages import Stage
 from jbert.types import Params
 
 _DECAYS: dict[str, Callable[[jax.Array], jax.Array]] = {  # of the share of the decay that is still to come
@@ -96,18 +96,15 @@ def _stable_adam(beta1: float, beta2: float, epsilon: float) -> optax.GradientTr
     return optax.GradientTransformation(adam.init, update)
 
 
-def make_schedule(config: OptimizerConfig, phases: Sequence[Phase]) -> optax.Schedule:
-    """One warm-up and decay over the whole run, or one for each phase if the long phase has its own rate."""
-    peak = config.learning_rate
-    assert peak is not None
-    if config.long_learning_rate is None or len(phases) == 1:
-        return _warm_up_then_decay(config, peak, config.warmup_fraction, phases[-1].stop)
-    short, long = phases
+def make_schedule(config: OptimizerConfig, stages: Sequence[Stage]) -> optax.Schedule:
+    """Each stage that has a learning rate starts a warm-up and a decay, which lasts until the next such stage."""
+    peaks = [(stage, stage.learning_rate) for stage in stages if stage.learning_rate is not None]
+    stops = [*(stage.start for stage, _ in peaks[1:]), stages[-1].stop]
     schedules = [
-        _warm_up_then_decay(config, peak, config.warmup_fraction, short.steps),
-        _warm_up_then_decay(config, config.long_learning_rate, config.long_warmup_fraction, long.steps),
+        _warm_up_then_decay(config, peak, stage.warmup_fraction, stop - stage.start)
+        for (stage, peak), stop in zip(peaks, stops, strict=True)
     ]
-    return optax.join_schedules(schedules, [long.start])
+    return optax.join_schedules(schedules, stops[:-1])
 
 
 def _warm_up_then_decay(config: OptimizerConfig, peak: float, warmup_fraction: float, steps: int) -> optax.Schedule:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import re
+import shutil
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -11,13 +12,14 @@ from pathlib import Path
 from typing import Any, get_args
 
 from jbert.config import Compute, Config
-from jbert.config.convert import flatten, to_config
+from jbert.config.convert import as_flat, flatten, to_config
 from jbert.config.loading import Shipped
 from jbert.config.recipe import Recipe
 from jbert.config.values import Kernel
 from jbert.data.corpus.store import is_store
 from jbert.distributed import hosts
 from jbert.errors import UserError
+from jbert.storage.buckets import is_remote
 from jbert.storage.files import is_vacant, read_versioned, to_path, write_bytes, write_json
 from jbert.storage.lease import HeldError
 from jbert.storage.locks import Confirm, exclusive
@@ -181,6 +183,7 @@ class Workdir:
     def claim(self) -> Iterator[Confirm]:
         """Hold the directory against a second run, until the block ends or the first host dies."""
         confirm: Confirm = lambda: None  # noqa: E731
+        is_new = not (is_remote(self.path) or self.path.exists())
         with contextlib.ExitStack() as held:
             if hosts.is_first():
                 self.check_is_ours()
@@ -188,8 +191,15 @@ class Workdir:
                     confirm = held.enter_context(exclusive(self.path / ".lock"))
                 except HeldError:
                     raise UserError(f"Another run is using {self.path}. Stop it, or pass another --workdir.") from None
+                if is_new:
+                    held.callback(self._remove_if_unused)
             self._check_shared()
             yield confirm
+
+    def _remove_if_unused(self) -> None:
+        """A run that is refused leaves no folder behind."""
+        if [entry.name for entry in self.path.iterdir()] == [".lock"]:
+            shutil.rmtree(self.path, ignore_errors=True)
 
     def check_is_ours(self) -> None:
         if self.has_run:
@@ -219,13 +229,13 @@ class Workdir:
     def check_config(self, config: Config) -> None:
         if not self.has_checkpoint:
             return
-        before, now = (flatten(dataclasses.asdict(side)) for side in (self.config(), config))
+        before, now = as_flat(self.config()), as_flat(config)
         differing = [key for key in now | before if before.get(key) != now.get(key)]
         changed = [key for key in differing if re.sub(r"^tasks\.\w+\.", "", key) not in FREE_TO_CHANGE]
         if changed == ["train.steps"] and now["train.steps"] > before["train.steps"]:
             log.warning(
                 f"train.steps grows from {before['train.steps']:,} to {now['train.steps']:,}. "
-                "From here on, the learning rate and the phases are those of the longer run."
+                "From here on, the learning rate and the stages are those of the longer run."
             )
         elif changed:
             self._refuse([f"{key}: {before.get(key)} there, {now.get(key)} now" for key in changed])

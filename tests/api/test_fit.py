@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import jbert as api
-from jbert.tasks import finetune_tasks
+from jbert.tasks.table import finetune_tasks
 from jbert.training.early_stopping import EarlyStopping
 from jbert.training.records import read_metrics
 from tests.experiments import HELD_OUT, TRAIN, short_config, stop_at, task_from_the_manual
@@ -33,7 +33,7 @@ def ordinal(encoder, tmp_path_factory):
 
 def test_the_manuals_task_has_one_devices_losses_on_a_mesh(ordinal, encoder, tmp_path, monkeypatch):
     workdir, config, _ = ordinal
-    monkeypatch.setattr("jbert.runs.run.checked_mesh", lambda *_: make_mesh((1, 1, 1)))
+    monkeypatch.setattr("jbert.runs.devices.Devices.mesh", lambda *_: make_mesh((1, 1, 1)))
     fit(tmp_path, encoder, config, task=Ordinal)
     alone, meshed = ([line["loss"] for line in read_metrics(own)] for own in (tmp_path, workdir))
     assert alone == pytest.approx(meshed, abs=1e-5)

@@ -10,10 +10,10 @@ import transformers
 
 import jbert as api
 from jbert.config.loading import read_config, shipped_names
+from jbert.inference.predictor import Predictor, combine
 from jbert.loading.sources import load_weights
 from jbert.models import batching
 from jbert.tasks import TASKS
-from jbert.tasks.base.predictor import Predictor, combine
 from jbert.training.records import read_metrics
 from tests.helpers import NOUNS, VERBS, jbert, refusal
 from tests.models import make_trainer

@@ -112,8 +112,8 @@ def small_plan(monkeypatch):
 
 
 def test_a_benchmark_gives_the_share_of_its_nearest_run_or_scales_the_cost_model(small_plan, tmp_path, monkeypatch):
-    (phase,) = json.loads(succeeds(*small_plan, "--json", write_benchmark(tmp_path)).out)["phases"]
-    assert (phase["utilization"], phase["utilization_source"]) == (0.2, "measured")
+    (stage,) = json.loads(succeeds(*small_plan, "--json", write_benchmark(tmp_path)).out)["phases"]
+    assert (stage["utilization"], stage["utilization_source"]) == (0.2, "measured")
 
     monkeypatch.setattr("jbert.runs.plan.step_seconds", lambda *_: {"products": 0.003, "attention": 0.001})
     printed = succeeds(*small_plan, write_benchmark(tmp_path, modelled_mfu=0.5)).out
@@ -148,9 +148,9 @@ def test_large_compiles_with_splash_for_256_tpu_chips(monkeypatch):
     assert outcome.returncode == 0, outcome.stderr
     report = json.loads(outcome.stdout)
     assert (report["attention"], report["fits"], report["chips"]) == ("splash", True, 256)
-    (phase,) = report["phases"]
-    assert 335e6 * 12 / report["mesh"]["fsdp"] < phase["memory_gib"] * 2**30 < 16 * 2**30
-    assert phase["collectives"]["all-gather"] >= 24
+    (stage,) = report["phases"]
+    assert 335e6 * 12 / report["mesh"]["fsdp"] < stage["memory_gib"] * 2**30 < 16 * 2**30
+    assert stage["collectives"]["all-gather"] >= 24
     tokens, flops_each = 1e6 * 256 * 512, 6 * 335e6
     assert report["chip_hours"] == pytest.approx(tokens * flops_each / (0.35 * 197e12) / 3600, rel=0.05)
 
@@ -172,9 +172,9 @@ def gpu_plan(monkeypatch, *flags):
 def test_two_layers_of_large_compile_for_h100s_with_no_square_and_no_sum_in_bfloat16(monkeypatch, tmp_path):
     flags = ["--config.model.layers=2", "--config.train.seq_len=512", "--config.train.long_fraction=0"]
     report = gpu_plan(monkeypatch, "--topology=h100-8", f"--hlo={tmp_path / 'hlo'}", *flags)
-    (phase,), hlo = report["phases"], (tmp_path / "hlo" / "256x512.txt").read_text()
+    (stage,), hlo = report["phases"], (tmp_path / "hlo" / "256x512.txt").read_text()
     assert (report["attention"], report["fits"], report["warning"]) == ("pallas_gpu", True, None)
-    assert (phase["scan"], phase["remat"], phase["micro_batches"]) == (False, "off", 1)
+    assert (stage["scan"], stage["remat"], stage["micro_batches"]) == (False, "off", 1)
     assert not re.search(r"[\[,]512,512[\],]", hlo)
     assert hlo.count('custom_call_target="__gpu$xla.gpu.triton"') == 2 * 2 * 3  # attention and two norms, each way
     kernels = [kernel for kernel in Module(hlo).instructions(Module(hlo).entry).values() if kernel.opcode == "fusion"]
@@ -182,11 +182,11 @@ def test_two_layers_of_large_compile_for_h100s_with_no_square_and_no_sum_in_bflo
     assert not projections  # the products and the attention kernel share the joined array, and nothing copies it
     assert len(re.findall(r"f32\[305\d\d,128\].* reduce-scatter(?:-start)?\(", hlo)) == 1  # the tied table travels once
     sums = re.findall(r"= (.*) (?:all-reduce|reduce-scatter)(?:-start)?\(", hlo)
-    assert phase["collectives"]["reduce-scatter"]
+    assert stage["collectives"]["reduce-scatter"]
     assert sums
     assert not any("bf16" in types for types in sums)
 
-    parts = phase["modelled_seconds"]
+    parts = stage["modelled_seconds"]
     assert min(parts.values()) > 0
     assert parts["attention"] == pytest.approx(2 * 14 * 1.41 * 32 * 512 * 512 * 1024 / (989e12 / 4), rel=0.02)
     assert report["hours"] == pytest.approx(1e6 * sum(parts.values()) / 3600)
@@ -198,8 +198,8 @@ def test_two_layers_of_large_compile_for_h100s_with_no_square_and_no_sum_in_bflo
 def test_a_given_utilization_overrides_the_model_and_idle_chips_get_a_warning(monkeypatch):
     flags = ["--config.model.layers=1", "--config.train.long_fraction=0", "--config.model.attention_dropout=0"]
     report = gpu_plan(monkeypatch, "--topology=a100-32", "--utilization=0.5", *flags)
-    (phase,) = report["phases"]
-    assert (report["utilization"], phase["modelled_seconds"]) == (0.5, None)
+    (stage,) = report["phases"]
+    assert (report["utilization"], stage["modelled_seconds"]) == (0.5, None)
     weights = 12 * 1024**2 + 2 * 128 * 1024 + 0.15 * 1024 * (1024 + 30_522)
     assert report["chip_hours"] == pytest.approx(1e6 * 256 * 128 * 6 * weights / (0.5 * 312e12) / 3600)
     assert "each chip 1,024 tokens" in report["warning"]

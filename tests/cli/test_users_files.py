@@ -10,9 +10,10 @@ from markdown_it import MarkdownIt
 
 from jbert.config import Config, DataConfig, PretrainConfig
 from jbert.data.corpus import integrity
-from jbert.data.corpus.corpora import choose_tokenizer, find_inputs, open_corpora
+from jbert.data.corpus.corpora import find_inputs, open_corpora
 from jbert.data.corpus.store import open_store
 from jbert.data.rows.packing import PackedRows
+from jbert.datasets.corpus import CorpusData
 from jbert.errors import UserError
 from jbert.export.card import model_card
 from jbert.loading.sources import load_weights
@@ -120,7 +121,7 @@ def corpus_config(tmp_path, monkeypatch, corpus_file):
 
 def tokens_of(config):
     inputs = find_inputs(config)
-    return open_corpora(config, inputs, choose_tokenizer(config, inputs)).train[0].corpus.ids.tolist()
+    return open_corpora(config, inputs, CorpusData(config).given_tokenizer(config)).train[0].corpus.ids.tolist()
 
 
 @pytest.mark.parametrize(

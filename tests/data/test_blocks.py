@@ -13,10 +13,14 @@ from jbert.config.loading import read_config
 from jbert.data.corpus import corpora, segments
 from jbert.data.corpus.prepare import prepare_store
 from jbert.data.sources.find import find_files
+from jbert.datasets.corpus import corpus_dataset
 from jbert.errors import UserError
+from jbert.runs.resolve import with_task
 from jbert.storage import buckets
 from jbert.storage.files import files_in
-from jbert.tasks.base.corpus_data import corpus_dataset
+from jbert.tasks import task_of
+from jbert.tasks.base.task import Setup
+from jbert.training.stages import plan_stages
 from tests.crawls import WORDS, distinct_texts, json_lines
 from tests.helpers import SPECIALS, flags, succeeds, tokenizer_of, write_files
 from tests.workdirs import assert_same_run
@@ -42,12 +46,16 @@ def store(tmp_path):
 def dataset_of(folder, name="tiny", **settings):
     own = {"data.train": folder, "data.order": "blocks", "train.batch_size": 32, "train.seq_len": 64}
     config = read_config(name, own | {"train.long_fraction": 0, "train.steps": 10**7} | settings)
-    return corpus_dataset(config, corpora.open_corpora(config, corpora.find_inputs(config), TOKENIZER))
+    config = with_task(config, config.model)
+    task = task_of(config).from_config(config, Setup(config.model.architecture, TOKENIZER, 64))
+    return corpus_dataset(
+        config, task, plan_stages(config), corpora.open_corpora(config, corpora.find_inputs(config), TOKENIZER)
+    )
 
 
 def block_rows(folder, **settings):
-    phase, rows, _ = dataset_of(folder, **settings).stages[0]
-    return phase, rows.sources[0]
+    stage, rows, _ = dataset_of(folder, **settings).stage_data[0]
+    return stage, rows.sources[0]
 
 
 def assert_equal(one, other):
@@ -56,20 +64,20 @@ def assert_equal(one, other):
 
 @pytest.mark.parametrize("name", ["tiny", "mini/gpt2", "mini/xlnet"])
 def test_a_row_depends_on_its_number_alone(store, name):
-    phase, rows, _ = dataset_of(store.folder, name).stages[0]
-    whole = {step: rows(phase.rows(step)) for step in [*range(150), 9_000_000]}
-    fresh = dataset_of(store.folder, name).stages[0].rows
+    stage, rows, _ = dataset_of(store.folder, name).stage_data[0]
+    whole = {step: rows(stage.rows(step)) for step in [*range(150), 9_000_000]}
+    fresh = dataset_of(store.folder, name).stage_data[0].rows
     for step in (9_000_000, 70, 3, 149):
         for host in np.split(np.arange(32), [5, 16]):
-            assert_equal(fresh(phase.rows(step)[host]), whole[step].take(host))
-    other = dataset_of(store.folder, name, seed=1).stages[0].rows(phase.rows(0))
+            assert_equal(fresh(stage.rows(step)[host]), whole[step].take(host))
+    other = dataset_of(store.folder, name, seed=1).stage_data[0].rows(stage.rows(0))
     assert not np.array_equal(other.tokens.ids, whole[0].tokens.ids)
 
 
 def test_each_epoch_visits_every_document_in_another_order(store):
-    phase, rows = block_rows(store.folder, **{"pretrain.nsp": False, "pretrain.short_rate": 0})
+    stage, rows = block_rows(store.folder, **{"pretrain.nsp": False, "pretrain.short_rate": 0})
     steps, train = rows.steps_per_epoch, store.split()[0]
-    epochs = [np.array([rows(phase.rows(epoch * steps + n)).tokens.ids for n in range(steps)]) for epoch in range(2)]
+    epochs = [np.array([rows(stage.rows(epoch * steps + n)).tokens.ids for n in range(steps)]) for epoch in range(2)]
     for ids in epochs:
         assert set(ids[ids >= FIRST_NUMBER].tolist()) == set(train.ids[train.ids >= FIRST_NUMBER].tolist())
         assert ids.size < 1.3 * train.token_count
@@ -79,9 +87,9 @@ def test_each_epoch_visits_every_document_in_another_order(store):
 def test_a_host_reads_only_its_own_lanes_and_holds_little(store, monkeypatch):
     reads, read = Counter(), segments.Segments.read
     monkeypatch.setattr(segments.Segments, "read", lambda self, number: reads.update([number]) or read(self, number))
-    phase, rows = block_rows(store.folder)
+    stage, rows = block_rows(store.folder)
     for step in range(rows.steps_per_epoch):
-        rows(phase.rows(step)[:8])
+        rows(stage.rows(step)[:8])
     count = store.manifest["tokens"] / 512
     assert count / 5 < reads.total() < count / 4 + 16
     assert rows.bytes_held() < 150_000
@@ -97,7 +105,7 @@ def test_a_bucket_gives_the_same_batches_without_a_copy_even_if_the_store_has_no
     buckets.upload(store.folder, bucket, set(files_in(store.folder)) - {segments.INDEX})
     remote, at_random = dataset_of(str(bucket)), dataset_of(store.folder, **{"data.order": "random"})
     for step in (0, 1, 60):
-        assert_equal(*(own.stages[0].rows(own.stages[0].phase.rows(step)) for own in (local, remote)))
+        assert_equal(*(own.stage_data[0].rows(own.stage_data[0].stage.rows(step)) for own in (local, remote)))
     assert (remote.training_digests, remote.held_out_digests) == (
         at_random.training_digests,
         at_random.held_out_digests,
@@ -113,9 +121,9 @@ def test_damage_is_refused_when_it_is_read(store, name):
     content.tofile(store.folder / f"{name}.bin")
 
     def read_an_epoch():
-        phase, rows = block_rows(store.folder)
+        stage, rows = block_rows(store.folder)
         for step in range(rows.steps_per_epoch):
-            rows(phase.rows(step))
+            rows(stage.rows(step))
 
     with pytest.raises(UserError, match="is damaged"):
         read_an_epoch()

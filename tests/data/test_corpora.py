@@ -6,13 +6,11 @@ import pytest
 
 from jbert.config.loading import read_config
 from jbert.data.corpus import prepare
-from jbert.data.corpus.corpora import choose_tokenizer, find_inputs, open_corpora
+from jbert.data.corpus.corpora import find_inputs, open_corpora
+from jbert.datasets.corpus import CorpusData
 from jbert.errors import UserError
-from jbert.runs.run import build_run
-from jbert.runs.starting_point import StartingPoint
-from jbert.tasks.base.corpus_data import CorpusData
 from tests.helpers import NOUNS, SPECIALS, VERBS, jbert, prose, tokenizer_of
-from tests.models import random_params
+from tests.models import random_params, run_of
 
 PIECES = [*SPECIALS, "the", ".", *NOUNS, *VERBS]
 
@@ -30,17 +28,18 @@ def write(path, stories):
     path.write_text("\n\n".join(map("\n".join, stories)))
 
 
+def tokenizer_of(config):
+    data = CorpusData(config)
+    return data.given_tokenizer(config) or data.learn_tokenizer(config)
+
+
 def load(**overrides):
     given = {"data.train": "text", "data.tokenizer": "vocab"} | {
         key.replace("__", "."): value for key, value in overrides.items()
     }
     config = read_config("tiny", given)
     inputs = find_inputs(config)
-    return config, open_corpora(config, inputs, choose_tokenizer(config, inputs))
-
-
-def run_of(config):
-    return build_run(CorpusData(config), StartingPoint(config))
+    return config, open_corpora(config, inputs, tokenizer_of(config), config.pretrain.pair_head)
 
 
 def test_a_moved_folder_keeps_its_cached_store_and_an_edit_does_not(tmp_path, monkeypatch):
@@ -88,8 +87,8 @@ def test_a_mix_follows_its_weights_and_each_corpus_has_its_own_figures(tmp_path)
     for batch_size, seed in [(4, 0), (12, 1)]:
         config, _ = load(**shape, train__batch_size=batch_size, seed=seed)
         run = run_of(config)
-        figures.append(run.dataset.stages[0].evaluate(run.trainer, random_params(run.task)))
-    assert (run.dataset.stages[0].rows(np.arange(400)).tokens.ids == PIECES.index("the")).any(axis=1).sum() == 300
+        figures.append(run.dataset.stage_data[0].evaluate(run.trainer, random_params(run.task)))
+    assert (run.dataset.stage_data[0].rows(np.arange(400)).tokens.ids == PIECES.index("the")).any(axis=1).sum() == 300
 
     # Held-out figures count every row once, with the same masks, whatever the batch size and the seed.
     assert figures[0] == pytest.approx(figures[1], abs=1e-5)
@@ -103,7 +102,7 @@ def test_the_unigram_loss_of_equally_common_words_is_the_log_of_their_number(tmp
     write(tmp_path / "even.txt", [[" ".join(draw.choice(NOUNS, 20)) for _ in range(10)] for _ in range(100)])
     config, _ = load(data__train="even.txt", model__layers=1, model__hidden=8, train__seq_len=32, train__batch_size=4)
     run = run_of(config)
-    line = run.dataset.stages[0].evaluate(run.trainer, random_params(run.task))
+    line = run.dataset.stage_data[0].evaluate(run.trainer, random_params(run.task))
     assert line["eval/unigram_loss"] == pytest.approx(np.log(len(NOUNS)), abs=0.01)
 
 
@@ -119,6 +118,6 @@ def test_with_a_unigram_bias_a_new_model_guesses_by_frequency(generator_size):
         )
     config, _ = load(pretrain__unigram_bias=True, **small)
     run = run_of(config)
-    figures = run.dataset.stages[0].evaluate(run.trainer, run.trainer.init().params)
+    figures = run.dataset.stage_data[0].evaluate(run.trainer, run.trainer.init().params)
     assert figures["eval/mlm_loss"] == pytest.approx(figures["eval/unigram_loss"], abs=0.03)
     assert figures["eval/mlm_loss"] < np.log(len(PIECES)) - 0.2

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import jbert
-from jbert.config import CausalConfig, Compute, PermutationConfig
+from jbert.config import Compute, NoKeys, PermutationConfig
 from jbert.data.rows.sequences import Shape, join, to_batch
 from jbert.families import family_of
 from jbert.families.naming import Naming
@@ -46,7 +46,7 @@ def with_our_rotations(shape):
     return mock.patch("torch.randn", return_value=torch.tensor(np.array(jax.random.normal(jax.random.key(0), size))))
 
 
-def task_for(weights, kind=CausalLm, config=CausalConfig(), compute=Compute()):  # noqa: B008
+def task_for(weights, kind=CausalLm, config=NoKeys(), compute=Compute()):  # noqa: B008
     return kind(config, Setup(weights.network.architecture, weights.tokenizer, 64, compute))
 
 

@@ -115,9 +115,9 @@ def test_only_post_norm_models_on_gpus_try_the_kernel_and_others_that_ask_for_it
 def test_a_kernel_that_fails_in_the_step_costs_a_warning(monkeypatch, caplog):
     monkeypatch.setattr(block, "add_and_norm", lambda *_: jnp.no_such_operation)
     settings = {"model.layers": 1, "model.hidden": 16, "train.batch_size": 64, "train.seq_len": 48}
-    compiler, (phase,) = compiler_for("tiny", settings, GIB)
-    compiler.kernels = {phase: PLAIN._replace(fused_norm=True)}
-    assert compiler.compile_phase(phase, packed_rows(1)).plan.compute == Compute()
+    compiler, (stage,) = compiler_for("tiny", settings, GIB)
+    compiler.kernels = {stage: PLAIN._replace(fused_norm=True)}
+    assert compiler.compile_stage(stage, packed_rows(1)).plan.compute == Compute()
     assert "Going without the norms' kernel" in caplog.text
 
 

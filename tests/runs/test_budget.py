@@ -27,14 +27,15 @@ def one_chip(monkeypatch):
 def advise(monkeypatch, corpus_file):
     """Without compiling: every step takes a second."""
 
-    def plan(config, *_):
-        phases = [{"step_seconds": 1.0} for _ in budget.plan_phases(config.train)]
-        return {"phases": phases, "hours": config.train.last_step / 3600, "chips": 1}
+    def plan(given, *_):
+        config = given.config
+        stages = [{"step_seconds": 1.0} for _ in budget.plan_stages(config)]
+        return {"phases": stages, "hours": config.train.last_step / 3600, "chips": 1}
 
     def advise(hours, name="fast", **settings):
         overrides = {"data.train": str(corpus_file)} | {key.replace("_", ".", 1): own for key, own in settings.items()}
         file = read_config_file(name, overrides)
-        return budget.plan_for_hours(file, overrides, hours, "v5e-1", 1, Speed(), False, None)["advice"]
+        return budget.plan_for_hours(file, hours, "v5e-1", 1, Speed(), False, None)["advice"]
 
     monkeypatch.setattr(budget, "plan", plan)
     return advise
@@ -43,9 +44,9 @@ def advise(monkeypatch, corpus_file):
 def test_the_suggested_flags_fill_the_hours_and_too_many_epochs_are_warned_of(corpus_file):
     settings = SMALL | {"data.train": str(corpus_file)}
     report = json.loads(jbert(*COMMAND, "--hours=0.5", "--json", *flags(settings)).out)
-    advice, (phase,) = report["advice"], report["phases"]
+    advice, (stage,) = report["advice"], report["phases"]
     train = read_config("fast", settings | advice["settings"]).train
-    assert 0.45 < train.steps * phase["step_seconds"] / 3600 == report["hours"] <= 0.5
+    assert 0.45 < train.steps * stage["step_seconds"] / 3600 == report["hours"] <= 0.5
     assert train.batch_size * 32 == 2_048
     assert advice["tokens"] == train.steps * 2_048
     assert "learn it by heart" in advice["warning"]

@@ -16,8 +16,8 @@ from jbert.nn.kernels import flash
 from jbert.runs import compiler as compiler_module
 from jbert.runs.compiler import StepCompiler, StepPlan
 from jbert.runs.devices import idle_chips_warning
-from jbert.training.phases import plan_phases
 from jbert.training.records import read_metrics
+from jbert.training.stages import plan_stages
 from tests.helpers import jbert
 from tests.models import (
     assert_trees_close,
@@ -46,11 +46,11 @@ def plan(scan, remat, micro_batches, attention="xla", precision="float32"):
         ({}, 7, (True, "attention", 32), (True, "attention", 128)),
     ],
 )
-def test_each_phase_of_large_gets_the_fastest_way_that_fits_and_settings_win(settings, gib, short, long):
-    compiler, phases = compiler_for(
+def test_each_stage_of_large_gets_the_fastest_way_that_fits_and_settings_win(settings, gib, short, long):
+    compiler, stages = compiler_for(
         "large", settings | {"model.precision": "bfloat16"}, gib * GIB, ["pallas_gpu"], vocab_size=30_522
     )
-    assert [compiler.expected(phase) for phase in phases] == [
+    assert [compiler.expected(stage) for stage in stages] == [
         plan(*own, "pallas_gpu", "bfloat16") for own in (short, long)
     ]
 
@@ -59,11 +59,11 @@ SMALL = {"model.layers": 1, "model.hidden": 16, "train.batch_size": 64, "train.s
 
 
 def test_the_compiler_overrules_the_formula(monkeypatch, caplog):
-    monkeypatch.setattr(StepCompiler, "_estimated_bytes", lambda self, phase, own: 1 / own.micro_batches)
-    compiler, (phase,) = compiler_for("tiny", SMALL, GIB)
-    roomy = compiler.compile_phase(phase, packed_rows(1))
+    monkeypatch.setattr(StepCompiler, "_estimated_bytes", lambda self, stage, own: 1 / own.micro_batches)
+    compiler, (stage,) = compiler_for("tiny", SMALL, GIB)
+    roomy = compiler.compile_stage(stage, packed_rows(1))
     compiler.capacity = 0.7 * memory.bytes_needed(roomy.compiled)
-    tight = compiler.compile_phase(phase, packed_rows(1))
+    tight = compiler.compile_stage(stage, packed_rows(1))
     assert (roomy.plan, tight.plan) == (plan(False, "off", 1), plan(False, "off", 2))
     assert memory.bytes_needed(tight.compiled) < compiler.capacity
     assert "Trying it with float32, layers unrolled, remat off, 2 micro-batches" in caplog.text
@@ -74,18 +74,18 @@ def test_a_kernel_that_fails_in_the_step_costs_a_warning_unless_it_was_named(mon
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem")
 
     monkeypatch.setattr(flash, "attend", overflow)
-    compiler, (phase,) = compiler_for("tiny", SMALL, GIB, ["pallas_tpu", "xla"])
-    assert compiler.compile_phase(phase, packed_rows(1)).plan == plan(False, "off", 1)
+    compiler, (stage,) = compiler_for("tiny", SMALL, GIB, ["pallas_tpu", "xla"])
+    assert compiler.compile_stage(stage, packed_rows(1)).plan == plan(False, "off", 1)
     assert "Going without pallas_tpu attention" in caplog.text
     with pytest.raises(UserError, match="pallas_tpu failed to compile"):
-        compiler_for("tiny", SMALL, GIB, ["pallas_tpu"])[0].compile_phase(phase, packed_rows(1))
+        compiler_for("tiny", SMALL, GIB, ["pallas_tpu"])[0].compile_stage(stage, packed_rows(1))
 
 
 def test_an_option_that_the_compiler_refuses_costs_a_warning_and_the_others_stay(monkeypatch, caplog):
     options = {"xla_no_such_option": True, "xla_cpu_enable_fast_min_max": False}
     monkeypatch.setattr(compiler_module, "compiler_options", lambda *_: options)
-    compiler, (phase,) = compiler_for("tiny", SMALL, GIB)
-    assert compiler.compile_phase(phase, packed_rows(1)).compiled
+    compiler, (stage,) = compiler_for("tiny", SMALL, GIB)
+    assert compiler.compile_stage(stage, packed_rows(1)).compiled
     assert compiler.options == {"xla_cpu_enable_fast_min_max": False}
     assert "Going without xla_no_such_option, which the compiler refused" in caplog.text
 
@@ -99,13 +99,13 @@ def test_an_error_that_names_no_option_drops_them_all_only_if_that_helps(monkeyp
 
     monkeypatch.setattr(compiler_module, "compiler_options", lambda *_: {"xla_a": True, "xla_b": 1})
     monkeypatch.setattr(compiler_module.Trainer, "compile", compile_step)
-    compiler, (phase,) = compiler_for("tiny", SMALL, GIB)
+    compiler, (stage,) = compiler_for("tiny", SMALL, GIB)
     if is_the_options_fault:
-        assert compiler.compile(compiler.expected(phase), packed_rows(1), 64) == "the step"
+        assert compiler.compile(compiler.expected(stage), packed_rows(1), 64) == "the step"
         assert "Going without xla_a, xla_b, which the compiler refused (INVALID_ARGUMENT" in caplog.text
     else:
         with pytest.raises(jax.errors.JaxRuntimeError):
-            compiler.compile(compiler.expected(phase), packed_rows(1), 64)
+            compiler.compile(compiler.expected(stage), packed_rows(1), 64)
         assert (len(compiler.options), "Going without" in caplog.text) == (2, False)
 
 
@@ -121,13 +121,13 @@ def losses(workdir):
 
 
 @pytest.mark.slow
-def test_with_little_memory_each_phase_splits_its_batch_and_learns_the_same(
+def test_with_little_memory_each_stage_splits_its_batch_and_learns_the_same(
     small_flags, finished_run, tmp_path, monkeypatch
 ):
     monkeypatch.setitem(compiler_module._SMALLEST_MICRO_BATCH, "cpu", 16)
     monkeypatch.setattr(memory, "device_capacity", lambda: GIB)
     monkeypatch.setattr(
-        StepCompiler, "_estimated_bytes", lambda _, phase, own: phase.seq_len * GIB / 48 / own.micro_batches
+        StepCompiler, "_estimated_bytes", lambda _, stage, own: stage.seq_len * GIB / 48 / own.micro_batches
     )
     outcome = jbert("train", *small_flags, f"--workdir={tmp_path}")
     assert outcome.status == 0, outcome.err
@@ -157,7 +157,7 @@ def test_chips_with_too_few_tokens_get_advice():
     def warning(chips, platform, name="large"):
         device = dataclasses.make_dataclass("Device", ["platform"])(platform)
         mesh = dataclasses.make_dataclass("Mesh", ["devices", "size"])(np.array([device]), chips)
-        return idle_chips_warning(mesh, plan_phases(read_config(name, {}).train))
+        return idle_chips_warning(mesh, plan_stages(read_config(name, {}).train))
 
     assert all(fact in warning(256, "tpu") for fact in ("128 tokens", "large_lamb", "no more than 16 chip"))
     assert warning(16, "tpu") is warning(256, "tpu", "large_lamb") is warning(256, "cpu") is None

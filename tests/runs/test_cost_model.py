@@ -8,7 +8,7 @@ import pytest
 from jbert.config import ModelConfig
 from jbert.runs import cost_model
 from jbert.runs.hlo import Module
-from jbert.training.phases import Phase
+from jbert.training.stages import Stage
 
 MEMORY, PRODUCTS, LINK, LAUNCH = 0.8 * 3352e9, 0.69 * 989e12, 0.8 * 450e9, 2e-6
 PRODUCT = """\
@@ -24,7 +24,7 @@ def seconds(entry, others="", kind="NVIDIA H100 80GB HBM3", data=8, **model):
     device = dataclasses.make_dataclass("Device", ["device_kind"])(kind)
     mesh = dataclasses.make_dataclass("Mesh", ["devices", "shape"])(np.array([device]), {"data": data})
     hlo = f"{others}ENTRY %main () -> f32[] {{\n{entry}}}\n"
-    found = cost_model.step_seconds(hlo, mesh, ModelConfig(**model), Phase(0, 1, 512, 256))
+    found = cost_model.step_seconds(hlo, mesh, ModelConfig(**model), Stage(0, 1, 512, 256))
     return found and {part: value for part, value in found.items() if value}
 
 

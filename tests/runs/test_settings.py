@@ -10,8 +10,9 @@ import pytest
 import jbert as api
 from jbert.config import PretrainConfig
 from jbert.config.loading import chosen_keys, load_config, read_config_file, shipped_names
-from jbert.runs.settings import refuse_unused_keys
+from jbert.runs.resolve import with_task
 from jbert.runs.starting_point import StartingPoint
+from jbert.runs.unused_keys import refuse_unused_keys
 from tests.experiments import HELD_OUT, TRAIN, short_config
 from tests.helpers import refusal, succeeds
 from tests.published import publish
@@ -32,7 +33,7 @@ def start_of(name, init, **model):
 @pytest.mark.parametrize("name", ["finetune/classify", "continue", "large"])
 def test_pooling_and_fewer_layers_are_applied(two_layers, name):
     start = start_of(name, two_layers, pooling="mean", layers=1, hidden=16, heads=2, family="bert", feed_forward=24)
-    model = start.shape_and_tokenizer()[0].model
+    model = start.architecture
     assert (model.pooling, model.layers, model.hidden) == ("mean", 1, 16)
     lowest = {"0": api.load(two_layers).params["encoder"]["layers"]["0"]}
     jax.tree.map(np.testing.assert_array_equal, start.weights.params["encoder"]["layers"], lowest)
@@ -50,11 +51,11 @@ def test_pooling_and_fewer_layers_are_applied(two_layers, name):
 )
 def test_other_keys_are_refused(two_layers, model, message):
     with pytest.raises(api.UserError, match=message):
-        start_of("continue", two_layers, **model).shape_and_tokenizer()
+        start_of("continue", two_layers, **model).weights  # noqa: B018
 
 
 def test_a_shipped_recipes_shape_gives_way_and_says_so(two_layers, caplog):
-    assert start_of("large", two_layers).shape_and_tokenizer()[0].model.layers == 2
+    assert start_of("large", two_layers).architecture.layers == 2
     assert "and not the config's model.layers=24" in caplog.text
 
 
@@ -104,18 +105,22 @@ def test_a_bert_that_pools_by_the_mean_trains_and_exports_where_it_can(encoder, 
 def test_a_key_that_the_task_does_not_read_is_refused(name, key, value, task):
     file = read_config_file(name, {key: value})
     with pytest.raises(api.UserError, match=f"`{task}` has no use for {key}={value}.* Leave it unset"):
-        refuse_unused_keys(file.config, file.shipped)
+        refuse_unused_keys(with_task(file.config, file.config.model), file.shipped)
 
 
 def test_an_unused_key_may_keep_the_value_of_its_shipped_config_or_of_a_run_that_has_begun(
     small_flags, finished_run, tmp_path
 ):
     for name in [name for name in shipped_names() if name != "finetune/multitask"]:
-        refuse_unused_keys(read_config_file(name, {}).config)
-    mine = {"pretrain.teacher": None}  # which leaves the shipped config's keys for a teacher unused
+        config = read_config_file(name, {}).config
+        refuse_unused_keys(with_task(config, config.model))
+    mine = {
+        "pretrain.teacher": None,
+        "pretrain.task": "mlm",
+    }  # which leaves the shipped config's keys for a teacher unused
     file = read_config_file("mini/distilbert", mine)
     assert file.config.pretrain.soft_targets != PretrainConfig.soft_targets
-    refuse_unused_keys(file.config, file.shipped)
+    refuse_unused_keys(with_task(file.config, file.config.model), file.shipped)
 
     command = ["train", *small_flags, "--config.pretrain.rtd_weight=3"]
     assert "no use for pretrain.rtd_weight" in refusal(*command, f"--workdir={tmp_path / 'new'}")

@@ -7,7 +7,8 @@ import pytest
 import jbert as api
 from jbert.cli.flags import take_overrides
 from jbert.config.loading import read_config_file
-from jbert.runs.stored_config import config_for
+from jbert.runs.stored_config import stored_config, with_stored_values
+from jbert.training.workdir import Workdir
 from tests.helpers import change_shipped, jbert, refusal
 from tests.workdirs import assert_same_run, unfinished_copy
 
@@ -20,7 +21,7 @@ def test_the_work_directory_alone_resumes_bit_for_bit(finished_run, tmp_path):
 
 
 def test_flags_still_count_and_mistakes_are_refused(finished_run, tmp_path):
-    assert config_for(finished_run[0], None, {"train.log_every": "5"})[0].train.log_every == 5
+    assert stored_config(Workdir(finished_run[0]), {"train.log_every": "5"}).config.train.log_every == 5
     assert "seed: 0 there, 1 now" in refusal(
         "train", f"--workdir={unfinished_copy(finished_run[0], tmp_path / 'run')}", "--config.seed=1"
     )
@@ -30,8 +31,8 @@ def test_flags_still_count_and_mistakes_are_refused(finished_run, tmp_path):
 
 def test_more_epochs_count_the_steps_again():
     stored = Path(__file__).parents[1] / "formats" / "2" / "run"
-    assert config_for(stored, None, {})[0].train.steps == 4
-    assert config_for(stored, None, {"finetune.epochs": "9"})[0].train.steps is None
+    assert stored_config(Workdir(stored), {}).config.train.steps == 4
+    assert stored_config(Workdir(stored), {"finetune.epochs": "9"}).config.train.steps is None
 
 
 @pytest.mark.parametrize("changed", ["tiny", "base"])
@@ -59,7 +60,7 @@ def test_a_user_s_file_keeps_what_it_took_from_a_shipped_config_and_no_more(
     change_shipped(shipped_folder, "tiny", "config.optimizer.beta2 = 0.5")
     change_shipped(tmp_path, "mine", "config.seed = 3")
     _, overrides = take_overrides(small_flags)
-    config, _ = config_for(finished_run[0], read_config_file(str(mine), overrides), overrides)
+    config = with_stored_values(read_config_file(str(mine), overrides), Workdir(finished_run[0])).config
     assert (config.optimizer.beta2, config.seed) == (0.999, 3)
 
 

@@ -9,12 +9,10 @@ from sentence_transformers.sentence_transformer import losses
 from jbert.config.loading import read_config
 from jbert.families import family_of
 from jbert.families.naming import Naming
-from jbert.runs.run import build_run
-from jbert.runs.starting_point import StartingPoint
-from jbert.tasks.contrastive import Contrastive
+from jbert.runs.run import set_up
 from tests.embedders import json_lines, publish_embedder, topic_pairs
 from tests.helpers import prose
-from tests.models import assert_trees_close, gradients_of, make_trainer
+from tests.models import assert_trees_close, gradients_of, make_trainer, resolved_here
 
 PAIRS = topic_pairs(26)
 PROMPTS = {"query": "is a ", "document": "the "}
@@ -33,10 +31,10 @@ def first_step(tmp_path, rows, **settings):
     base = {"init": tmp_path / "in", "data.train": tmp_path / "rows.jsonl", "data.eval": tmp_path / "rows.jsonl"}
     base |= {"train.seq_len": 32, "train.micro_batches": 8, "model.dropout": 0, "model.attention_dropout": 0}
     config = read_config("finetune/embed", base | settings)
-    run = build_run(Contrastive.find_data(config), start := StartingPoint(config))
-    ((phase, read, _),) = run.dataset.stages
-    params = start.params(run.config, run.trainer.state_shapes.params, run.task.tokenizer)
-    whole, rows = read(phase.rows(0)), np.array([1, 4, 5])
+    run = set_up(resolved := resolved_here(config))
+    ((stage, read, _),) = run.dataset.stage_data
+    params = resolved.start.params(run.config, run.trainer.state_shapes.params, run.task.tokenizer)
+    whole, rows = read(stage.rows(0)), np.array([1, 4, 5])
     jax.tree.map(np.testing.assert_array_equal, read(rows), whole.take(rows))  # as one host of several reads them
     return run.task, params, whole
 

@@ -7,13 +7,11 @@ import transformers
 
 import jbert as api
 from jbert.config.loading import read_config
-from jbert.runs.run import build_run
-from jbert.runs.starting_point import StartingPoint
-from jbert.tasks import task_of
+from jbert.runs.run import set_up
 from jbert.training.records import read_metrics
 from tests.experiments import HELD_OUT, TAGGED, TRAIN, short_config, stop_at, task_from_the_manual
 from tests.helpers import flags, refusal, succeeds, write_files
-from tests.models import assert_trees_close, gradients_of
+from tests.models import assert_trees_close, gradients_of, resolved_here
 from tests.workdirs import assert_same_run
 
 
@@ -32,10 +30,10 @@ def two_tasks(files):
 
 def second_steps_gradients(name, settings):
     config = read_config(f"finetune/{name}", {"train.seq_len": 32, "train.batch_size": 8, "train.steps": 4} | settings)
-    run = build_run(task_of(config).find_data(config), start := StartingPoint(config))
-    (stage,), trainer = run.dataset.stages, run.trainer
-    params = trainer.init(start.params(run.config, trainer.state_shapes.params, run.task.tokenizer)).params
-    batch = jax.device_get(run.task.prepare(stage.rows(stage.phase.rows(1)), jax.random.key(0)))
+    run = set_up(resolved := resolved_here(config))
+    (stage,), trainer = run.dataset.stage_data, run.trainer
+    params = trainer.init(resolved.start.params(run.config, trainer.state_shapes.params, run.task.tokenizer)).params
+    batch = jax.device_get(run.task.prepare(stage.rows(stage.stage.rows(1)), jax.random.key(0)))
     return gradients_of(trainer, params, batch, jax.random.key(1))[0]
 
 

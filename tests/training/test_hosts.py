@@ -159,7 +159,7 @@ def test_two_hosts_learn_what_one_device_does_and_resume_on_other_devices(small_
 # The second host is signalled in the middle of its third evaluation.
 SIGNAL_IN_EVALUATION = """
 import itertools, signal
-from jbert.tasks.base.held_out import HeldOut
+from jbert.training.held_out import HeldOut
 evaluate, calls = HeldOut.__call__, itertools.count(1)
 HeldOut.__call__ = lambda *given: (next(calls) == 3 and signal.raise_signal(signal.SIGINT), evaluate(*given))[1]
 """

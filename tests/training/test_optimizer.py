@@ -9,7 +9,7 @@ from jbert import sharding
 from jbert.config import OptimizerConfig
 from jbert.config.loading import read_config
 from jbert.training.optimizer import make_optimizer, make_schedule
-from jbert.training.phases import Phase, plan_phases
+from jbert.training.stages import Stage, plan_stages
 from tests.models import assert_trees_close, make_task, random_params
 
 NAMES = ["adamw", "adamw_uncorrected", "stable_adamw", "lamb", "lamb_uncorrected"]
@@ -126,7 +126,7 @@ def test_a_zero_gradient_shrinks_matrices_and_no_bias_or_scale(name):
 
 def rates(name, overrides, steps):
     config = read_config(name, overrides)
-    schedule = make_schedule(config.optimizer, plan_phases(config.train))
+    schedule = make_schedule(config.optimizer, plan_stages(config))
     return [float(schedule(step)) for step in steps]
 
 
@@ -134,7 +134,7 @@ def test_the_published_schedule():
     found = rates("base", {}, [0, 4_999, 9_999, 505_000, 899_999, 900_000, 999_999])
     expected = [1e-8, 5e-5, 1e-4, 5e-5, 1e-4 * 100_001 / 990_000, 1e-4 * 100_000 / 990_000, 1e-4 / 990_000]
     assert found == pytest.approx(expected, rel=1e-5)
-    assert plan_phases(read_config("large", {}).train) == [Phase(0, 900_000, 128, 256), Phase(900_000, 10**6, 512, 256)]
+    assert plan_stages(read_config("large", {}).train) == [Stage(0, 900_000, 128, 256), Stage(900_000, 10**6, 512, 256)]
 
 
 def test_a_steady_stretch_and_the_other_decays():
@@ -167,9 +167,9 @@ def test_adagrad_is_pytorchs():
 
 
 def test_the_large_batch_recipe_warms_up_twice():
-    assert plan_phases(read_config("large_lamb", {}).train) == [
-        Phase(0, 7038, 128, 65536),
-        Phase(7038, 8601, 512, 32768),
+    assert plan_stages(read_config("large_lamb", {}).train) == [
+        Stage(0, 7038, 128, 65536),
+        Stage(7038, 8601, 512, 32768),
     ]
     assert rates("large_lamb", {}, [2000, 7038, 7038 + 199]) == pytest.approx([6e-3, 4e-3 / 200, 4e-3], rel=1e-5)
 
@@ -186,9 +186,9 @@ def test_modernberts_long_stage_warms_up_and_decays_over_its_last_sixth():
 
 
 @pytest.mark.parametrize("steps", [1, 2, 4, 1000])
-def test_warm_up_and_phases_follow_the_step_count(steps):
-    phases = plan_phases(read_config("base", {"train.steps": steps}).train)
-    assert [phase.steps for phase in phases] == {1: [1], 2: [1, 1], 4: [3, 1], 1000: [900, 100]}[steps]
+def test_warm_up_and_stages_follow_the_step_count(steps):
+    stages = plan_stages(read_config("base", {"train.steps": steps}))
+    assert [stage.steps for stage in stages] == {1: [1], 2: [1, 1], 4: [3, 1], 1000: [900, 100]}[steps]
     found = rates("base", {"train.steps": steps}, range(steps))
     assert min(found) > 0
     assert np.argmax(found) == (9 if steps == 1000 else 0)

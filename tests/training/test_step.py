@@ -104,8 +104,8 @@ def test_accelerators_default_to_bfloat16():
 def test_remat_alone_saves_memory_on_a_cpu():
     def bytes_needed(settings):
         shape = {"model.layers": 6, "model.hidden": 24, "train.seq_len": 48}
-        compiler, (phase,) = compiler_for("tiny", shape | settings, 2**30)
-        return memory.bytes_needed(compiler.compile_phase(phase, packed_rows(rows=1)).compiled)
+        compiler, (stage,) = compiler_for("tiny", shape | settings, 2**30)
+        return memory.bytes_needed(compiler.compile_stage(stage, packed_rows(rows=1)).compiled)
 
     assert bytes_needed({"model.remat": "full"}) < 0.6 * bytes_needed({})
 

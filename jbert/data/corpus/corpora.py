@@ -24,14 +24,13 @@ from jbert.data.corpus.store import (
     open_store,
     read_header,
 )
-from jbert.data.corpus.vocabulary import corpus_vocabulary
 from jbert.data.labelled.splits import one_split
 from jbert.data.sources.file import SourceFile
 from jbert.data.sources.find import TFDS_PREFIX, find_files
 from jbert.data.sources.splits import training_text
 from jbert.errors import UserError
 from jbert.storage.files import cache_folder, is_vacant, to_path, writing_cache
-from jbert.tokenizer import Tokenizer, load_tokenizer
+from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.markers import SENTINELS
 from jbert.version import READING
 
@@ -135,37 +134,20 @@ def _names(groups: list[list[str]]) -> list[str]:
     return names
 
 
-def given_tokenizer(config: Config, inputs: Inputs) -> Tokenizer | None:
-    """The one that the config names, or else a store's."""
-    if config.data.tokenizer:
-        return load_tokenizer(config.data.tokenizer)
-    stores = [entry.source for entry in inputs.train + inputs.eval if isinstance(entry.source, StoreHeader)]
-    return stores[0].tokenizer if stores else None
-
-
-def choose_tokenizer(config: Config, inputs: Inputs) -> Tokenizer:
-    """The given one, or else one learnt from the training text."""
-    if tokenizer := given_tokenizer(config, inputs):
-        return tokenizer
-    files = [entry.source for entry in inputs.train if isinstance(entry.source, list)]
-    return corpus_vocabulary(files, [entry.weight for entry in inputs.train], config.data, config.vocab)
-
-
-def check_stores(config: Config, inputs: Inputs, tokenizer: Tokenizer) -> None:
-    """Before any is fetched, which may take an hour."""
+def check_stores(inputs: Inputs, tokenizer: Tokenizer, pair_head: str | None = None) -> None:
+    """Refuse a store that does not suit the run, before it is fetched, which may take an hour."""
     for entry in inputs.train + inputs.eval:
         if not isinstance(store := entry.source, StoreHeader):
             continue
-        own = store.tokenizer.with_special(SENTINELS) if config.task == "span_corruption" else store.tokenizer
-        if tokenizer.fingerprint not in (store.tokenizer.fingerprint, own.fingerprint):
+        is_same = tokenizer.fingerprint == store.tokenizer.fingerprint
+        # T5 adds its sentinels to the vocabulary, which changes no id of the text.
+        if not is_same and tokenizer.fingerprint != store.tokenizer.with_special(SENTINELS).fingerprint:
             raise UserError(
                 f"The store {store.folder} was made with {store.tokenizer}, and this run uses {tokenizer}. "
                 f"Pass --config.data.tokenizer={store.folder}, or prepare the text again with the run's tokenizer."
             )
-        if config.pretrain.pair_head and any(entry is own for own in inputs.train):
-            _check_has_pairs(
-                store.manifest["documents"], store.manifest["sentences"], entry.name, config.pretrain.pair_head
-            )
+        if pair_head and any(entry is trained for trained in inputs.train):
+            _check_has_pairs(store, entry.name, pair_head)
 
 
 def with_earlier_stores(inputs: Inputs, identities: Sequence[str], data: DataConfig) -> Inputs:
@@ -185,14 +167,13 @@ def with_earlier_stores(inputs: Inputs, identities: Sequence[str], data: DataCon
     return Inputs(train, held_out)
 
 
-def open_corpora(config: Config, inputs: Inputs, tokenizer: Tokenizer) -> Corpora:
-    check_stores(config, inputs, tokenizer)
+def open_corpora(config: Config, inputs: Inputs, tokenizer: Tokenizer, pair_head: str | None = None) -> Corpora:
+    check_stores(inputs, tokenizer, pair_head)
     stores = [_store(entry, tokenizer, config.data) for entry in inputs.train]
     train, held_out = [], {}
     for entry, store in zip(inputs.train, stores, strict=True):
-        if config.pretrain.pair_head:
-            sizes = store.manifest["documents"], store.manifest["sentences"]
-            _check_has_pairs(*sizes, entry.name, config.pretrain.pair_head)
+        if pair_head:
+            _check_has_pairs(store, entry.name, pair_head)
         open_split = _in_blocks if _is_read_in_blocks(store, config) else _whole
         corpus, spared, counts = open_split(store, entry.name, not inputs.eval)
         counts = np.pad(counts, (0, tokenizer.size - len(counts)))
@@ -287,7 +268,8 @@ def _damage(folder: Path) -> str | None:
     return None
 
 
-def _check_has_pairs(documents: int, sentences: int, name: str, head: str) -> None:
+def _check_has_pairs(store: StoreHeader, name: str, head: str) -> None:
+    documents, sentences = store.manifest["documents"], store.manifest["sentences"]
     objective = {"nsp": "next-sentence prediction", "sop": "sentence-order prediction"}[head]
     if head == "nsp" and documents < 2:
         cause = f"is a single document, and {objective} draws its negatives from other documents"

@@ -1,6 +1,7 @@
 """Sources with their targets, from aligned files or from two columns."""
 
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from jbert.data.readers import decoding
 from jbert.data.readers.reading import is_damaged
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _SOURCE = ("source src sourcetext input inputs inputtext", "article document dialogue", "text")
 _TARGET = ("target tgt trg targets targettext output outputtext", "translation summary highlights reference references")
@@ -143,3 +146,18 @@ def _lines(source: Source) -> Iterator[str]:
         if damaged := is_damaged(line):
             source.reading.bad_bytes(place)
         yield "" if damaged else line.lstrip("\ufeff").strip()
+
+
+def scorable(files: PairFiles, pairs: Sequence[Pair]) -> list[Pair]:
+    """Those with a text on both sides."""
+    if not (kept := [pair for pair in pairs if pair.source and all(pair.targets)]):
+        raise no_pairs(files)
+    if len(kept) < len(pairs):
+        log.warning(
+            f"{len(pairs) - len(kept):,} pair(s) of {files.files[0].path} have an empty side, and are not scored."
+        )
+    return kept
+
+
+def no_pairs(files: PairFiles) -> UserError:
+    return UserError(f"{files.files[0].path} has no {files.name}. Pass files with a text on both sides.")

@@ -30,6 +30,7 @@ class CircleRows(Protocol):
     """Any of the classes that make rows of a corpus."""
 
     circle: Circle
+    rows_per_epoch: int
 
     def __call__(self, rows: np.ndarray) -> Batch: ...
 

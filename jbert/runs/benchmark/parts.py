@@ -81,26 +81,26 @@ def time_step(workload: Workload, name: str, seq_len: int) -> Entry:
     """Train a config for some seconds, in the loop that `jbert train` uses."""
     _prepare_process(workload)
     started, run = time.monotonic(), workload.run(name, seq_len)
-    ((phase, _, _),), model = run.dataset.stages, run.config.model
-    steps, computes = run.compiler.compile_stages(run.dataset.stages)
-    with _logged_lines(workload, run, steps[phase]) as lines:
+    (stage,), model = run.dataset.stages, run.config.model
+    steps, computes = run.compiler.compile_stages(run.dataset.stage_data)
+    with _logged_lines(workload, run, steps[stage]) as lines:
         first, ready = next(lines), time.monotonic()  # the first interval warms the device up
         timed = _for_some_seconds(lambda: next(lines))
     mesh, typical = run.trainer.mesh, sorted(timed, key=lambda line: line["tokens_per_second"])[len(timed) // 2]
     modelled_mfu, chip = None, hardware.chip_of(mesh.devices.flat[0].device_kind)
-    if chip and (modelled := step_seconds(steps[phase].compiled.as_text() or "", mesh, model, phase)):
-        flops = run.task.flops_per_token(seq_len) * phase.batch_size * seq_len
+    if chip and (modelled := step_seconds(steps[stage].compiled.as_text() or "", mesh, model, stage)):
+        flops = run.task.flops_per_token(seq_len) * stage.batch_size * seq_len
         modelled_mfu = flops / (chip.teraflops * 1e12 * mesh.size) / sum(modelled.values())
     return {
         "config": name,
         "seq_len": seq_len,
-        "batch_size": phase.batch_size,
+        "batch_size": stage.batch_size,
         "layers": model.layers,
         "hidden": model.hidden,
         **dataclasses.asdict(computes[seq_len]),
-        "kernel_choice": [run.compiler.kernels[phase].account, run.compiler.kernels[phase].norm_account],
+        "kernel_choice": [run.compiler.kernels[stage].account, run.compiler.kernels[stage].norm_account],
         "seconds_to_start": ready - started,
-        "memory_gib": memory.bytes_needed(steps[phase].compiled) / hardware.GIB,
+        "memory_gib": memory.bytes_needed(steps[stage].compiled) / hardware.GIB,
         "input_wait": typical["input_wait"],
         "tokens_per_second": typical["tokens_per_second"],
         "teraflops": typical["teraflops"],
@@ -133,10 +133,10 @@ def stop_and_resume(workload: Workload) -> Entry:
     resumed = fit(config, workdir)
     pairs = zip(whole.lines[1:], resumed.lines[1:], strict=True)
     differences = [abs(expected["loss"] - found["loss"]) for expected, found in pairs]
-    tolerance = _SAME_LOSS[config.model.precision_on(jax.default_backend())]
+    tolerance = _SAME_LOSS[whole.run.config.model.precision_on(jax.default_backend())]
     return {
         "config": "base",
-        "layers": config.model.layers,
+        "layers": whole.run.config.model.layers,
         "stopped_at": stopped_at,
         "last_step": _LAST_STEP,
         "largest_loss_difference": _finite(max(differences)),
@@ -156,8 +156,8 @@ def time_peer(workload: Workload, compiled: bool) -> Entry:
     if device == "cuda" and not torch.cuda.is_available():
         return {"obstacle": "this PyTorch cannot use the GPU"}
     run = workload._replace(devices=1).run(PEER_CONFIG, PEER_LENGTH, {"train.micro_batches": 1})
-    ((phase, read_rows, _),) = run.dataset.stages
-    batch = jax.device_get(run.task.prepare(read_rows(phase.rows(0)), jax.random.key(0)))
+    ((stage, read_rows, _),) = run.dataset.stage_data
+    batch = jax.device_get(run.task.prepare(read_rows(stage.rows(0)), jax.random.key(0)))
     take_step = Peer(run.config, run.task.setup.vocab_size, device).leanest_step(batch, compiled)
     steps, tokens = _steps_in_an_interval(workload), int((batch.tokens.segment_ids > 0).sum())
 
@@ -204,7 +204,7 @@ def _with_all_options(workload: Workload) -> tuple[Run, hardware.Options, tuple[
 
 def _speed_and_loss(workload: Workload, run: Run) -> tuple[float, float | None]:
     """Compile the run's step and train it from the start. The loss is None if any update was not finite."""
-    (step,) = run.compiler.compile_stages(run.dataset.stages)[0].values()
+    (step,) = run.compiler.compile_stages(run.dataset.stage_data)[0].values()
     with _logged_lines(workload, run, step) as lines:
         _, *timed = itertools.islice(lines, _OPTION_INTERVALS)
     speed = statistics.median(line["tokens_per_second"] for line in timed)
@@ -214,13 +214,13 @@ def _speed_and_loss(workload: Workload, run: Run) -> tuple[float, float | None]:
 @contextlib.contextmanager
 def _logged_lines(workload: Workload, run: Run, step: Step) -> Iterator[Iterator[Line]]:
     """Train for as long as lines are taken, with no evaluation and no checkpoint, and whatever the loss does."""
-    never, (stage,) = run.config.train.last_step, run.dataset.stages
+    never, (data,) = run.config.train.last_step, run.dataset.stage_data
     config = dataclasses.replace(
         run.config.train, log_every=_steps_in_an_interval(workload), save_every=never, max_skipped_in_a_row=never
     )
     with Checkpoints(workload.scratch / "unused") as checkpoints:
         loop = Loop(run.trainer, run.trainer.init(), config, checkpoints, None)
-        with contextlib.closing(loop.run([stage._replace(evaluate=lambda *_: {})], {stage.phase: step})) as reports:
+        with contextlib.closing(loop.run([data._replace(evaluate=lambda *_: {})], {data.stage: step})) as reports:
             yield (report.line for report in reports if report.step and report.line)
 
 

@@ -5,16 +5,15 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jbert.config import Config
-from jbert.config.loading import read_config
+from jbert.config.loading import GivenConfig, read_config, read_config_file
 from jbert.config.sections import PUBLISHED_VOCABULARY, PUBLISHED_VOCABULARY_SIZE
 from jbert.data.corpus.corpora import find_inputs
 from jbert.data.readers.reader import Reader
 from jbert.data.sources.file import PYTHON_DOCS
 from jbert.errors import UserError
-from jbert.runs.run import Run, build_run
-from jbert.runs.starting_point import StartingPoint
-from jbert.tasks import task_of
+from jbert.runs.devices import devices_at_hand
+from jbert.runs.resolve import resolve
+from jbert.runs.run import Run, set_up
 
 CONFIGS, LENGTHS = ("large", "fast", "base"), (512, 128)  # the most important first
 
@@ -31,8 +30,8 @@ class Workload(NamedTuple):
     devices: int
     is_shrunk: bool  # as on a CPU
 
-    def config(self, name: str, seq_len: int, changes: dict[str, Any] | None = None) -> Config:
-        """Return the shipped config with one phase of this length, and with a vocabulary that needs no download."""
+    def config(self, name: str, seq_len: int, changes: dict[str, Any] | None = None) -> GivenConfig:
+        """Return the shipped config with one stage of this length, and with a vocabulary that needs no download."""
         train = read_config(name, {}).train
         batch_size = train.batch_size if seq_len == train.seq_len else train.long_batch_size or train.batch_size
         rows = _CPU_TOKENS // seq_len if self.is_shrunk else batch_size // _NODE_DEVICES
@@ -49,14 +48,13 @@ class Workload(NamedTuple):
         if self.is_shrunk:
             width = _CPU_WIDTHS[name]
             settings |= {"model.layers": _CPU_LAYERS, "model.hidden": width, "model.heads": width // 64}
-        return read_config(name, settings | (changes or {}))
+        return read_config_file(name, settings | (changes or {}))
 
     def run(self, name: str, seq_len: int, changes: dict[str, Any] | None = None) -> Run:
         """Build the run, with unused rows that make its vocabulary cost as much as the shipped config's."""
-        shipped, config = read_config(name, {}), self.config(name, seq_len, changes)
+        shipped, given = read_config(name, {}), self.config(name, seq_len, changes)
         size = PUBLISHED_VOCABULARY_SIZE if shipped.data.tokenizer == PUBLISHED_VOCABULARY else shipped.vocab.size
-        data = task_of(config).find_data(config)
-        return build_run(data, StartingPoint(config), least_vocab_size=0 if self.is_shrunk else size)
+        return set_up(resolve(given, devices_at_hand(given.config)), least_vocab_size=0 if self.is_shrunk else size)
 
 
 def small_corpus(path: str | None, scratch: Path) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
+from jbert.data.labelled.labels import Labels, is_number
 from jbert.errors import UserError
-from jbert.tasks.base.labels import Labels, is_number
 from jbert.types import Batch
 
 BALANCED = ("balanced",)

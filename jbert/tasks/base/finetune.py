@@ -11,13 +11,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import path_aware_map
 from numpy.typing import ArrayLike
 
 from jbert.config import Config, FieldConfig, TuningConfig
 from jbert.data.labelled.columns import Inputs
 from jbert.data.labelled.source import Examples
 from jbert.data.labelled.texts import RowExample, read_rows
+from jbert.data.rows.preview import show_tokens
 from jbert.data.rows.sequences import SequenceGroup, TokenSequence, cut_warning, join
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError, first_line
@@ -26,16 +26,19 @@ from jbert.models.heads import Head, custom_head, lm_head
 from jbert.models.network import Network
 from jbert.scoring.classes import ClassRow
 from jbert.scoring.intervals import Resampled
-from jbert.tasks.base.labelled_data import LabelledData
+from jbert.tasks.base.layer_rates import check_layers, layer_scales
 from jbert.tasks.base.losses import class_stats, weighted
-from jbert.tasks.base.preview import show_tokens
-from jbert.tasks.base.task import Part, Setup, Task, TaskData
+from jbert.tasks.base.task import FINETUNING_KEYS, Part, Setup, Task
 from jbert.tokenizer.templates import cut_to_fit
 from jbert.types import Array, Batch, DropoutKey, Params, Stats
 
 log = logging.getLogger(__name__)
 
 _LM_WEIGHT = 0.5  # GPT's
+_COLUMN_KEYS = ("data.layout", "data.pair_field", "data.label_field", "data.decimal")
+_CHOICE_KEYS = ("data.question_field", "data.choice_fields", "data.choice_labels")
+# Without pairs, an embedding model and a reranker train on crops of a corpus.
+SEARCH_KEYS = (*FINETUNING_KEYS, *_COLUMN_KEYS, "data.weights", "data.drop_duplicates")
 
 Example = TypeVar("Example")
 Prediction = dict[str, Any]
@@ -67,6 +70,9 @@ class FinetuneTask(Task, Generic[Example]):
 
     section = "finetune"
     config_type: ClassVar[type] = LabelsConfig
+    other_keys: ClassVar[tuple[str, ...]] = (*FINETUNING_KEYS, *_COLUMN_KEYS, *_CHOICE_KEYS)
+    joins_others: ClassVar[bool] = True
+    reads_pooling: ClassVar[bool] = True
     published_seq_len: ClassVar[int | None] = None  # for a model that does not say; None is the model's limit
 
     @abc.abstractmethod
@@ -116,8 +122,11 @@ class FinetuneTask(Task, Generic[Example]):
         self._cut = self._joined = 0
 
     @classmethod
-    def find_data(cls, config: Config) -> TaskData:
-        return LabelledData(cls, config)
+    def check_config(cls, config: Config) -> None:
+        super().check_config(config)
+        check_layers(config)
+        if config.finetune.lm_weight and not config.model.causal:
+            raise UserError("Only a decoder has a language-model loss in fine-tuning. Unset finetune.lm_weight.")
 
     @classmethod
     def check_batches(cls, config: Config, row_shards: int) -> None:
@@ -251,6 +260,9 @@ class FinetuneTask(Task, Generic[Example]):
             return f"{self.name}; with the language-model loss at {weight:g}"
         return self.name
 
+    def usage(self, model: str, config: Config, inputs: Mapping[str, Any]) -> dict[str, str]:
+        return {"Use it": f"predict --model={model} --input=FILE --output=predictions.jsonl"}
+
     def rate_scales(self, params: Params) -> Any:
         return layer_scales(self.config, self.network.architecture.layers, params)
 
@@ -304,19 +316,6 @@ class FinetuneTask(Task, Generic[Example]):
             self.note("input(s) are pairs, and the model was trained on single texts", pairs)
         else:
             self.note("input(s) are read as pairs. The model does not say whether it was trained on pairs", pairs)
-
-
-def layer_scales(config: TuningConfig, layers: int, params: Params) -> Any:
-    """Each parameter's share of the learning rate: 0 if it is frozen, and less for lower layers if they decay."""
-    frozen = layers if config.feature_layers else config.frozen_layers
-
-    def scale(path: tuple[Any, ...], _: object) -> float:
-        if path[0] != "encoder" or path[1] == "pooler":
-            return 1.0
-        depth = int(path[2]) + 1 if path[1] == "layers" and path[2].isdecimal() else {"norm": layers}.get(path[1], 0)
-        return 0.0 if frozen is not None and depth <= frozen else config.layer_decay ** (layers + 1 - depth)
-
-    return path_aware_map(scale, params)
 
 
 def text_and_pair(given: Any, place: str) -> tuple[str, str | None]:

@@ -1,14 +1,22 @@
 """What the pre-training tasks share: corpora, and a loss over the vocabulary that is shown beside the unigram loss."""
 
+import re
 from typing import ClassVar
 
-from jbert.config import Config
-from jbert.tasks.base.corpus_data import CorpusData
-from jbert.tasks.base.task import Task, TaskData
+import numpy as np
+
+from jbert.config import Config, MlmConfig, NoKeys
+from jbert.data.corpus.store import Corpus
+from jbert.data.rows.blocks import CircleRows
+from jbert.data.rows.packing import PackedRows
+from jbert.tasks.base.task import ENCODER, VOCAB_KEYS, Task, model_kind
 from jbert.training.records import Line, Plot
+from jbert.types import Batch, Stat, Stats
+
+CORPUS_KEYS = ("data.weights", "data.order", "data.layout", "data.drop_duplicates", "train.long_fraction")
 
 _PLATEAU_MARGIN = 0.1  # in nats under the unigram loss
-_OTHER_TERMS = {"nsp": "NSP", "sop": "SOP", "rtd": "detection", "soft": "soft-target", "cosine": "cosine"}
+_TITLES = {"nsp": "NSP", "sop": "SOP", "rtd": "detection", "soft": "soft-target"}
 
 
 def loss_plot(term: str) -> Plot:
@@ -16,16 +24,49 @@ def loss_plot(term: str) -> Plot:
 
 
 class PretrainTask(Task):
-    """A task on plain text."""
+    """An objective on plain text. It defines `network`, `loss`, `flops_per_token` and `describe`.
+
+    Its `prepare` corrupts the packed rows and adds the targets, inside the jitted step.
+    """
 
     section = "pretrain"
-    term: ClassVar[str]  # of the loss over the vocabulary
+    config_type: ClassVar[type] = NoKeys
+    # `pretrain.nsp` is on by default, so a task without pairs takes it either way.
+    other_keys: ClassVar[tuple[str, ...]] = ("pretrain.task", "pretrain.nsp", *CORPUS_KEYS, *VOCAB_KEYS)
+    model_kinds: ClassVar[tuple[str, ...]] = (ENCODER,)
+    term: ClassVar[str] = ""  # the name of its loss over the vocabulary, if it has one
+    predicts_ends: ClassVar[bool] = False  # of documents
 
     @classmethod
-    def find_data(cls, config: Config) -> TaskData:
-        return CorpusData(config)
+    def wrong_model_message(cls, config: Config) -> str:
+        trains = f"This config pre-trains {cls.model_kinds[0]}"
+        if config.source:
+            return (
+                f"{trains}, and {config.source} is another kind of model. "
+                "Pass --config=continue, which trains any model by its own objective."
+            )
+        return f"{trains}, and its `model` keys describe {model_kind(config.model)}. Pass --config.pretrain.task=None."
+
+    @classmethod
+    def pair_head(cls, config: Config) -> str | None:
+        """Return the head that classifies pairs of spans, if the examples are such pairs."""
+        return None
+
+    def rows(self, corpus: Corpus, seq_len: int, seed: tuple[int, ...], code: str | None = None) -> CircleRows:
+        """Return the corpus as an endless, numbered series of rows. `code` is its control code."""
+        return PackedRows(corpus, self.tokenizer, MlmConfig(nsp=False), seq_len, seed)
+
+    def unigram_stats(self, batch: Batch, log_frequencies: np.ndarray) -> Stats:
+        """Return the loss of guessing each target by its frequency alone."""
+        if not self.term:
+            return {}
+        weights = np.asarray(batch.weights[self.term])
+        return {"unigram_loss": Stat(-(log_frequencies[batch.targets[self.term]] * weights).sum(), weights.sum())}
 
     def format_metrics(self, line: Line) -> str:
+        if not self.term:
+            return super().format_metrics(line)
+
         def metric(name: str, style: str) -> str:
             value = line.get(f"eval/{name}")
             return "none" if value is None else format(value, style)
@@ -33,9 +74,9 @@ class PretrainTask(Task):
         loss = f"{self.term}_loss"
         text = f"{self.term.upper()} loss {metric(loss, '.3f')} (unigram {metric('unigram_loss', '.3f')}), "
         text += f"accuracy {metric(f'{self.term}_accuracy', '.1%')}"
-        for term, title in _OTHER_TERMS.items():
-            if f"eval/{term}_loss" in line:
-                text += f"; {title} loss {metric(f'{term}_loss', '.3f')}"
+        terms = [match[1] for name in line if (match := re.fullmatch(r"eval/(\w+)_loss", name))]
+        for term in (term for term in terms if term not in (self.term, "unigram")):
+            text += f"; {_TITLES.get(term, term)} loss {metric(f'{term}_loss', '.3f')}"
             if f"eval/{term}_accuracy" in line:
                 text += f", accuracy {metric(f'{term}_accuracy', '.1%')}"
         corpora = [name.split("/")[1] for name in line if name.count("/") == 2 and name.endswith(f"/{loss}")]

@@ -1,28 +1,37 @@
-"""What a run asks of a task: its data, its model and heads, its loss, and how to report on it."""
+"""What a run asks of a task: which keys and models it takes, its heads, its loss, and how to report on it."""
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self, get_type_hints
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from jbert.config import Architecture, Compute, Config
 from jbert.config.convert import part_of
 from jbert.config.recipe import Recipe
-from jbert.data.corpus.corpora import HeldOutCorpus
 from jbert.errors import UserError
 from jbert.models.network import Network
 from jbert.tokenizer import Tokenizer
-from jbert.training.loop import Stage
-from jbert.training.phases import check_batch_sizes
 from jbert.training.records import Line, Plot
+from jbert.training.stages import check_batch_sizes
 from jbert.types import Batch, DropoutKey, Params, Stats
 
 Part = tuple[Network, Params]  # a model with its weights
-Mine = Callable[[Sequence[str], Sequence[str], int], np.ndarray]  # queries, documents and N, to each one's nearest N
+
+ENCODER, DECODER, XLNET, T5, ENCODER_DECODER = "an encoder", "a decoder", "an XLNet", "a T5", "an encoder-decoder"
+FINETUNING_KEYS = ("finetune.task", "finetune.metric", "finetune.epochs", "finetune.patience")
+VOCAB_KEYS = ("vocab.size", "vocab.kind", "vocab.cased")
+
+
+def model_kind(model: Architecture) -> str:
+    """Return the kind of the model, which decides what tasks can train it."""
+    if model.decoder_layers:
+        return T5 if model.relative_buckets else ENCODER_DECODER
+    if model.causal:
+        return DECODER
+    return XLNET if model.layer_type == "relative" else ENCODER
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,47 +49,10 @@ class Setup:
     inputs: Mapping[str, Any] | None = None  # what a fine-tuned model was trained on; None during its training
     top_labels: int | None = None  # how many of the likeliest a prediction lists; None is all
     recipe: Recipe | None = None  # of an embedding model
-    mine: Mine | None = None
-    earlier_corpora: Sequence[str] = ()  # the digests of a resumed run's corpora, if an earlier reading gave them
 
     @property
     def vocab_size(self) -> int:
         return self.padded_vocab_size or self.tokenizer.size
-
-
-class Dataset(NamedTuple):
-    """A task's data, ready for the loop."""
-
-    stages: list[Stage]
-    summary: list[tuple[str, str]]
-    training_digests: list[str]  # which a resumed run must match
-    held_out_digests: list[str]  # which hosts must agree on
-    metric: str | None = None  # the held-out metric that picks the best checkpoint; without one, the last is best
-    log_frequencies: np.ndarray | None = None
-    held_out_text: Sequence[HeldOutCorpus] = ()
-    preview: Sequence[tuple[str, str]] = ()  # quotes the data, so unlike the summary it stays out of the model card
-    inputs: Mapping[str, Any] = {}  # the columns that were read, for the model to remember
-    target_length: int | None = None
-
-
-class TaskData(abc.ABC):
-    """A task's files. Making one finds them, which is quick and catches most mistakes; the methods follow in order."""
-
-    @abc.abstractmethod
-    def check(self, config: Config, tokenizer: Tokenizer | None) -> Tokenizer | None:
-        """For `train --check`: what can be refused without opening the data. Gives the tokenizer, if one exists yet."""
-
-    def tokenizer(self, config: Config) -> Tokenizer:
-        """For a run that starts from no model."""
-        raise UserError("Fine-tuning needs a model to start from. Pass --config.init=MODEL.")
-
-    def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
-        """The config, with what it leaves to the data filled in."""
-        return config
-
-    @abc.abstractmethod
-    def open(self, config: Config, setup: Setup, mesh: Mesh, length_multiple: int) -> Dataset:
-        """Where the data chooses the rows' length, it is a multiple of `length_multiple`."""
 
 
 class Task(abc.ABC):
@@ -89,6 +61,11 @@ class Task(abc.ABC):
     name: ClassVar[str]
     section: ClassVar[str]  # of the config, where its keys are
     config_type: ClassVar[type]  # a dataclass that names those keys
+    other_keys: ClassVar[tuple[str, ...]] = ()  # that the run and the data read for it, and not for every task
+    key_advice: ClassVar[Mapping[str, str]] = {}  # what to do in place of setting a key that it does not use
+    model_kinds: ClassVar[tuple[str, ...]] = (ENCODER, DECODER, XLNET)  # that it can train
+    joins_others: ClassVar[bool] = False  # whether it can be one of a multi-task run's tasks
+    reads_pooling: ClassVar[bool] = False  # whether its answers depend on `model.pooling`
     special_tokens: ClassVar[tuple[str, ...]] = ("pad", "cls", "sep")  # that an encoder's tokenizer must have
     pipeline: ClassVar[str] = "feature-extraction"  # Hugging Face's name for what the model does
     plot: ClassVar[Plot] = Plot()
@@ -111,8 +88,24 @@ class Task(abc.ABC):
         return type(self)(self.config, dataclasses.replace(self.setup, compute=compute))
 
     @classmethod
-    @abc.abstractmethod
-    def find_data(cls, config: Config) -> TaskData: ...
+    def used_keys(cls, config: Config) -> set[str]:
+        """Return the keys that this task reads, beside those that every task has. A run refuses the others."""
+        return {f"{cls.section}.{key}" for key in get_type_hints(cls.config_type)}.union(cls.other_keys)
+
+    @classmethod
+    def check_config(cls, config: Config) -> None:
+        """Refuse a model or a value that this task cannot train with."""
+        if model_kind(config.model) not in cls.model_kinds:
+            raise UserError(cls.wrong_model_message(config))
+
+    @classmethod
+    def wrong_model_message(cls, config: Config) -> str:
+        return f"{config.source} is an encoder-decoder, which writes texts. Pass --config=finetune/seq2seq."
+
+    @classmethod
+    def trained_recipe(cls, config: Config, given: Recipe | None) -> Recipe | None:
+        """Return the recipe of the sentence vectors that the task trains, from that of the first model."""
+        return None
 
     @classmethod
     def check_batches(cls, config: Config, row_shards: int) -> None:
@@ -162,6 +155,10 @@ class Task(abc.ABC):
         """What to say if a line's held-out metrics show that the model has learnt next to nothing."""
         return None
 
-    def showcase(self, params: Params, dataset: Dataset) -> list[tuple[str, str]]:
-        """A few texts, each with what the model makes of it, to show at the end of a run."""
-        return []
+    def loaded_settings(self, config: Config, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the fields of `Weights` in which the trained model differs from the run's config."""
+        return {}
+
+    def usage(self, model: str, config: Config, inputs: Mapping[str, Any]) -> dict[str, str]:
+        """Return the commands that use the trained model, by their purpose. `model` is quoted for a shell."""
+        return {}

@@ -9,8 +9,8 @@ from jbert.data.labelled.tags import read_tags
 from jbert.data.labelled.texts import read_rows, read_texts
 from jbert.data.readers.objects import as_file
 from jbert.data.readers.reader import Reader
+from jbert.datasets.labelled import digest_of
 from jbert.errors import UserError
-from jbert.tasks.base.labelled_data import digest_of
 from tests.experiments import ROWS, TAGGED
 
 FORMS = [list, iter, pd.DataFrame, pyarrow.Table.from_pylist, datasets.Dataset.from_list]

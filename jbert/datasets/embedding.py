@@ -11,24 +11,31 @@ from jbert.config import Config
 from jbert.config.recipe import DOCUMENT, QUERY, Recipe
 from jbert.data.retrieval.beir import collection_of
 from jbert.data.retrieval.matches import Matches
+from jbert.data.retrieval.splits import read_match_splits
 from jbert.data.rows.crops import Opening
 from jbert.data.rows.match_rows import TERM, MatchRows, Relations
 from jbert.data.rows.mixing import MixedRows
+from jbert.data.rows.preview import SHOWN_EXAMPLES, show_tokens
 from jbert.data.rows.sequences import TokenSequence
+from jbert.datasets.dataset import Context, Dataset, TaskData
+from jbert.datasets.labelled import example_rows, with_defaults
+from jbert.datasets.matches import MatchData, Prepared, Score, match_dataset, metrics_of
+from jbert.datasets.plain_text import PlainText
 from jbert.errors import UserError
 from jbert.models.network import Network
 from jbert.models.sentence_vectors import TextEncoder, TextSequences
 from jbert.scoring.classes import number_scores
 from jbert.scoring.nearest import nearest, paired_similarities, vector_scorer
 from jbert.scoring.retrieval import DEPTH, retrieval_scores
-from jbert.tasks.base.labelled_data import check_layers, example_rows, with_defaults
-from jbert.tasks.base.match_data import MatchData, Prepared, Score, match_dataset, metrics_of
-from jbert.tasks.base.plain_text import PlainText
-from jbert.tasks.base.preview import SHOWN_EXAMPLES, show_tokens
-from jbert.tasks.base.task import Dataset, Setup, TaskData
+from jbert.tasks.base.task import Setup
 from jbert.tokenizer import Tokenizer
-from jbert.training.phases import Phase, check_batch_sizes
+from jbert.training.stages import check_batch_sizes
 from jbert.types import Params
+
+
+def find_embedding_data(config: Config) -> TaskData:
+    train, held_out = read_match_splits(config.data)
+    return EmbeddingData(train, held_out) if train else CropData(config, held_out)
 
 
 def prompts_for(matches: Matches, recipe: Recipe) -> tuple[str, str]:
@@ -67,7 +74,8 @@ class EmbeddingData(MatchData):
             )
         return super().complete_config(config, tokenizer)
 
-    def prepare(self, train: Matches, config: Config, setup: Setup, mesh: Mesh, length_multiple: int) -> Prepared:
+    def prepare(self, train: Matches, context: Context) -> Prepared:
+        config, setup, mesh = context.config, context.task.setup, context.mesh
         assert setup.recipe
         sequences_of, (first, second) = TextSequences(setup.tokenizer, setup.recipe), prompts_for(train, setup.recipe)
 
@@ -93,7 +101,7 @@ class EmbeddingData(MatchData):
             relations.append(
                 Relations([keys[own] for own in (query, document, *negatives)], positives[keys[query]], score)
             )
-        rows = example_rows(groups, TERM, config, mesh, length_multiple, apart=True)
+        rows = example_rows(groups, TERM, context, apart=True)
         match_rows = MatchRows(rows, relations, config.train.batch_size, train.is_scored)
         return Prepared(
             groups, match_rows, rows.shape, _held_out_score(setup, mesh), {"recipe": setup.recipe._asdict()}
@@ -111,14 +119,14 @@ class CropData(TaskData):
             )
         self._text, self._metrics = PlainText(config, held_out), metrics_of(held_out)
 
-    def check(self, config: Config, tokenizer: Tokenizer | None) -> Tokenizer | None:
-        return self._text.check(tokenizer)
+    def check(self, config: Config, tokenizer: Tokenizer | None) -> None:
+        self._text.check(tokenizer)
 
     def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
-        check_layers(config)
         return with_defaults(config, self._metrics, sum(own.count for own in self._text.crops(tokenizer)))
 
-    def open(self, config: Config, setup: Setup, mesh: Mesh, length_multiple: int) -> Dataset:
+    def open(self, context: Context) -> Dataset:
+        config, setup, mesh, length_multiple = context.config, context.task.setup, context.mesh, context.length_multiple
         tokenizer, recipe, train = setup.tokenizer, setup.recipe, config.train
         assert recipe
         check_batch_sizes(train, sharding.row_shards(mesh))
@@ -136,9 +144,9 @@ class CropData(TaskData):
             ("steps", f"{train.last_step:,} of {train.batch_size:,} examples, in {train.batch_size:,} x {length}"),
             ("examples", f"crops of {passages:,} passages, {train.last_step * train.batch_size / passages:.3g} epochs"),
         ]
-        phase, score = Phase(0, train.last_step, length, train.batch_size), _held_out_score(setup, mesh)
+        stage, score = context.only_stage(train.batch_size, length), _held_out_score(setup, mesh)
         held_out, digests = self._text.held_out(tokenizer), [part.identity for part in corpora]
         shown = crops[0].pairs(np.arange(SHOWN_EXAMPLES))
         preview = [("example", "  |  ".join(show_tokens(tokenizer, ids) for ids in pair)) for _, *pair in shown]
-        dataset = match_dataset(config, phase, rows, held_out, score, summary, digests)
+        dataset = match_dataset(config, stage, rows, held_out, score, summary, digests)
         return dataset._replace(preview=preview, inputs={"recipe": recipe._asdict()})

@@ -6,20 +6,19 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jax.sharding import Mesh
 
 from jbert.config import Config
 from jbert.data.retrieval.matches import Match, Matches
 from jbert.data.rows.example_rows import steps_per_epoch
+from jbert.data.rows.preview import show_tokens, shown_among
 from jbert.data.rows.sequences import SequenceGroup, Shape
+from jbert.datasets.dataset import Context, Dataset, Mine, TaskData
+from jbert.datasets.labelled import digest_of, scored_sets, with_defaults
 from jbert.errors import UserError
 from jbert.scoring.retrieval import METRICS, trec_eval
-from jbert.tasks.base.labelled_data import check_layers, digest_of, eval_line, with_defaults
-from jbert.tasks.base.preview import show_tokens, shown_among
-from jbert.tasks.base.task import Dataset, Mine, Setup, TaskData
 from jbert.tokenizer import Tokenizer
-from jbert.training.loop import Stage
-from jbert.training.phases import Phase
+from jbert.training.loop import StageData
+from jbert.training.stages import Stage
 from jbert.types import Batch, Params
 
 log = logging.getLogger(__name__)
@@ -52,23 +51,17 @@ class MatchData(TaskData):
         self._train, self._held_out = train, held_out
 
     @abc.abstractmethod
-    def prepare(self, train: Matches, config: Config, setup: Setup, mesh: Mesh, length_multiple: int) -> Prepared: ...
-
-    def check(self, config: Config, tokenizer: Tokenizer | None) -> Tokenizer | None:
-        return tokenizer
+    def prepare(self, train: Matches, context: Context) -> Prepared: ...
 
     def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
-        check_layers(config)
         self._negatives_to_mine(config)
         return with_defaults(config, metrics_of(self._held_out, self.metrics), len(self._train.examples))
 
-    def open(self, config: Config, setup: Setup, mesh: Mesh, length_multiple: int) -> Dataset:
-        assert setup.mine
+    def open(self, context: Context) -> Dataset:
+        config, tokenizer = context.config, context.task.tokenizer
         train, steps, mined = self._train, config.train.last_step, self._negatives_to_mine(config)
-        examples = _with_negatives(train, mined, setup.mine)
-        groups, rows, shape, score, inputs = self.prepare(
-            train._replace(examples=examples), config, setup, mesh, length_multiple
-        )
+        examples = _with_negatives(train, mined, context.mine)
+        groups, rows, shape, score, inputs = self.prepare(train._replace(examples=examples), context)
         epochs = steps / steps_per_epoch(len(examples), config.train.batch_size)
         kind = f"scored pairs, {epochs:.3g} epochs"
         if not train.is_scored:
@@ -80,10 +73,10 @@ class MatchData(TaskData):
         ]
         preview = [("columns", train.columns)] if train.columns else []
         for number in shown_among(len(groups)):
-            texts = "  |  ".join(show_tokens(setup.tokenizer, tokens.ids) for tokens in groups[number][:3])
+            texts = "  |  ".join(show_tokens(tokenizer, tokens.ids) for tokens in groups[number][:3])
             preview.append(("example", f"{texts}  ->  {examples[number].score:g}" if train.is_scored else texts))
-        phase = Phase(0, steps, shape.length, shape.rows)
-        dataset = match_dataset(config, phase, rows, self._held_out, score, summary, [digest_of(examples)])
+        stage = context.only_stage(shape.rows, shape.length)
+        dataset = match_dataset(config, stage, rows, self._held_out, score, summary, [digest_of(examples)])
         return dataset._replace(preview=preview, inputs=inputs)
 
     def _negatives_to_mine(self, config: Config) -> int:
@@ -111,7 +104,7 @@ def metrics_of(held_out: dict[str, Matches], for_retrieval: Sequence[str] = METR
 
 def match_dataset(
     config: Config,
-    phase: Phase,
+    stage: Stage,
     rows: Callable[[np.ndarray], Batch],
     held_out: dict[str, Matches],
     score: Score,
@@ -122,11 +115,8 @@ def match_dataset(
     for name, own in held_out.items():
         among = "" if own.is_scored else f", among {len(own.documents):,} documents"
         summary = [*summary, ("held out", f"{name}: {len(own.examples):,} pairs{among}")]
-    stage = Stage(
-        phase, rows, lambda _, params: eval_line({name: score(params, own) for name, own in held_out.items()})
-    )
     return Dataset(
-        [stage],
+        [StageData(stage, rows, scored_sets(held_out, score))],
         [*summary, ("best by", f"held-out {config.finetune.metric}")],
         training_digests,
         held_out_digests=[digest_of(own.examples) for own in held_out.values()],

@@ -4,11 +4,9 @@ import collections
 import dataclasses
 import logging
 import zlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax.sharding import Mesh
 
 from jbert.config import Config
 from jbert.config.directions import Direction, parse_directions
@@ -18,24 +16,23 @@ from jbert.data.corpus.vocabulary import SAMPLE_CHARACTERS, cached_vocabulary
 from jbert.data.labelled.splits import held_out_among
 from jbert.data.parallel.encoding import BADLY_MATCHED, CUT, PairRules
 from jbert.data.parallel.files import PairFiles, by_direction, find_with_prefixes
-from jbert.data.parallel.pairs import Pair, Pairs
+from jbert.data.parallel.pairs import Pairs, no_pairs, scorable
 from jbert.data.parallel.store import PairStore, open_pairs
 from jbert.data.rows.mixing import MixedRows
 from jbert.data.rows.pair_rows import PairRows
+from jbert.data.rows.preview import SHOWN_EXAMPLES, show_tokens
 from jbert.data.rows.reconstruction import Reconstruction
 from jbert.data.rows.sequences import cut_warning
 from jbert.data.sources.splits import listed, log_choice, roles_of
+from jbert.datasets.dataset import Context, Dataset, TaskData
+from jbert.datasets.held_out_pairs import PairSet, held_out_pairs
+from jbert.datasets.labelled import default_rate
 from jbert.errors import UserError
 from jbert.models.encoder_decoder import start_id
 from jbert.scoring.generated import SUMMARY, TRANSLATION
-from jbert.tasks.base.held_out_pairs import HeldOutPairs, PairSet
-from jbert.tasks.base.labelled_data import default_rate
-from jbert.tasks.base.preview import SHOWN_EXAMPLES, show_tokens
-from jbert.tasks.base.task import Dataset, Setup, TaskData
-from jbert.tokenizer import Tokenizer, load_tokenizer
+from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.markers import language_token
-from jbert.training.loop import Stage
-from jbert.training.phases import Phase
+from jbert.training.loop import StageData
 
 log = logging.getLogger(__name__)
 
@@ -62,16 +59,13 @@ class PairData(TaskData):
         self._held_out = by_direction(held_out, directions) if held_out else []
         self._stores: list[PairStore] = []
 
-    def check(self, config: Config, tokenizer: Tokenizer | None) -> Tokenizer | None:
+    def check(self, config: Config, tokenizer: Tokenizer | None) -> None:
         for files in self._train + self._held_out:
             if not collections.deque(Pairs(files, config.data), maxlen=1):  # to the end, where a line may be missing
-                raise _no_pairs(files)
-        return tokenizer or (load_tokenizer(config.data.tokenizer) if config.data.tokenizer else None)
+                raise no_pairs(files)
 
-    def tokenizer(self, config: Config) -> Tokenizer:
+    def learn_tokenizer(self, config: Config) -> Tokenizer:
         """One vocabulary for all the languages."""
-        if config.data.tokenizer:
-            return load_tokenizer(config.data.tokenizer)
         one_way = list({frozenset(files.direction or ()): files for files in self._train}.values())
 
         def sample() -> list[str]:
@@ -81,7 +75,7 @@ class PairData(TaskData):
                     (text for pair in pairs for text in (pair.source, *pair.targets)), SAMPLE_CHARACTERS
                 )
             ):
-                raise _no_pairs(one_way[0])
+                raise no_pairs(one_way[0])
             log.info(f"Learning the vocabulary from {sum(map(len, passages)):,} characters.")
             return passages
 
@@ -107,7 +101,8 @@ class PairData(TaskData):
         finetune = dataclasses.replace(finetune, metric=finetune.metric or metrics[0])
         return dataclasses.replace(config, finetune=finetune, train=train, optimizer=optimizer)
 
-    def open(self, config: Config, setup: Setup, mesh: Mesh, length_multiple: int) -> Dataset:
+    def open(self, context: Context) -> Dataset:
+        config, setup = context.config, context.task.setup
         tokenizer, train = setup.tokenizer, config.train
         stores, start = self._open_stores(config, tokenizer), start_id(setup.architecture, tokenizer)
         lengths, weights = stores[0].lengths, config.data.weights or [store.row_count for store in stores]
@@ -116,7 +111,7 @@ class PairData(TaskData):
         for number, (own, store) in enumerate(zip(sets, stores, strict=True)):
             change = Reconstruction(share, tokenizer.ids_of([own.rules.prefix])[0], tokenizer.frame)
             sources.append(PairRows(store.row, store.row_count, lengths, start, (config.seed, number), change))
-        evaluate = HeldOutPairs(sets, config, dataclasses.replace(setup, target_length=lengths[1]), mesh)
+        evaluate = held_out_pairs(sets, config, setup, lengths, context.mesh)
 
         sides = " and ".join(f"{train.batch_size:,} x {length}" for length in lengths)
         summary = [("steps", f"{train.last_step:,} with batches of {sides}, for the sources and the targets")]
@@ -134,7 +129,7 @@ class PairData(TaskData):
             own.target: _language_prefix(own, tokenizer) for own in parse_directions(config.data.directions)
         }
         return Dataset(
-            [Stage(Phase(0, train.last_step, lengths[0], train.batch_size), MixedRows(sources, weights), evaluate)],
+            [StageData(context.only_stage(train.batch_size, lengths[0]), MixedRows(sources, weights), evaluate)],
             summary,
             training_digests=[store.identity for store in stores],
             held_out_digests=[f"{zlib.crc32(ascii([pair[1:] for pair in own.pairs]).encode()):08x}" for own in sets],
@@ -168,17 +163,6 @@ class PairData(TaskData):
         return PairSet(files, rules, pairs)
 
 
-def scorable(files: PairFiles, pairs: Sequence[Pair]) -> list[Pair]:
-    """Those with a text on both sides."""
-    if not (kept := [pair for pair in pairs if pair.source and all(pair.targets)]):
-        raise _no_pairs(files)
-    if len(kept) < len(pairs):
-        log.warning(
-            f"{len(pairs) - len(kept):,} pair(s) of {files.files[0].path} have an empty side, and are not scored."
-        )
-    return kept
-
-
 def _reconstruction(config: Config, tokenizer: Tokenizer) -> float:
     """By default, only where the model could be asked for a direction that it is not trained in."""
     share, directions = config.seq2seq.reconstruction, parse_directions(config.data.directions)
@@ -190,10 +174,6 @@ def _reconstruction(config: Config, tokenizer: Tokenizer) -> float:
     if share is None:
         return _RECONSTRUCTION if crossed - set(directions) else 0
     return share
-
-
-def _no_pairs(files: PairFiles) -> UserError:
-    return UserError(f"{files.files[0].path} has no {files.name}. Pass files with a text on both sides.")
 
 
 def _language_prefix(direction: Direction | None, tokenizer: Tokenizer) -> str:

@@ -4,39 +4,39 @@ import dataclasses
 import functools
 import logging
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
-from jax.sharding import Mesh
 
 from jbert.config import Config
 from jbert.data.corpus.codes import by_code
 from jbert.data.corpus.corpora import (
     Corpora,
+    HeldOutCorpus,
     Inputs,
     TrainingCorpus,
     check_stores,
-    choose_tokenizer,
     find_inputs,
-    given_tokenizer,
     open_corpora,
     with_earlier_stores,
 )
 from jbert.data.corpus.segments import Segments
-from jbert.data.corpus.store import Corpus
+from jbert.data.corpus.store import Corpus, StoreHeader
+from jbert.data.corpus.vocabulary import corpus_vocabulary
 from jbert.data.readers.reader import Reader
 from jbert.data.rows.blocks import BlockRows, CircleRows
 from jbert.data.rows.causal import opening
-from jbert.data.rows.corpus_rows import corpus_rows
 from jbert.data.rows.mixing import MixedRows
-from jbert.data.sources.file import SourceFile
+from jbert.data.rows.preview import SHOWN_EXAMPLES, show_tokens
+from jbert.datasets.dataset import Context, Dataset, TaskData
 from jbert.errors import UserError
-from jbert.tasks.base.held_out import HeldOut
-from jbert.tasks.base.preview import SHOWN_EXAMPLES, show_tokens
-from jbert.tasks.base.task import Dataset, Setup, TaskData
+from jbert.tasks import task_of
+from jbert.tasks.base.pretrain import PretrainTask
 from jbert.tokenizer import Tokenizer
-from jbert.training.loop import Stage
-from jbert.training.phases import Phase, plan_phases
+from jbert.training.held_out import MAX_ROWS, ROWS_SEED, HeldOut, HeldOutSet
+from jbert.training.loop import StageData
+from jbert.training.stages import Stage
 from jbert.types import Batch, Tokens
 
 log = logging.getLogger(__name__)
@@ -55,17 +55,21 @@ class CorpusData(TaskData):
     def _coded_inputs(self) -> Inputs:
         return by_code(self._inputs, self._reading) if self._reading.code_field else self._inputs
 
-    def check(self, config: Config, tokenizer: Tokenizer | None) -> Tokenizer | None:
-        if tokenizer := tokenizer or given_tokenizer(config, self._inputs):
-            check_stores(config, self._inputs, tokenizer)
-        for entry in self._inputs.train + self._inputs.eval:
-            if isinstance(entry.source, list):
-                _read_a_document(entry.source, config)
-        return tokenizer
-
-    def tokenizer(self, config: Config) -> Tokenizer:
+    def given_tokenizer(self, config: Config) -> Tokenizer | None:
+        """Return the one that the config names, or else a store's."""
+        sources = [entry.source for entry in self._inputs.train + self._inputs.eval]
+        stored = next((source.tokenizer for source in sources if isinstance(source, StoreHeader)), None)
+        tokenizer = super().given_tokenizer(config) or stored
         # A new model learns its own use of type ids, whatever the tokenizer's first model did.
-        return choose_tokenizer(config, self._inputs).with_type_ids(True)
+        return tokenizer and tokenizer.with_type_ids(True)
+
+    def learn_tokenizer(self, config: Config) -> Tokenizer:
+        files = [entry.source for entry in self._inputs.train if isinstance(entry.source, list)]
+        weights = [entry.weight for entry in self._inputs.train]
+        return corpus_vocabulary(files, weights, config.data, config.vocab).with_type_ids(True)
+
+    def check(self, config: Config, tokenizer: Tokenizer | None) -> None:
+        check_corpora(config, self._inputs, tokenizer, cast(type[PretrainTask], task_of(config)).pair_head(config))
 
     def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
         """The model must remember its control codes."""
@@ -75,13 +79,15 @@ class CorpusData(TaskData):
         _check_codes(codes, tokenizer, config)
         return dataclasses.replace(config, data=dataclasses.replace(config.data, codes=codes))
 
-    def open(self, config: Config, setup: Setup, mesh: Mesh, length_multiple: int) -> Dataset:
-        reading = config.data
+    def open(self, context: Context) -> Dataset:
+        config, task, reading = context.config, cast(PretrainTask, context.task), context.config.data
         if reading.code_field:  # the files by code are jbert's own
             reading = dataclasses.replace(reading, encoding=None, text_field=None, layout="lines")
-        inputs = with_earlier_stores(self._coded_inputs, setup.earlier_corpora, reading)
-        corpora = open_corpora(dataclasses.replace(config, data=reading), inputs, setup.tokenizer)
-        return corpus_dataset(config, corpora)
+        inputs = with_earlier_stores(self._coded_inputs, context.earlier_corpora, reading)
+        corpora = open_corpora(
+            dataclasses.replace(config, data=reading), inputs, task.tokenizer, task.pair_head(config)
+        )
+        return corpus_dataset(config, task, context.stages, corpora)
 
 
 def _check_codes(codes: tuple[str, ...], tokenizer: Tokenizer, config: Config) -> None:
@@ -96,44 +102,59 @@ def _check_codes(codes: tuple[str, ...], tokenizer: Tokenizer, config: Config) -
             raise UserError(f"The control code `{code}` takes {len(ids)} tokens, over half of a row. Shorten it.")
 
 
-def _read_a_document(files: list[SourceFile], config: Config) -> None:
-    """Which shows a wrong format, column or encoding."""
+def check_corpora(config: Config, inputs: Inputs, tokenizer: Tokenizer | None, pair_head: str | None = None) -> None:
+    """Check the stores, and read a document of each other corpus, which shows a wrong format, column or encoding."""
+    if tokenizer:
+        check_stores(inputs, tokenizer, pair_head)
     reader = Reader(config.data)
-    if not any(next(reader.documents(file), None) for file in files):
-        raise UserError(f"There is no text in {files[0].path}{' or the other files' * (len(files) > 1)}. Pass some.")
+    for files in (entry.source for entry in inputs.train + inputs.eval if isinstance(entry.source, list)):
+        if not any(next(reader.documents(file), None) for file in files):
+            raise UserError(
+                f"There is no text in {files[0].path}{' or the other files' * (len(files) > 1)}. Pass some."
+            )
 
 
-def corpus_dataset(config: Config, corpora: Corpora) -> Dataset:
-    phases, stages = plan_phases(config.train), []
-    for phase_number, phase in enumerate(phases):
-        sources = [
-            _rows(config, part, corpora.tokenizer, phase, (config.seed, phase_number, index))
-            for index, part in enumerate(corpora.train)
-        ]
+def corpus_dataset(config: Config, task: PretrainTask, stages: Sequence[Stage], corpora: Corpora) -> Dataset:
+    log_frequencies, stage_data = corpora.log_frequencies(task.predicts_ends), []
+    for stage_number, stage in enumerate(stages):
+        sources = [_rows(task, part, stage, (config.seed, stage_number, n)) for n, part in enumerate(corpora.train)]
+        sets = {
+            name: HeldOutSet(
+                part.weight,
+                rows=functools.partial(_held_out_rows, task, part, stage, config.train.eval_batches),
+                baseline=functools.partial(task.unigram_stats, log_frequencies=log_frequencies),
+            )
+            for name, part in corpora.held_out.items()
+        }
         rows = MixedRows(sources, [part.weight for part in corpora.train])
-        stages.append(Stage(phase, rows, HeldOut(corpora, config, phase)))
+        stage_data.append(StageData(stage, rows, HeldOut(sets, stage.batch_size)))
     _warn_of_unknown_tokens(config, corpora)
     held_out = [part.corpus for part in corpora.held_out.values()]
     return Dataset(
-        stages,
-        _summary(corpora, phases),
+        stage_data,
+        _summary(corpora, stages),
         training_digests=[part.identity for part in corpora.train],
         held_out_digests=[f"{len(own.ids)}:{zlib.crc32(own.ids[:_DIGESTED_TOKENS].tobytes()):08x}" for own in held_out],
-        log_frequencies=corpora.log_frequencies(),
+        log_frequencies=log_frequencies,
         held_out_text=list(corpora.held_out.values()),
-        preview=_preview(stages[0].rows(np.arange(SHOWN_EXAMPLES)).tokens, corpora.tokenizer),
+        preview=_preview(stage_data[0].rows(np.arange(SHOWN_EXAMPLES)).tokens, corpora.tokenizer),
     )
 
 
 def _rows(
-    config: Config, part: TrainingCorpus, tokenizer: Tokenizer, phase: Phase, seed: tuple[int, ...]
+    task: PretrainTask, part: TrainingCorpus, stage: Stage, seed: tuple[int, ...]
 ) -> Callable[[np.ndarray], Batch]:
     def rows_of(corpus: Corpus, seed: tuple[int, ...]) -> CircleRows:
-        return corpus_rows(config, corpus, tokenizer, phase.seq_len, seed, part.code)
+        return task.rows(corpus, stage.seq_len, seed, part.code)
 
     if isinstance(part.corpus, Segments):
-        return BlockRows(part.corpus, rows_of, phase.batch_size, seed)
+        return BlockRows(part.corpus, rows_of, stage.batch_size, seed)
     return rows_of(part.corpus, seed)
+
+
+def _held_out_rows(task: PretrainTask, part: HeldOutCorpus, stage: Stage, batches: int) -> Batch:
+    rows = task.rows(part.corpus, stage.seq_len, ROWS_SEED, part.code)
+    return rows(np.arange(min(rows.rows_per_epoch, batches * stage.batch_size, MAX_ROWS)))
 
 
 def _preview(rows: Tokens, tokenizer: Tokenizer) -> list[tuple[str, str]]:
@@ -152,11 +173,11 @@ def _warn_of_unknown_tokens(config: Config, corpora: Corpora) -> None:
             log.warning(f"{rate:.1%} of {part.name} is [UNK] under this vocabulary. {fix} that fits the text.")
 
 
-def _summary(corpora: Corpora, phases: list[Phase]) -> list[tuple[str, str]]:
+def _summary(corpora: Corpora, stages: Sequence[Stage]) -> list[tuple[str, str]]:
     rows = []
-    for start, stop, seq_len, batch_size in phases:
+    for start, stop, seq_len, batch_size, *_ in stages:
         rows.append(("steps", f"{start + 1:,} to {stop:,} with batches of {batch_size:,} x {seq_len}"))
-    tokens = sum(phase.steps * phase.batch_size * phase.seq_len for phase in phases)
+    tokens = sum(stage.tokens for stage in stages)
     rows.append(("tokens", f"{tokens:,} in the whole run"))
     for part in corpora.train:
         epochs = tokens * part.weight / sum(other.weight for other in corpora.train) / part.corpus.token_count

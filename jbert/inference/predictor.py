@@ -1,21 +1,19 @@
 """Run a fine-tuned model on examples, and turn the outputs of one model or several into predictions."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jax.sharding import Mesh
 
 from jbert.models.batching import BatchRunner
+from jbert.tasks.base.finetune import FinetuneTask, Prediction
 from jbert.types import Params
-
-if TYPE_CHECKING:
-    from jbert.tasks.base.finetune import FinetuneTask, Prediction
 
 
 class Predictor:
     """For each example, what its query makes of the model's logits."""
 
-    def __init__(self, task: "FinetuneTask[Any]", mesh: Mesh) -> None:
+    def __init__(self, task: FinetuneTask[Any], mesh: Mesh) -> None:
         self.task = task
         self._run = BatchRunner(task.forward, task.name, mesh, task.seq_len, task.network.architecture.row_multiple)
 
@@ -28,12 +26,10 @@ class Predictor:
         logits = {keys[number]: values.copy() for number, values in self._run(params, list(distinct.values()))}
         return (to_output([logits[id(tokens)] for tokens in sequences]) for sequences, to_output in queries)
 
-    def predict(self, params: Params, examples: Sequence[Any]) -> list["Prediction"]:
+    def predict(self, params: Params, examples: Sequence[Any]) -> list[Prediction]:
         return list(combine(self.task, examples, [self(params, examples)]))
 
 
-def combine(
-    task: "FinetuneTask[Any]", examples: Sequence[Any], outputs: Sequence[Iterable[Any]]
-) -> Iterator["Prediction"]:
+def combine(task: FinetuneTask[Any], examples: Sequence[Any], outputs: Sequence[Iterable[Any]]) -> Iterator[Prediction]:
     """`outputs` has an entry for each model."""
     return (task.predict(example, task.mean(theirs)) for example, *theirs in zip(examples, *outputs, strict=True))

@@ -3,11 +3,10 @@
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
-from jax.sharding import Mesh
 
 from jbert import sharding
 from jbert.config import Architecture, Config
@@ -16,22 +15,22 @@ from jbert.data.labelled.columns import FIELDS, Inputs
 from jbert.data.labelled.splits import read_splits
 from jbert.data.labelled.texts import RowExample
 from jbert.data.rows.example_rows import ExampleRows, steps_per_epoch
+from jbert.data.rows.preview import shown_among
 from jbert.data.rows.sequences import SequenceGroup
+from jbert.datasets.dataset import Context, Dataset, TaskData
 from jbert.errors import UserError
+from jbert.inference.predictor import Predictor
 from jbert.models.sizes import encoder_flops_per_token
-from jbert.tasks.base.predictor import Predictor
-from jbert.tasks.base.preview import shown_among
-from jbert.tasks.base.task import Dataset, Setup, TaskData
+from jbert.tasks.base.finetune import FinetuneTask
+from jbert.tasks.base.task import Setup
 from jbert.tokenizer import Tokenizer
-from jbert.training.loop import Stage
-from jbert.training.phases import Phase
-from jbert.training.step import Trainer
+from jbert.training.held_out import HeldOut, HeldOutSet, Metrics
+from jbert.training.loop import StageData
 from jbert.types import Params
 
-if TYPE_CHECKING:
-    from jbert.tasks.base.finetune import FinetuneTask
-
 log = logging.getLogger(__name__)
+
+Held = TypeVar("Held")  # a held-out set's examples
 
 # The smaller the model, the higher the rate and the longer the run that it wants: up to this width, this rate.
 _RATES = {128: 3e-4, 256: 1e-4, 512: 5e-5, 768: 3e-5}
@@ -47,15 +46,11 @@ def default_rate(model: Architecture) -> float:
 class LabelledData(TaskData):
     """Training and held-out examples, read whole."""
 
-    def __init__(self, task_type: type["FinetuneTask[Any]"], config: Config) -> None:
+    def __init__(self, task_type: type[FinetuneTask[Any]], config: Config) -> None:
         self._task_type, self._splits = task_type, read_splits(task_type.read, config.data)
         self._groups: list[SequenceGroup] = []  # the training examples as tokens, once there is a tokenizer
 
-    def check(self, config: Config, tokenizer: Tokenizer | None) -> Tokenizer | None:
-        return tokenizer  # the examples have all been read
-
     def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
-        check_layers(config)
         own: Any = part_of(config.finetune, self._task_type.config_type)
         own = self._task_type.complete_config(own, self._splits.given_for_training)
         task = self._task_type(own, Setup(config.model.architecture, tokenizer, config.train.seq_len))
@@ -69,17 +64,13 @@ class LabelledData(TaskData):
         config = dataclasses.replace(config, finetune=dataclasses.replace(config.finetune, **vars(own)))
         return with_defaults(config, task.metrics(), len(self._groups))
 
-    def open(self, config: Config, setup: Setup, mesh: Mesh, length_multiple: int) -> Dataset:
-        splits, groups, train = self._splits, self._groups, config.train
-        rows = example_rows(groups, self._task_type.name, config, mesh, length_multiple)
+    def open(self, context: Context) -> Dataset:
+        config, splits, groups, train = context.config, self._splits, self._groups, context.config.train
+        rows = example_rows(groups, self._task_type.name, context)
         shape = rows.shape
-        task = self._task_type.from_config(config, dataclasses.replace(setup, top_labels=1))
-        predictor = Predictor(task, mesh)
-
-        def evaluate(_: Trainer, params: Params) -> dict[str, float]:
-            sets = splits.held_out.items()
-            return eval_line({name: task.score(own, predictor.predict(params, own)) for name, own in sets})
-
+        task = self._task_type.from_config(config, dataclasses.replace(context.task.setup, top_labels=1))
+        predictor = Predictor(task, context.mesh)
+        evaluate = scored_sets(splits.held_out, lambda params, some: task.score(some, predictor.predict(params, some)))
         steps, tokens = train.last_step, sum(len(sequence.ids) for group in groups for sequence in group)
         epochs = steps / steps_per_epoch(len(groups), train.batch_size)
         fill = tokens * epochs / (steps * shape.rows * shape.length)
@@ -95,7 +86,7 @@ class LabelledData(TaskData):
         if columns := _columns(splits.inputs):
             preview.insert(0, ("columns", columns))
         return Dataset(
-            [Stage(Phase(0, steps, shape.length, shape.rows), rows, evaluate)],
+            [StageData(context.only_stage(shape.rows, shape.length), rows, evaluate)],
             summary,
             training_digests=[digest_of(splits.train)],
             held_out_digests=list(map(digest_of, splits.held_out.values())),
@@ -105,7 +96,7 @@ class LabelledData(TaskData):
         )
 
 
-def _try_scoring(task: "FinetuneTask[Any]", held_out: Iterable[Sequence[Any]]) -> None:
+def _try_scoring(task: FinetuneTask[Any], held_out: Iterable[Sequence[Any]]) -> None:
     """A user's task, on random logits, so that a mistake in it shows now and not after an epoch."""
     for examples in held_out:
         task.targets(examples)
@@ -118,43 +109,29 @@ def _try_scoring(task: "FinetuneTask[Any]", held_out: Iterable[Sequence[Any]]) -
             )
 
 
-def example_rows(
-    groups: Sequence[SequenceGroup], head: str, config: Config, mesh: Mesh, length_multiple: int, apart: bool = False
-) -> ExampleRows:
+def example_rows(groups: Sequence[SequenceGroup], head: str, context: Context, apart: bool = False) -> ExampleRows:
     """Laid out for this model and mesh."""
-    train = config.train
+    config, train = context.config, context.config.train
     rows = ExampleRows(groups, head, train.batch_size, train.last_step, config.seed, apart)
     attention_cost = encoder_flops_per_token(config.model, 1) / encoder_flops_per_token(config.model, 0) - 1
-    rows.lay_out(sharding.row_shards(mesh) * (train.micro_batches or 1), length_multiple, attention_cost)
+    rows.lay_out(
+        sharding.row_shards(context.mesh) * (train.micro_batches or 1), context.length_multiple, attention_cost
+    )
     return rows
 
 
-def eval_line(metrics: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-    """The first held-out set's metrics, and if there are several, each one's under its name."""
-    line = {f"eval/{key}": float(value) for key, value in next(iter(metrics.values())).items()}
-    if len(metrics) > 1:
-        line |= {f"eval/{name}/{key}": float(value) for name, own in metrics.items() for key, value in own.items()}
-    return line
+def scored_sets(held_out: Mapping[str, Held], score: Callable[[Params, Held], Metrics]) -> HeldOut:
+    """Return the evaluator of these sets. The first alone gives the overall metrics, and so picks the checkpoint."""
+
+    def held_out_set(weight: float, examples: Held) -> HeldOutSet:
+        return HeldOutSet(weight, score=lambda params: score(params, examples))
+
+    return HeldOut({name: held_out_set(number == 0, held_out[name]) for number, name in enumerate(held_out)})
 
 
 def _columns(inputs: Inputs) -> str:
     named = {field: inputs[field] for field in FIELDS if field in inputs}
     return "; ".join(f"{field}={own if isinstance(own, str) else ','.join(own)}" for field, own in named.items())
-
-
-def check_layers(config: Config) -> None:
-    layers, finetune = config.model.layers, config.finetune
-    if (finetune.frozen_layers or 0) > layers:
-        raise UserError(f"finetune.frozen_layers={finetune.frozen_layers} is too many. Set it to {layers} or fewer.")
-    if config.model.layer_groups and (finetune.frozen_layers not in (None, 0, layers) or finetune.layer_decay != 1):
-        raise UserError(
-            "The model's layers share their parameters, so they cannot be treated apart. "
-            f"Leave finetune.layer_decay at 1, and set finetune.frozen_layers to 0, {layers} or None."
-        )
-    if not all(-layers - 1 <= layer <= layers for layer in finetune.feature_layers):
-        raise UserError(
-            f"The model has {layers} layers. Keep finetune.feature_layers between {-layers - 1} and {layers}."
-        )
 
 
 def with_defaults(config: Config, metrics: Sequence[str], groups: int) -> Config:

@@ -3,19 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from jbert.config import FieldConfig
 from jbert.config.directions import parse_directions
 from jbert.data.labelled.splits import one_split
 from jbert.data.parallel.files import by_direction
-from jbert.data.parallel.pairs import Pairs
+from jbert.data.parallel.pairs import Pairs, scorable
 from jbert.data.sources.file import SourceFile
 from jbert.inference.generate import Generator
 from jbert.inference.generation_settings import Request
 from jbert.inference.placed import PlacedModel
 from jbert.scoring.generated import generated_metrics, main_scores
-from jbert.tasks.base.pair_data import scorable
+from jbert.training.held_out import combine_sets
 
 
 def pair_scores(
@@ -41,13 +39,8 @@ def pair_scores(
         if resamples and len(pairs) > 1:
             intervals[own.name] = main_scores(each.intervals(resamples) for each in metrics)
         count += len(pairs)
-    overall = {name: float(np.mean([own[name] for own in found.values()])) for name in next(iter(found.values()))}
-
-    def by_name(values: dict[str, dict[str, Any]]) -> dict[str, Any]:
-        return {
-            f"{direction}/{name}" if len(found) > 1 else name: value
-            for direction, own in values.items()
-            for name, value in own.items()
-        }
-
-    return overall | {"examples": count} | by_name(found) | ({"intervals": by_name(intervals)} if intervals else {})
+    report: dict[str, Any] = {**combine_sets(found, dict.fromkeys(found, 1)), "examples": count}
+    for direction, by_metric in intervals.items():
+        prefix = f"{direction}/" if len(found) > 1 else ""
+        report.setdefault("intervals", {}).update({prefix + name: ends for name, ends in by_metric.items()})
+    return report

@@ -5,13 +5,13 @@ import logging
 
 import numpy as np
 
-from jbert.config import Config, PretrainConfig
+from jbert.config import Config
 from jbert.data.corpus.corpora import Corpora, find_inputs, open_corpora
 from jbert.data.corpus.store import Corpus
 from jbert.data.retrieval.matches import Match, Matches
 from jbert.data.rows.crops import SHORTEST_PASSAGE, Crops
+from jbert.datasets.corpus import check_corpora
 from jbert.errors import UserError
-from jbert.tasks.base.corpus_data import CorpusData
 from jbert.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -34,12 +34,12 @@ class PlainText:
             "To train on two of a table's columns, name them as data.text_field and data.pair_field."
         )
         data = dataclasses.replace(config.data, eval=()) if held_out else config.data
-        self._config = dataclasses.replace(config, data=data, pretrain=PretrainConfig(nsp=False))
+        self._config = dataclasses.replace(config, data=data)
         self._held_out, self._inputs = held_out, find_inputs(self._config)
         self._corpora: Corpora | None = None
 
-    def check(self, tokenizer: Tokenizer | None) -> Tokenizer | None:
-        return CorpusData(self._config).check(self._config, tokenizer)
+    def check(self, tokenizer: Tokenizer | None) -> None:
+        check_corpora(self._config, self._inputs, tokenizer)
 
     def corpora(self, tokenizer: Tokenizer) -> Corpora:
         self._corpora = self._corpora or open_corpora(self._config, self._inputs, tokenizer)

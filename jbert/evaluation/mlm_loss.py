@@ -10,16 +10,15 @@ import numpy as np
 from jbert import sharding
 from jbert.config import DataConfig, FieldConfig, MlmConfig
 from jbert.data.corpus.corpora import whole_corpus
-from jbert.data.rows.packing import PackedRows
 from jbert.distributed.feed import place
 from jbert.errors import UserError
 from jbert.inference.placed import PlacedModel
 from jbert.progress import Progress
 from jbert.scoring.intervals import with_intervals
-from jbert.tasks.base.held_out import MAX_ROWS, ROWS_SEED, fixed_batches
 from jbert.tasks.base.losses import class_stats
 from jbert.tasks.base.task import Setup
 from jbert.tasks.mlm import Mlm
+from jbert.training.held_out import MAX_ROWS, ROWS_SEED, fixed_batches
 from jbert.types import Batch, Params
 
 _SEQ_LEN = 128  # whatever a model was trained on, so that any two can be compared
@@ -35,7 +34,7 @@ def mlm_report(
         raise UserError(f"--seq-len cannot be {seq_len}. Keep it from 16 to {architecture.max_positions:,}.")
     task = Mlm(config, Setup(architecture, tokenizer, seq_len, model.network.compute, model.network.vocab_size))
     corpus = whole_corpus(paths, tokenizer, DataConfig(**dataclasses.asdict(fields)))
-    rows = PackedRows(corpus, tokenizer, config, seq_len, ROWS_SEED)
+    rows = task.rows(corpus, seq_len, ROWS_SEED)
     count, batch_size = min(rows.rows_per_epoch, MAX_ROWS), _ROWS_ON_A_DEVICE * model.mesh.size
 
     def sums(params: Params, batch: Batch) -> jax.Array:

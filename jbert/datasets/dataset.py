@@ -1,0 +1,75 @@
+"""What a run asks of its data, whatever the task."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jbert.config import Config
+from jbert.data.corpus.corpora import HeldOutCorpus
+from jbert.errors import UserError
+from jbert.tasks.base.task import Task
+from jbert.tokenizer import Tokenizer, load_tokenizer
+from jbert.training.loop import StageData
+from jbert.training.stages import Stage
+
+Mine = Callable[[Sequence[str], Sequence[str], int], np.ndarray]  # queries, documents and N, to each one's nearest N
+
+
+class Context(NamedTuple):
+    """The run for which the data is opened."""
+
+    config: Config
+    task: Task
+    stages: Sequence[Stage]  # in fine-tuning, the data replaces their batch shapes
+    mesh: Mesh
+    length_multiple: int  # where the data chooses the rows' length, it is a multiple of this
+    mine: Mine
+    earlier_corpora: Sequence[str] = ()  # the digests of a resumed run's corpora, if an earlier reading gave them
+
+    def only_stage(self, rows: int, seq_len: int) -> Stage:
+        """Return the one stage of a run on examples, with the shape that they are packed into."""
+        return self.stages[0]._replace(batch_size=rows, seq_len=seq_len)
+
+
+class Dataset(NamedTuple):
+    """A task's data, ready for the loop."""
+
+    stage_data: list[StageData]
+    summary: list[tuple[str, str]]
+    training_digests: list[str]  # which a resumed run must match
+    held_out_digests: list[str]  # which hosts must agree on
+    metric: str | None = None  # the held-out metric that picks the best checkpoint; without one, the last is best
+    log_frequencies: np.ndarray | None = None
+    held_out_text: Sequence[HeldOutCorpus] = ()
+    preview: Sequence[tuple[str, str]] = ()  # quotes the data, so unlike the summary it stays out of the model card
+    inputs: Mapping[str, Any] = {}  # the columns that were read, for the model to remember
+    target_length: int | None = None
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [data.stage for data in self.stage_data]
+
+
+class TaskData(abc.ABC):
+    """A task's files. Making one finds them, which is quick and catches most mistakes."""
+
+    def given_tokenizer(self, config: Config) -> Tokenizer | None:
+        """Return the tokenizer that the config names, for a run that starts from no model."""
+        return load_tokenizer(config.data.tokenizer) if config.data.tokenizer else None
+
+    def learn_tokenizer(self, config: Config) -> Tokenizer:
+        raise UserError("Fine-tuning needs a model to start from. Pass --config.init=MODEL.")
+
+    def check(self, config: Config, tokenizer: Tokenizer | None) -> None:  # noqa: B027
+        """Refuse what can be refused without opening the data. Only `train --check` calls this."""
+
+    def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
+        """Return the config with the values that it leaves to the data, such as the labels and the steps."""
+        return config
+
+    @abc.abstractmethod
+    def open(self, context: Context) -> Dataset:
+        """Tokenize the data, or open its token stores."""

@@ -1,0 +1,1 @@
+"""Score a loaded model on the user's data."""

@@ -1,0 +1,125 @@
+"""Score a model on any kind of data: by the task that is named, or else by the model's own."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from jbert.config import FieldConfig
+from jbert.config.loading import read_config
+from jbert.data.parallel.files import find_with_prefixes
+from jbert.data.sources.find import find_files
+from jbert.errors import UserError
+from jbert.evaluation.language_scores import minimal_pairs, text_perplexity
+from jbert.evaluation.mlm_loss import mlm_report
+from jbert.evaluation.pair_scores import pair_scores
+from jbert.inference import search
+from jbert.inference.ensemble import Ensemble, Evaluation
+from jbert.inference.generation_settings import Request
+from jbert.inference.placed import PlacedModel
+from jbert.loading.weights import Weights
+
+
+class Options(NamedTuple):
+    """Each of these is for some tasks only."""
+
+    resamples: int = 0
+    stride: int | None = None
+    seq_len: int | None = None
+    directions: Sequence[str] = ()
+    generating: Request = Request()
+    searching: search.Settings = search.Settings()
+
+
+class _Job(NamedTuple):
+    model: Weights
+    paths: Sequence[str]
+    fields: FieldConfig
+    options: Options
+
+
+class _Scorer(NamedTuple):
+    """A way to score a model that needs no labelled examples."""
+
+    report: Callable[[_Job], dict[str, Any]]
+    options: tuple[str, ...] = ()  # those that only it takes
+
+
+def _mlm(job: _Job) -> dict[str, Any]:
+    return mlm_report(PlacedModel(job.model), job.paths, job.fields, job.options.seq_len, job.options.resamples)
+
+
+def _perplexity(job: _Job) -> dict[str, Any]:
+    return text_perplexity(PlacedModel(job.model), find_files(job.paths), job.fields, job.options.stride)
+
+
+def _blimp(job: _Job) -> dict[str, Any]:
+    return minimal_pairs(PlacedModel(job.model), find_files(job.paths), job.fields, job.options.resamples)
+
+
+def _pairs(job: _Job) -> dict[str, Any]:
+    model, files, options = PlacedModel(job.model), find_with_prefixes(job.paths), job.options
+    return pair_scores(model, files, job.fields, options.directions, options.generating, options.resamples)
+
+
+def _search(kind: str, job: _Job) -> dict[str, Any]:
+    return search.search_report(job.model, job.paths, job.fields, job.options.searching, kind, job.options.resamples)
+
+
+_SCORERS = {
+    "mlm": _Scorer(_mlm, ("seq_len",)),
+    "perplexity": _Scorer(_perplexity, ("stride",)),
+    "blimp": _Scorer(_blimp),
+    "seq2seq": _Scorer(_pairs, ("directions", "generating")),
+    # `search` is retrieval or similarity, whichever the data suits.
+    **{kind: _Scorer(partial(_search, kind), ("searching",)) for kind in ("search", "retrieval", "similarity")},
+}
+_MISPLACED = {
+    "stride": "Only a decoder's perplexity is read in windows. Leave out --stride.",
+    "seq_len": "Only --task=mlm takes a length. Leave out --seq-len.",
+    "searching": "The flags for searching need --task=retrieval or --task=similarity. Pass one, or drop them.",
+}
+
+
+def evaluate(
+    models: Sequence[Weights],
+    paths: Sequence[str],
+    task: str | None,
+    fields_over: Callable[[FieldConfig | None], FieldConfig],
+    options: Options,
+) -> Evaluation:
+    """Score the models. `fields_over` returns the way to read the files, given that of a named config."""
+    task = task or _usual_task(models[0])
+    scorer = _SCORERS.get(task or "")
+    _check(scorer.options if scorer else (), models[0], options)
+    if scorer and len(models) > 1:
+        raise UserError(f"The task {task} scores one model at a time. Pass one --model.")
+    if scorer:
+        return Evaluation(scorer.report(_Job(models[0], paths, fields_over(None), options)))
+    if not task and not models[0].finetune.task and "mlm" in models[0].network.head_names:
+        raise UserError(
+            f"{models[0].name} is not fine-tuned. For its loss on a text, pass --task=mlm; for labels, first run "
+            "`jbert train --config=finetune/classify --config.init=MODEL`."
+        )
+    config = read_config(f"finetune/{task}", {}) if task else None
+    ensemble = Ensemble(models, config.finetune if config else None, top_labels=1)
+    return ensemble.evaluate(find_files(paths), fields_over(config.data if config else None), options.resamples)
+
+
+def _usual_task(model: Weights) -> str | None:
+    """Return what the model is scored by if the user does not say. None means its labels."""
+    if model.network.architecture.decoder_layers:
+        return "seq2seq"
+    if "lm" in model.network.head_names:
+        return "perplexity"
+    return "search" if (model.recipe and not model.finetune.task) or model.inputs.get("reranks") else None
+
+
+def _check(accepted: Sequence[str], model: Weights, options: Options) -> None:
+    writes = bool(model.network.architecture.decoder_layers)
+    if writes != ("generating" in accepted) or (not writes and (options.generating != Request() or options.directions)):
+        kind = "an encoder-decoder" if writes else "not an encoder-decoder"
+        fix = "Leave out --task" if writes else "Pass one, or leave out that task and the flags for generating"
+        raise UserError(f"{model.name} is {kind}, which is scored on what it writes. {fix}.")
+    for option, message in _MISPLACED.items():
+        if option not in accepted and getattr(options, option) != getattr(Options(), option):
+            raise UserError(message)
