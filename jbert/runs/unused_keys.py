@@ -22,6 +22,8 @@ def refuse_unused_keys(config: Config, shipped: Shipped | None = None, workdir: 
     task_type, values, defaults = task_of(config), as_flat(config), as_flat(Config())
     if config.tasks and not issubclass(task_type, Multitask):
         raise UserError("Only --config=finetune/multitask trains several tasks. Pass that, or unset `tasks`.")
+    if config.pretrain.task:
+        defaults["pretrain.nsp"] = False  # which is how an objective without pairs is told so
     optional = {key for task in TASKS.values() for key in task.other_keys}
     optional.update(key for key in defaults if key.startswith(_TASK_SECTIONS))
     used, unused = task_type.used_keys(config), {}
@@ -38,6 +40,8 @@ def refuse_unused_keys(config: Config, shipped: Shipped | None = None, workdir: 
     for key, task in unused.items():
         if all(source.get(key) != values[key] for source in accepted):
             advice = task_type.key_advice.get(key, "")
+            if key == "pretrain.nsp" and values[key]:
+                raise UserError(f"The task `{task}` has no pairs to classify. Pass --config.pretrain.nsp=False.")
             raise UserError(
                 f"The task `{task}` has no use for {key}={spelt(values[key])}. Leave it unset. {advice}".strip()
             )

@@ -22,7 +22,7 @@ class Seq2Seq(Task):
 
     name = section = term = HEAD
     config_type: ClassVar[type] = Seq2SeqConfig
-    other_keys = (*_DATA_KEYS, "pretrain.task", "pretrain.nsp", *FINETUNING_KEYS, *VOCAB_KEYS)
+    other_keys = (*_DATA_KEYS, "pretrain.task", *FINETUNING_KEYS, *VOCAB_KEYS)
     key_advice = {"data.label_field": "The target's column is data.pair_field."}
     model_kinds = (ENCODER_DECODER, T5)
     special_tokens = ("pad", "sep")

@@ -142,7 +142,7 @@ def test_transformers_is_timed_and_compared_device_for_device(workload, monkeypa
 
 def test_on_accelerators_each_device_gets_its_share_of_a_node_s_batch_and_the_whole_model(tmp_path):
     workload = Workload("text", tmp_path, devices=4, is_shrunk=False)
-    configs = [workload.config(name, length) for name in CONFIGS for length in LENGTHS]
+    configs = [workload.config(name, length).config for name in CONFIGS for length in LENGTHS]
     assert [config.train.batch_size // 4 for config in configs] == [32, 32, 64, 256, 32, 32]
     assert [config.model.layers for config in configs] == [24, 24, 22, 22, 12, 12]
 

@@ -150,7 +150,7 @@ def test_a_reranker_learns_and_its_export_scores_alike_in_sentence_transformers(
     [
         ("embed", "beir", {"finetune.sizes": 17}, "have 16 numbers"),
         ("embed", "beir", {"train.batch_size": 1}, "2 or more"),
-        ("embed", "beir", {"finetune.feature_layers": 1}, "finetune.feature_layers has no meaning"),
+        ("embed", "beir", {"finetune.feature_layers": 1}, "has no use for finetune.feature_layers"),
         ("embed", "beir", {"finetune.metric": "spearman"}, "Choose from: ndcg@10"),
         ("embed", "beir", {"data.pair_field": "text"}, "is a BEIR folder"),
         ("embed", "scored.csv", {"finetune.negatives": 1}, "no negatives to mine"),
@@ -159,8 +159,8 @@ def test_a_reranker_learns_and_its_export_scores_alike_in_sentence_transformers(
         ("embed", "text.txt", {}, "no document of 8 tokens"),
         ("rerank", "text.txt", {"data.label_field": "score"}, "which has no scores"),
         ("rerank", "beir", {"finetune.negatives": 0}, "a reranker needs some"),
-        ("rerank", "beir", {"finetune.pooling": "cls"}, "finetune.pooling has no meaning"),
-        ("classify", "scored.csv", {"finetune.miner": "x"}, "finetune.miner has no meaning"),
+        ("rerank", "beir", {"finetune.pooling": "cls"}, "has no use for finetune.pooling"),
+        ("classify", "scored.csv", {"finetune.miner": "x"}, "has no use for finetune.miner"),
     ],
 )
 def test_a_setting_that_does_not_fit_is_refused(tmp_path, beir, config, data, settings, complaint):

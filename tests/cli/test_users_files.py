@@ -121,7 +121,7 @@ def corpus_config(tmp_path, monkeypatch, corpus_file):
 
 def tokens_of(config):
     inputs = find_inputs(config)
-    return open_corpora(config, inputs, CorpusData(config).given_tokenizer(config)).train[0].corpus.ids.tolist()
+    return open_corpora(config, inputs, CorpusData(config).learn_tokenizer(config)).train[0].corpus.ids.tolist()
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def write(path, stories):
     path.write_text("\n\n".join(map("\n".join, stories)))
 
 
-def tokenizer_of(config):
+def run_tokenizer(config):
     data = CorpusData(config)
     return data.given_tokenizer(config) or data.learn_tokenizer(config)
 
@@ -39,7 +39,7 @@ def load(**overrides):
     }
     config = read_config("tiny", given)
     inputs = find_inputs(config)
-    return config, open_corpora(config, inputs, tokenizer_of(config), config.pretrain.pair_head)
+    return config, open_corpora(config, inputs, run_tokenizer(config), config.pretrain.pair_head)
 
 
 def test_a_moved_folder_keeps_its_cached_store_and_an_edit_does_not(tmp_path, monkeypatch):

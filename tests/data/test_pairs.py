@@ -1,5 +1,7 @@
 """Sentence-order pairs, and pairs with two separators."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -62,14 +64,18 @@ def test_spans_are_swapped_half_of_the_time_and_their_shape_does_not_tell():
         assert ((of_a > of_b) == label).mean() == pytest.approx(0.5, abs=0.02)
 
 
+def store_of(documents, sentences):
+    return SimpleNamespace(manifest={"documents": documents, "sentences": sentences})
+
+
 def test_one_document_is_enough_for_sentence_order_and_lone_sentences_are_not():
     corpus = corpus_of([[5] * 100])
-    _check_has_pairs(1, 100, "book", "sop")
+    _check_has_pairs(store_of(1, 100), "book", "sop")
     assert rows_of(corpus, nsp=False, sop=True)(np.arange(4)).weights["sop"].sum() >= 4
     with pytest.raises(UserError, match=r"single document.*nsp=false"):
-        _check_has_pairs(1, 100, "book", "nsp")
+        _check_has_pairs(store_of(1, 100), "book", "nsp")
     with pytest.raises(UserError, match=r"sentence-order prediction needs.*sop=false"):
-        _check_has_pairs(2, 2, "titles", "sop")
+        _check_has_pairs(store_of(2, 2), "titles", "sop")
 
 
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)

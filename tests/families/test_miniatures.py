@@ -9,6 +9,7 @@ import transformers
 from jbert import load
 from jbert.config.loading import read_config, shipped_names
 from jbert.families import FAMILIES
+from jbert.runs.resolve import with_task
 from jbert.tasks import task_of
 from jbert.training.records import read_metrics
 from tests.helpers import NOUNS, VERBS, flags, refusal, succeeds
@@ -35,7 +36,10 @@ def test_every_successor_has_a_miniature():
 @pytest.mark.parametrize("name", [*sorted(set(MINIATURES) - set(ENCODER_DECODERS)), "fast_tiny"])
 def test_it_trains_resumes_shards_fine_tunes_and_exports(name, corpus_file, tmp_path, start):
     config = read_config(name, {})
-    windows, loss = config.model.windows or config.model.row_multiple, f"eval/{task_of(config).term}_loss"
+    windows, loss = (
+        config.model.windows or config.model.row_multiple,
+        f"eval/{task_of(with_task(config, config.model)).term}_loss",
+    )
     settings = {"data.train": corpus_file, "vocab.size": 300, "train.seq_len": 128 if windows else 32}
     settings |= {f"train.{key}": value for key, value in dict(steps=6, batch_size=8, log_every=1, save_every=3).items()}
     command, run = [f"--config={name}", *flags(settings | {"train.eval_batches": 1})], tmp_path / "run"

@@ -11,6 +11,7 @@ from jbert.data.rows.packing import PackedRows
 from jbert.families import FAMILIES
 from jbert.families.naming import Naming
 from jbert.loading.sources import load_weights
+from jbert.runs.resolve import with_task
 from jbert.tasks import task_of
 from jbert.tasks.distill import Distill
 from jbert.types import means
@@ -24,7 +25,7 @@ IGNORED = -100
 def ours(folder, config, teacher=None, **changes):
     weights = load_weights(folder)
     setup = setup_of(weights.network.architecture, TOKENIZER, 64, teacher, dropout=0, attention_dropout=0, **changes)
-    task_type = Distill if teacher else task_of(Config(pretrain=config))
+    task_type = Distill if teacher else task_of(with_task(Config(pretrain=config), setup.architecture))
     return task_type(config, setup), weights.params
 
 

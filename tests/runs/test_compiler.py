@@ -157,7 +157,7 @@ def test_chips_with_too_few_tokens_get_advice():
     def warning(chips, platform, name="large"):
         device = dataclasses.make_dataclass("Device", ["platform"])(platform)
         mesh = dataclasses.make_dataclass("Mesh", ["devices", "size"])(np.array([device]), chips)
-        return idle_chips_warning(mesh, plan_stages(read_config(name, {}).train))
+        return idle_chips_warning(mesh, plan_stages(read_config(name, {})))
 
     assert all(fact in warning(256, "tpu") for fact in ("128 tokens", "large_lamb", "no more than 16 chip"))
     assert warning(16, "tpu") is warning(256, "tpu", "large_lamb") is warning(256, "cpu") is None

@@ -147,10 +147,10 @@ def test_control_codes_steer_generation_and_attribute_texts_after_an_export_too(
 @pytest.mark.parametrize(
     ("config", "settings", "message"),
     [
-        ("mini/gpt", {"pretrain.mask_rate": 0.3}, "pretrain.mask_rate has no meaning for a decoder"),
+        ("mini/gpt", {"pretrain.mask_rate": 0.3}, "`lm` has no use for pretrain.mask_rate"),
         ("mini/xlnet", {"pretrain.nsp": True}, "Pass --config.pretrain.nsp=False"),
-        ("tiny", {"data.codes": "Wiki"}, "Only a decoder's pre-training has control codes"),
-        ("tiny", {"pretrain.memory": 8}, "Only XLNet's"),
+        ("tiny", {"data.codes": "Wiki"}, "`mlm` has no use for data.codes"),
+        ("tiny", {"pretrain.memory": 8}, "`mlm` has no use for pretrain.memory"),
         ("tiny", {"model.hashes": 2}, "Set model.hashes=1"),
         ("mini/gpt2", {"model.windows": 8}, "no gpt2 with this model.windows"),
         ("mini/ctrl", {"data.codes": "a,b"}, "one code for each corpus"),

@@ -87,7 +87,7 @@ def test_tasks_in_memory_are_each_scored_and_exported_and_resume(encoder, corpus
         ({"tasks.more.task": "tag"}, "Set tasks.more.data.train"),
         ({"data.text_field": "title"}, "Set tasks.NAME.data.text_field"),
         ({"tasks.ner.finetune.epochs": 2}, "All tasks share one finetune.epochs"),
-        ({"tasks.ner.pretrain.mask_rate": 0.3}, "tasks.ner.pretrain.mask_rate has no meaning"),
+        ({"tasks.ner.pretrain.mask_rate": 0.3}, "has no use for tasks.ner.pretrain.mask_rate"),
         ({"tasks.ner.weight": 0, "tasks.topic.weight": 0}, "Every task has the weight 0"),
         ({"finetune.metric": "f1"}, "Choose from: mean, ner/f1, topic/accuracy"),
         ({"finetune.task": "tag"}, "Only --config=finetune/multitask"),

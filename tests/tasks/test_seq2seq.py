@@ -140,11 +140,11 @@ def test_a_published_model_learns_to_summarise_and_its_export_remembers_how(name
     [
         ("mini/transformer", {"data.weights": "1,2"}, "one weight for each direction"),
         ("mini/transformer", {"finetune.metric": "rouge1"}, "Choose from: bleu, chrf"),
-        ("mini/transformer", {"finetune.frozen_layers": 1}, "finetune.frozen_layers has no meaning"),
-        ("mini/transformer", {"pretrain.mask_rate": 0.3}, "pretrain.mask_rate has no meaning"),
+        ("mini/transformer", {"finetune.frozen_layers": 1}, "has no use for finetune.frozen_layers"),
+        ("mini/transformer", {"pretrain.mask_rate": 0.3}, "has no use for pretrain.mask_rate"),
         ("mini/transformer", {"data.directions": "en-cs"}, "No two files are in en and cs"),
         ("mini/transformer", {"model.norm_first": True}, "no marian with this model.norm_first"),
-        ("tiny", {}, "does not train on pairs"),
+        ("tiny", {}, "`mlm` has no use for data.directions"),
         ("finetune/seq2seq", {"init": "BertModel"}, "is not an encoder-decoder"),
         ("continue", {"init": "BartModel", "data.directions": ""}, "--config=finetune/seq2seq"),
         ("finetune/classify", {"init": "BartModel", "data.directions": ""}, "--config=finetune/seq2seq"),
@@ -156,6 +156,7 @@ def test_a_setting_that_does_not_fit_is_refused(data, tmp_path, config, settings
         publish(tmp_path / "init", settings["init"])
         (table := tmp_path / "x.csv").write_text("text,label,en,de\na b,0,a,b\nc d,1,c,d\n")
         settings |= {"init": tmp_path / "init", "data.train": table}
+        del settings["vocab.size"]
     assert complaint in refusal("train", f"--config={config}", *flags(settings), f"--workdir={tmp_path}/run")
 
 

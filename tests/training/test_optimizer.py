@@ -9,7 +9,7 @@ from jbert import sharding
 from jbert.config import OptimizerConfig
 from jbert.config.loading import read_config
 from jbert.training.optimizer import make_optimizer, make_schedule
-from jbert.training.stages import Stage, plan_stages
+from jbert.training.stages import plan_stages
 from tests.models import assert_trees_close, make_task, random_params
 
 NAMES = ["adamw", "adamw_uncorrected", "stable_adamw", "lamb", "lamb_uncorrected"]
@@ -134,7 +134,10 @@ def test_the_published_schedule():
     found = rates("base", {}, [0, 4_999, 9_999, 505_000, 899_999, 900_000, 999_999])
     expected = [1e-8, 5e-5, 1e-4, 5e-5, 1e-4 * 100_001 / 990_000, 1e-4 * 100_000 / 990_000, 1e-4 / 990_000]
     assert found == pytest.approx(expected, rel=1e-5)
-    assert plan_stages(read_config("large", {}).train) == [Stage(0, 900_000, 128, 256), Stage(900_000, 10**6, 512, 256)]
+    assert [stage[:4] for stage in plan_stages(read_config("large", {}))] == [
+        (0, 900_000, 128, 256),
+        (900_000, 10**6, 512, 256),
+    ]
 
 
 def test_a_steady_stretch_and_the_other_decays():
@@ -167,9 +170,9 @@ def test_adagrad_is_pytorchs():
 
 
 def test_the_large_batch_recipe_warms_up_twice():
-    assert plan_stages(read_config("large_lamb", {}).train) == [
-        Stage(0, 7038, 128, 65536),
-        Stage(7038, 8601, 512, 32768),
+    assert [stage[:4] for stage in plan_stages(read_config("large_lamb", {}))] == [
+        (0, 7038, 128, 65536),
+        (7038, 8601, 512, 32768),
     ]
     assert rates("large_lamb", {}, [2000, 7038, 7038 + 199]) == pytest.approx([6e-3, 4e-3 / 200, 4e-3], rel=1e-5)
 

@@ -31,8 +31,7 @@ class PretrainTask(Task):
 
     section = "pretrain"
     config_type: ClassVar[type] = NoKeys
-    # `pretrain.nsp` is on by default, so a task without pairs takes it either way.
-    other_keys: ClassVar[tuple[str, ...]] = ("pretrain.task", "pretrain.nsp", *CORPUS_KEYS, *VOCAB_KEYS)
+    other_keys: ClassVar[tuple[str, ...]] = ("pretrain.task", *CORPUS_KEYS, *VOCAB_KEYS)
     model_kinds: ClassVar[tuple[str, ...]] = (ENCODER,)
     term: ClassVar[str] = ""  # the name of its loss over the vocabulary, if it has one
     predicts_ends: ClassVar[bool] = False  # of documents
