@@ -32,7 +32,7 @@ from jbert.data.sources.find import find_files
 from jbert.storage import buckets
 from jbert.storage.files import files_in, to_path
 from jbert.tokenizer import load_tokenizer
-from tests import emulator
+from tests.support import emulator
 
 CODES = {"aii": "aii-Syrc", "cmn_hans": "cmn", "ell_monotonic": "ell", "tzm_tfng": "tzm-Tfng"}  # or the file's name
 

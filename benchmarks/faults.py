@@ -19,8 +19,8 @@ import numpy as np
 from benchmarks.common import report
 from jbert.errors import EXIT_FAILED, EXIT_USER_ERROR
 from jbert.training.records import read_metrics
-from tests.processes import Host, host_flags
-from tests.workdirs import figures, saved
+from tests.support.processes import Host, host_flags
+from tests.support.workdirs import figures, saved
 
 _STEPS_FOR_EACH_KILL = 8
 SETTINGS = {

@@ -77,7 +77,7 @@ def plain_logging():
 
 @pytest.fixture(scope="session")
 def corpus_file():
-    from tests.helpers import prose
+    from tests.support.helpers import prose
 
     with filelock.FileLock(f"{SCRATCH}/stories.lock"):
         if not (path := Path(SCRATCH, "stories.txt")).exists():
@@ -111,7 +111,7 @@ def small_flags(corpus_file):
 @pytest.fixture(scope="session")
 def finished_run(small_flags):
     """The work directory of an undisturbed run, and what the command printed. Tests must not change it."""
-    from tests.helpers import Outcome, jbert
+    from tests.support.helpers import Outcome, jbert
 
     workdir, printed = Path(SCRATCH, "finished"), Path(SCRATCH, "finished.json")
     with filelock.FileLock(f"{SCRATCH}/finished.lock"):  # one worker trains it for all
@@ -125,7 +125,7 @@ def finished_run(small_flags):
 @pytest.fixture(scope="session")
 def encoder(tmp_path_factory):
     """A published BERT of one layer."""
-    from tests.published import publish
+    from tests.support.published import publish
 
     publish(folder := tmp_path_factory.mktemp("encoder"), num_hidden_layers=1)
     return folder
@@ -142,7 +142,7 @@ def shipped_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def start():
     """Starts `jbert train` in a process of its own, which ends with the test at the latest."""
-    from tests.processes import Host
+    from tests.support.processes import Host
 
     with contextlib.ExitStack() as hosts:
         yield lambda *arguments, **options: hosts.enter_context(contextlib.closing(Host(*arguments, **options)))
@@ -150,7 +150,7 @@ def start():
 
 @pytest.fixture(scope="session")
 def emulator():
-    from tests.emulator import running
+    from tests.support.emulator import running
 
     with running() as address:
         os.environ["STORAGE_EMULATOR_HOST"] = address

@@ -24,8 +24,8 @@ from jbert.training.stages import Stage
 from jbert.training.step import Trainer
 from jbert.training.workdir import FREE_TO_CHANGE, Workdir
 from jbert.version import READING, VERSION
-from tests.helpers import change_shipped, jbert, refusal, succeeds
-from tests.workdirs import unfinished_copy
+from tests.support.helpers import change_shipped, jbert, refusal, succeeds
+from tests.support.workdirs import unfinished_copy
 
 FORMATS = Path(__file__).parent / "formats"
 

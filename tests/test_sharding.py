@@ -6,7 +6,7 @@ import pytest
 from jbert.config import MeshConfig
 from jbert.distributed import hardware
 from jbert.distributed.mesh import _arrange, choose_mesh
-from tests.helpers import python
+from tests.support.helpers import python
 
 Device = dataclasses.make_dataclass("Device", ["id", "platform", "device_kind", "slice_index", "process_index"])
 LARGE, GIB = 335_000_000, 2**30
@@ -53,7 +53,7 @@ def test_chips_are_known_by_jax_s_names_and_users_flags_win(monkeypatch):
 TWENTY_STEPS = """
 import json, jax, numpy as np
 from jbert.distributed.feed import place
-from tests.models import make_task, make_trainer, packed_rows
+from tests.support.models import make_task, make_trainer, packed_rows
 
 def train(mesh):
     trainer, rows, losses = make_trainer(make_task(scan=True), mesh), packed_rows(160), []

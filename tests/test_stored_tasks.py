@@ -16,7 +16,7 @@ import tests.conftest  # noqa: F401, for its devices and flags when this file is
 from jbert import load
 from jbert.tasks import TASKS
 from jbert.training.records import read_metrics
-from tests.helpers import succeeds
+from tests.support.helpers import succeeds
 
 STORED, CURVES = Path(__file__).parent / "formats" / "2-tasks", Path(__file__).with_name("loss_curves.json")
 FLAGS = {task: flags.split() for task, flags in json.loads((STORED / "flags.json").read_text()).items()}

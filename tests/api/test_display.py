@@ -5,8 +5,8 @@ import pytest
 import transformers
 
 import jbert as api
-from tests.helpers import succeeds
-from tests.published import publish
+from tests.support.helpers import succeeds
+from tests.support.published import publish
 
 
 @pytest.fixture(scope="module")

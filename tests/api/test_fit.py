@@ -10,10 +10,10 @@ import jbert as api
 from jbert.tasks.table import finetune_tasks
 from jbert.training.early_stopping import EarlyStopping
 from jbert.training.records import read_metrics
-from tests.experiments import HELD_OUT, TRAIN, short_config, stop_at, task_from_the_manual
-from tests.helpers import refusal, succeeds
-from tests.models import make_mesh
-from tests.workdirs import assert_same_run, saved
+from tests.support.experiments import HELD_OUT, TRAIN, short_config, stop_at, task_from_the_manual
+from tests.support.helpers import refusal, succeeds
+from tests.support.models import make_mesh
+from tests.support.workdirs import assert_same_run, saved
 
 Ordinal = task_from_the_manual()
 

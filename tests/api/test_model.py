@@ -10,9 +10,9 @@ import transformers
 
 import jbert
 from jbert.training.records import read_metrics
-from tests.helpers import jbert as command
-from tests.helpers import prose, refusal
-from tests.published import PIECES, TOKENIZER, publish
+from tests.support.helpers import jbert as command
+from tests.support.helpers import prose, refusal
+from tests.support.published import PIECES, TOKENIZER, publish
 
 TEXTS = ["The cat sees the dog.", "", "Zebra, zebra?", " ".join(prose(1)[0]), "The river."]
 LONG = " ".join(sentence for story in prose(6) for sentence in story)

@@ -15,9 +15,9 @@ from jbert.loading.sources import load_weights
 from jbert.models import batching
 from jbert.tasks import TASKS
 from jbert.training.records import read_metrics
-from tests.helpers import NOUNS, VERBS, jbert, refusal
-from tests.models import make_trainer
-from tests.workdirs import assert_same_run
+from tests.support.helpers import NOUNS, VERBS, jbert, refusal
+from tests.support.models import make_trainer
+from tests.support.workdirs import assert_same_run
 
 ANIMALS, THINGS = NOUNS[:2], NOUNS[2:]
 

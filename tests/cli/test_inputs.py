@@ -9,8 +9,8 @@ from benchmarks.prediction import predict
 from jbert.config import FieldConfig
 from jbert.data.labelled.texts import read_texts
 from jbert.data.sources.find import find_files
-from tests.helpers import NOUNS, jbert, refusal, write_files
-from tests.published import publish
+from tests.support.helpers import NOUNS, jbert, refusal, write_files
+from tests.support.published import publish
 
 ROWS = [(f"The {noun}.", f"A {NOUNS[-n]} sees it.", "ab"[n % 2]) for n, noun in enumerate(NOUNS)]
 TABLE = "title,text,label\n" + "".join(",".join(row) + "\n" for row in ROWS)

@@ -9,9 +9,9 @@ import pytest
 
 from jbert import metrics
 from jbert.scoring.systems import METRICS
-from tests.generated import translations, write_wordnet
-from tests.helpers import NOUNS, jbert, refusal
-from tests.helpers import python as run_python
+from tests.support.generated import translations, write_wordnet
+from tests.support.helpers import NOUNS, jbert, refusal
+from tests.support.helpers import python as run_python
 
 CANDIDATES, GROUPS = translations(20, words=NOUNS)
 REFERENCES = [group[0] for group in GROUPS]
@@ -80,7 +80,7 @@ def test_the_classic_metrics_run_without_jax(tmp_path):
 
 def test_metrics_with_a_model(tmp_path):
     from jbert import load
-    from tests.published import publish
+    from tests.support.published import publish
 
     publish(tmp_path / "mini")
     model, flags = load("mini"), ["--candidates=ours.txt,theirs.txt", "--model=mini", "--resamples=0"]

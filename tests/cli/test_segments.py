@@ -5,7 +5,7 @@ import json
 import pytest
 import sacrebleu
 
-from tests.helpers import jbert, refusal, write_files
+from tests.support.helpers import jbert, refusal, write_files
 
 TEXTS = [f"the {word} was seen near the old mill today" for word in ("cat", "dog", "hen", "fox")]
 

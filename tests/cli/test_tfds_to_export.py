@@ -4,8 +4,8 @@ import pytest
 import transformers
 
 from jbert.training.records import read_metrics
-from tests.datasets import build_tfds
-from tests.helpers import jbert, prose
+from tests.support.datasets import build_tfds
+from tests.support.helpers import jbert, prose
 
 
 @pytest.mark.slow

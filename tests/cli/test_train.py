@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from jbert.distributed import memory
 from jbert.training.records import read_metrics
-from tests.helpers import jbert, prose, python, refusal
-from tests.workdirs import unfinished_copy
+from tests.support.helpers import jbert, prose, python, refusal
+from tests.support.workdirs import unfinished_copy
 
 ROOT = Path(__file__).parents[2]
 

@@ -19,8 +19,8 @@ from jbert.export.card import model_card
 from jbert.loading.sources import load_weights
 from jbert.storage.files import new_folder
 from jbert.storage.outputs import write_records
-from tests.helpers import jbert, prose, python, refusal, write_files
-from tests.published import TOKENIZER, publish
+from tests.support.helpers import jbert, prose, python, refusal, write_files
+from tests.support.published import TOKENIZER, publish
 
 
 def contents(folder):

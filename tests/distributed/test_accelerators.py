@@ -18,8 +18,8 @@ from jbert.distributed.topologies import find_topology, named_devices
 from jbert.errors import ServiceError, message_and_status
 from jbert.runs import summary
 from jbert.runs.devices import keep_compiled_steps
-from tests.helpers import jbert, python, refusal
-from tests.processes import free_port
+from tests.support.helpers import jbert, python, refusal
+from tests.support.processes import free_port
 
 ROOT = Path(__file__).parents[2]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import python
+from tests.support.helpers import python
 
 # The CPU's client under another name stands in for the accelerator.
 WITHOUT_A_CPU_BACK_END = """

@@ -9,7 +9,7 @@ import pytest
 
 from jbert.distributed import hosts, watchdog
 from jbert.training.records import read_metrics
-from tests.processes import host_flags, wait_for_step
+from tests.support.processes import host_flags, wait_for_step
 
 STEP_SECONDS = 0.1
 

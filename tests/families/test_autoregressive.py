@@ -23,8 +23,8 @@ from jbert.tasks.base.task import Setup
 from jbert.tasks.causal_lm import CausalLm
 from jbert.tasks.permutation_lm import PermutationLm
 from jbert.types import TEXT, Batch, Tokens
-from tests.helpers import jbert as command
-from tests.published import PIECES, publish
+from tests.support.helpers import jbert as command
+from tests.support.published import PIECES, publish
 
 DECODERS = ["GPT2LMHeadModel", "OpenAIGPTLMHeadModel", "CTRLLMHeadModel", "ReformerModelWithLMHead"]
 EXACTLY_CAUSAL = [(name, {}) for name in DECODERS[:3]] + [(DECODERS[3], dict(attn_layers=["local", "local"]))]

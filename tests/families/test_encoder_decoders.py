@@ -23,7 +23,7 @@ from jbert.nn.cache import empty_caches
 from jbert.nn.positions import relative_buckets
 from jbert.tasks.base.task import Setup
 from jbert.tasks.seq2seq import Seq2Seq
-from tests.published import PIECES, publish
+from tests.support.published import PIECES, publish
 
 T5, BART, MARIAN = "T5ForConditionalGeneration", "BartForConditionalGeneration", "MarianMTModel"
 GATED = dict(feed_forward_proj="gated-gelu", tie_word_embeddings=False)

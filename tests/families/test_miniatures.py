@@ -12,8 +12,8 @@ from jbert.families import FAMILIES
 from jbert.runs.resolve import with_task
 from jbert.tasks import task_of
 from jbert.training.records import read_metrics
-from tests.helpers import NOUNS, VERBS, flags, refusal, succeeds
-from tests.workdirs import assert_same_run
+from tests.support.helpers import NOUNS, VERBS, flags, refusal, succeeds
+from tests.support.workdirs import assert_same_run
 
 pytestmark = pytest.mark.slow
 

@@ -15,9 +15,9 @@ from jbert.runs.resolve import with_task
 from jbert.tasks import task_of
 from jbert.tasks.distill import Distill
 from jbert.types import means
-from tests.helpers import article_lengths, corpus_of, examples_in
-from tests.models import assert_trees_close, make_trainer, setup_of
-from tests.published import TOKENIZER, publish
+from tests.support.helpers import article_lengths, corpus_of, examples_in
+from tests.support.models import assert_trees_close, make_trainer, setup_of
+from tests.support.published import TOKENIZER, publish
 
 IGNORED = -100
 

@@ -10,9 +10,9 @@ import jbert
 from jbert.export.folder import _difference
 from jbert.families import naming
 from jbert.interop import onnx_graph
-from tests.helpers import jbert as command
-from tests.helpers import refusal
-from tests.published import PIECES, publish
+from tests.support.helpers import jbert as command
+from tests.support.helpers import refusal
+from tests.support.published import PIECES, publish
 
 SIZES = [(1, 1), (3, 9), (2, 64)]
 

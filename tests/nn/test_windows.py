@@ -10,7 +10,7 @@ from jbert.nn import causal
 from jbert.nn.attention import SelfAttention
 from jbert.nn.masks import Mask
 from jbert.runs.kernel_trials import attention_error
-from tests.models import MODEL, assert_trees_close, equations, make_trainer
+from tests.support.models import MODEL, assert_trees_close, equations, make_trainer
 
 WINDOW = 10
 CONFIG = dataclasses.replace(MODEL, global_tokens=True)

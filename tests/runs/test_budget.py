@@ -10,7 +10,7 @@ from jbert.distributed.hardware import CHIPS
 from jbert.distributed.topologies import Topology
 from jbert.runs import budget
 from jbert.runs.plan import Speed
-from tests.helpers import flags, jbert, refusal
+from tests.support.helpers import flags, jbert, refusal
 
 SMALL = {"model.layers": 1, "model.hidden": 16, "train.seq_len": 32, "train.long_fraction": 0}
 COMMAND = ["plan", "--config=fast", "--topology=v5e-1", "--quick"]

@@ -18,8 +18,8 @@ from jbert.runs.compiler import StepCompiler, StepPlan
 from jbert.runs.devices import idle_chips_warning
 from jbert.training.records import read_metrics
 from jbert.training.stages import plan_stages
-from tests.helpers import jbert
-from tests.models import (
+from tests.support.helpers import jbert
+from tests.support.models import (
     assert_trees_close,
     compiler_for,
     gradients_of,
@@ -29,7 +29,7 @@ from tests.models import (
     packed_rows,
     random_params,
 )
-from tests.workdirs import unfinished_copy
+from tests.support.workdirs import unfinished_copy
 
 
 def plan(scan, remat, micro_batches, attention="xla", precision="float32"):

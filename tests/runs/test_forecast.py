@@ -5,7 +5,7 @@ import pytest
 
 from jbert.runs.forecast import final_loss
 from jbert.training.records import read_metrics
-from tests.helpers import flags, jbert
+from tests.support.helpers import flags, jbert
 
 
 def lines_until(last, loss):

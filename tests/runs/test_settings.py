@@ -13,9 +13,9 @@ from jbert.config.loading import chosen_keys, load_config, read_config_file, shi
 from jbert.runs.resolve import with_task
 from jbert.runs.starting_point import StartingPoint
 from jbert.runs.unused_keys import refuse_unused_keys
-from tests.experiments import HELD_OUT, TRAIN, short_config
-from tests.helpers import refusal, succeeds
-from tests.published import publish
+from tests.support.experiments import HELD_OUT, TRAIN, short_config
+from tests.support.helpers import refusal, succeeds
+from tests.support.published import publish
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ from jbert.cli.flags import take_overrides
 from jbert.config.loading import read_config_file
 from jbert.runs.stored_config import stored_config, with_stored_values
 from jbert.training.workdir import Workdir
-from tests.helpers import change_shipped, jbert, refusal
-from tests.workdirs import assert_same_run, unfinished_copy
+from tests.support.helpers import change_shipped, jbert, refusal
+from tests.support.workdirs import assert_same_run, unfinished_copy
 
 
 def test_the_work_directory_alone_resumes_bit_for_bit(finished_run, tmp_path):

@@ -15,8 +15,8 @@ from jbert.errors import UserError
 from jbert.storage import buckets
 from jbert.storage.files import files_in, local_copy, new_folder, write_bytes
 from jbert.training.records import read_metrics
-from tests.helpers import jbert, read, refusal
-from tests.workdirs import assert_same_run
+from tests.support.helpers import jbert, read, refusal
+from tests.support.workdirs import assert_same_run
 
 
 def test_a_file_a_folder_and_a_glob(bucket):

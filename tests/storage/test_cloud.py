@@ -12,9 +12,9 @@ from jbert.errors import UserError
 from jbert.storage import buckets
 from jbert.storage.files import files_in, local_copy, to_path, write_bytes
 from jbert.training import checksums
-from tests.datasets import build_tfds
-from tests.emulator import KEYED
-from tests.helpers import python, read
+from tests.support.datasets import build_tfds
+from tests.support.emulator import KEYED
+from tests.support.helpers import python, read
 
 
 @pytest.fixture

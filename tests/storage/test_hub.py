@@ -13,8 +13,8 @@ import pytest
 
 import jbert as api
 from jbert.errors import UserError
-from tests.helpers import jbert, refusal
-from tests.published import publish
+from tests.support.helpers import jbert, refusal
+from tests.support.published import publish
 
 FIRST, SECOND = "1" * 40, "2" * 40
 

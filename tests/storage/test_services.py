@@ -17,9 +17,9 @@ from jbert.storage.files import files_in, is_vacant, local_copy, remove_folder, 
 from jbert.storage.locks import exclusive
 from jbert.training import records
 from jbert.training.checkpoints import Checkpoints
-from tests.emulator import DROP, FLAT, LOSE_ANSWER, TREE, set_faults
-from tests.helpers import jbert, read
-from tests.workdirs import assert_same_run
+from tests.support.emulator import DROP, FLAT, LOSE_ANSWER, TREE, set_faults
+from tests.support.helpers import jbert, read
+from tests.support.workdirs import assert_same_run
 
 
 @pytest.fixture

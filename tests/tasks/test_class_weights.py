@@ -12,7 +12,7 @@ from jbert.data.labelled.texts import TextExample
 from jbert.data.rows.sequences import Shape, to_batch
 from jbert.errors import UserError
 from jbert.tasks import TASKS
-from tests.models import MODEL, setup_of
+from tests.support.models import MODEL, setup_of
 
 LABELS = ("a", "b", "c:d")
 CLASSES = [0, 0, 0, 0, 1, 2, 2]

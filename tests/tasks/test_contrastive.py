@@ -10,9 +10,9 @@ from jbert.config.loading import read_config
 from jbert.families import family_of
 from jbert.families.naming import Naming
 from jbert.runs.run import set_up
-from tests.embedders import json_lines, publish_embedder, topic_pairs
-from tests.helpers import prose
-from tests.models import assert_trees_close, gradients_of, make_trainer, resolved_here
+from tests.support.embedders import json_lines, publish_embedder, topic_pairs
+from tests.support.helpers import prose
+from tests.support.models import assert_trees_close, gradients_of, make_trainer, resolved_here
 
 PAIRS = topic_pairs(26)
 PROMPTS = {"query": "is a ", "document": "the "}

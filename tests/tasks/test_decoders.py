@@ -23,9 +23,9 @@ from jbert.tasks import TASKS
 from jbert.tasks.base.task import Setup
 from jbert.training.records import read_metrics
 from jbert.types import means
-from tests.helpers import NOUNS, VERBS, flags, refusal
-from tests.helpers import jbert as command
-from tests.published import publish
+from tests.support.helpers import NOUNS, VERBS, flags, refusal
+from tests.support.helpers import jbert as command
+from tests.support.published import publish
 
 SMALL = {"model.layers": 1, "model.hidden": 16, "model.feed_forward": 32, "vocab.size": 300, "train.seq_len": 32}
 SMALL |= {"train.batch_size": 8, "train.eval_batches": 1}

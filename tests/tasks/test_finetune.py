@@ -17,9 +17,9 @@ from jbert.families.naming import Naming
 from jbert.loading.sources import load_weights
 from jbert.tasks import TASKS
 from jbert.tasks.base.task import Setup
-from tests.helpers import NOUNS
-from tests.models import assert_trees_close, gradients_of, make_trainer
-from tests.published import TOKENIZER, publish
+from tests.support.helpers import NOUNS
+from tests.support.models import assert_trees_close, gradients_of, make_trainer
+from tests.support.published import TOKENIZER, publish
 
 
 def make(name, seq_len=64, model=Architecture(), **settings):  # noqa: B008

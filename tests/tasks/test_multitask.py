@@ -9,10 +9,10 @@ import jbert as api
 from jbert.config.loading import read_config
 from jbert.runs.run import set_up
 from jbert.training.records import read_metrics
-from tests.experiments import HELD_OUT, TAGGED, TRAIN, short_config, stop_at, task_from_the_manual
-from tests.helpers import flags, refusal, succeeds, write_files
-from tests.models import assert_trees_close, gradients_of, resolved_here
-from tests.workdirs import assert_same_run
+from tests.support.experiments import HELD_OUT, TAGGED, TRAIN, short_config, stop_at, task_from_the_manual
+from tests.support.helpers import flags, refusal, succeeds, write_files
+from tests.support.models import assert_trees_close, gradients_of, resolved_here
+from tests.support.workdirs import assert_same_run
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ import pytest
 from jbert.config import FinetuneConfig, PretrainConfig
 from jbert.tasks import TASKS
 from jbert.tasks.mlm import Mlm
-from tests.experiments import ROWS, task_from_the_manual
-from tests.helpers import flags, refusal, succeeds
-from tests.models import MODEL, setup_of
+from tests.support.experiments import ROWS, task_from_the_manual
+from tests.support.helpers import flags, refusal, succeeds
+from tests.support.models import MODEL, setup_of
 
 
 @pytest.mark.slow

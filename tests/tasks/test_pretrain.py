@@ -7,7 +7,7 @@ import transformers
 from jbert.families import bert
 from jbert.families.naming import Naming
 from jbert.types import means
-from tests.models import (
+from tests.support.models import (
     MODEL,
     TOKENIZER,
     assert_trees_close,

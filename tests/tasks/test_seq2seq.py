@@ -14,9 +14,9 @@ from jbert.config.loading import read_config
 from jbert.loading.sources import load_weights
 from jbert.models.encoder_decoder import encoder_decoder
 from jbert.training.records import read_metrics
-from tests.helpers import NOUNS, VERBS, flags, refusal, succeeds, write_files
-from tests.published import publish
-from tests.workdirs import assert_resumes_alone_and_on_two_hosts
+from tests.support.helpers import NOUNS, VERBS, flags, refusal, succeeds, write_files
+from tests.support.published import publish
+from tests.support.workdirs import assert_resumes_alone_and_on_two_hosts
 
 LANGUAGES = {"en": NOUNS[:6], "de": NOUNS[6:], "fr": VERBS}  # which translate word by word
 SMALL = {"model.layers": 1, "model.decoder_layers": 1, "model.hidden": 32, "model.feed_forward": 64, "vocab.size": 420}

@@ -19,7 +19,7 @@ from jbert.tasks import TASKS
 from jbert.tasks.base.task import Setup
 from jbert.tokenizer import load_tokenizer
 from jbert.tokenizer.learning import extend_tokenizer, learn_tokenizer
-from tests.helpers import jbert, prose
+from tests.support.helpers import jbert, prose
 
 PASSAGES = [" ".join(story) for story in prose(30)]
 TEXTS = ["The cat <mask> the dog.", "<mask>", "", "  Zoë\n\tsees 東京 🙂 "]

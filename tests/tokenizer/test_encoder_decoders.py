@@ -9,7 +9,7 @@ import transformers
 
 from jbert.tokenizer import load_tokenizer
 from jbert.tokenizer.loading import load_saved_tokenizer
-from tests.helpers import prose
+from tests.support.helpers import prose
 
 TEXT = [sentence for document in prose(40) for sentence in document]
 PROBES = [

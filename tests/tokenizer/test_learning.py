@@ -14,8 +14,8 @@ from jbert.models.encoder import Encoder
 from jbert.tokenizer import load_tokenizer
 from jbert.tokenizer.learning import learn_tokenizer
 from jbert.types import Tokens
-from tests.helpers import SPECIALS, jbert, prose, python, refusal, tokenizer_of
-from tests.models import MODEL, make_task, random_params
+from tests.support.helpers import SPECIALS, jbert, prose, python, refusal, tokenizer_of
+from tests.support.models import MODEL, make_task, random_params
 
 both_kinds = pytest.mark.parametrize("kind", ["wordpiece", "sentencepiece"])
 all_kinds = pytest.mark.parametrize("kind", ["wordpiece", "sentencepiece", "bpe"])

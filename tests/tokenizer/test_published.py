@@ -13,7 +13,7 @@ from jbert.config import VocabConfig
 from jbert.errors import UserError
 from jbert.tokenizer import load_tokenizer
 from jbert.tokenizer.learning import learn_tokenizer
-from tests.helpers import prose
+from tests.support.helpers import prose
 
 PASSAGES = [" ".join(story) for story in prose(30)] + ["Café <b> a/s [1], 2,"] * 3
 TEXTS = ["The  Cat sees", " ``Café'' ﬁ 1990, x\n", "किताबें 東京 🙂", "", "the <mask> [MASK] .", "<mask>", "[MASK]s"]

@@ -17,8 +17,8 @@ from jbert.data.rows.sequences import Shape, join, to_batch
 from jbert.errors import UserError
 from jbert.tokenizer import load_tokenizer
 from jbert.tokenizer.learning import learn_tokenizer
-from tests.helpers import prose, refusal, write_files
-from tests.published import PIECES, publish
+from tests.support.helpers import prose, refusal, write_files
+from tests.support.published import PIECES, publish
 
 PASSAGES = [" ".join(story) for story in prose(30)] + ["Café schön 東京 <e1> [unused1] 2,"] * 3
 TEXTS = [

@@ -8,8 +8,8 @@ import pytest
 
 from jbert.storage.files import files_in
 from jbert.training import checksums
-from tests.helpers import jbert, refusal
-from tests.workdirs import assert_same_run, unfinished_copy
+from tests.support.helpers import jbert, refusal
+from tests.support.workdirs import assert_same_run, unfinished_copy
 
 
 def flip_a_bit(path, draw=random.Random(0)):  # noqa: B008

@@ -14,10 +14,10 @@ from jbert.distributed import hosts
 from jbert.distributed.control import ControlChannel, Place
 from jbert.errors import StoppedError, UserError
 from jbert.training.records import read_metrics
-from tests.helpers import jbert, prose, refusal
-from tests.processes import free_port, host_flags, wait_for_step
-from tests.published import publish
-from tests.workdirs import figures, saved
+from tests.support.helpers import jbert, prose, refusal
+from tests.support.processes import free_port, host_flags, wait_for_step
+from tests.support.published import publish
+from tests.support.workdirs import figures, saved
 
 NO_DROPOUT = ["--config.model.dropout=0", "--config.model.attention_dropout=0", "--config.train.long_fraction=0"]
 

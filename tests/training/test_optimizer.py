@@ -10,7 +10,7 @@ from jbert.config import OptimizerConfig
 from jbert.config.loading import read_config
 from jbert.training.optimizer import make_optimizer, make_schedule
 from jbert.training.stages import plan_stages
-from tests.models import assert_trees_close, make_task, random_params
+from tests.support.models import assert_trees_close, make_task, random_params
 
 NAMES = ["adamw", "adamw_uncorrected", "stable_adamw", "lamb", "lamb_uncorrected"]
 RATE = 0.05

@@ -12,8 +12,8 @@ from jbert.distributed import memory
 from jbert.training import loop
 from jbert.training.records import read_metrics
 from jbert.training.workdir import Workdir
-from tests.helpers import jbert, python, refusal
-from tests.workdirs import assert_same_run, figures, unfinished_copy
+from tests.support.helpers import jbert, python, refusal
+from tests.support.workdirs import assert_same_run, figures, unfinished_copy
 
 # The real command, which kills itself once the line of a step is written and the checkpoints before it are on disk.
 KILLED_AFTER_STEP = """

@@ -9,7 +9,7 @@ from jbert.distributed import memory
 from jbert.distributed.mesh import make_mesh
 from jbert.errors import UserError
 from jbert.types import means
-from tests.models import (
+from tests.support.models import (
     assert_trees_close,
     compiler_for,
     equations,

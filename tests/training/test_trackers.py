@@ -6,8 +6,8 @@ import pytest
 
 from jbert.config.convert import to_config
 from jbert.training import trackers
-from tests.helpers import refusal, succeeds
-from tests.workdirs import assert_same_run, unfinished_copy
+from tests.support.helpers import refusal, succeeds
+from tests.support.workdirs import assert_same_run, unfinished_copy
 
 LINES = [{"step": 1, "loss": 2.0, "eval/ndcg@10": None}, {"step": 2, "loss": 1.0, "eval/ndcg@10": 0.5}]
 

@@ -70,7 +70,7 @@ def test_a_word_without_a_tag_spoils_its_sentence(read):
 
 
 def test_a_tfds_data_set_gives_its_class_names(tmp_path):
-    from tests.datasets import tfds
+    from tests.support.datasets import tfds
 
     kinds = tfds.features
     features = {

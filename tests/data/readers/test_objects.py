@@ -11,7 +11,7 @@ from jbert.data.readers.objects import as_file
 from jbert.data.readers.reader import Reader
 from jbert.datasets.labelled import digest_of
 from jbert.errors import UserError
-from tests.experiments import ROWS, TAGGED
+from tests.support.experiments import ROWS, TAGGED
 
 FORMS = [list, iter, pd.DataFrame, pyarrow.Table.from_pylist, datasets.Dataset.from_list]
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from jbert.data.readers import json_records
 from jbert.errors import UserError
-from tests.helpers import read
+from tests.support.helpers import read
 
 TEXTS = ['She said "no, never"; he left.', "Zoë’s café.\nA second paragraph.", "Just one more here"]
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from jbert.data.corpus.sentences import split_sentences
 from jbert.errors import UserError
-from tests.helpers import prose, read
+from tests.support.helpers import prose, read
 
 DOCUMENTS = ["Zoë’s café opens at nine.\nIt closes late.", "東京 is far.\nWe flew there."]
 TEXT = "\n\n".join(DOCUMENTS) + "\n"

@@ -3,8 +3,8 @@ import gzip
 import pytest
 
 from jbert.errors import UserError
-from tests.crawls import ARTICLE, MAIN_TEXT, PAGE, response, warc_record
-from tests.helpers import read, write_files
+from tests.support.crawls import ARTICLE, MAIN_TEXT, PAGE, response, warc_record
+from tests.support.helpers import read, write_files
 
 UTF8 = PAGE.format("utf-8").encode()
 RECORDS = [
