@@ -22,8 +22,8 @@ import numpy as np
 from benchmarks import faults
 from benchmarks.common import report
 from jbert.storage.files import files_in, to_path
-from tests.support import emulator
 from tests.launch.conftest import LAUNCH, World
+from tests.support import emulator
 from tests.support.processes import Host, free_port, host_flags
 from tests.support.workdirs import saved
 

@@ -16,9 +16,9 @@ from jbert import metrics
 from jbert.config import FieldConfig
 from jbert.config.directions import parse_directions
 from jbert.config.loading import read_config_file
-from jbert.data.corpus.sentences import split_sentences
 from jbert.data.parallel.files import by_direction, find_with_prefixes
 from jbert.data.parallel.pairs import Pair, Pairs
+from jbert.data.sentences import split_sentences
 from jbert.runs.fit import fit
 
 T5, BART = "google-t5/t5-small", "facebook/bart-large-cnn"

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from jbert.data.corpus.minhash import signatures
-from jbert.data.rows.hashing import random_bits
+from jbert.data.hashing import random_bits
 from jbert.errors import UserError
 from jbert.storage.files import read_range, write_bytes
 

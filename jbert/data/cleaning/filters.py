@@ -7,7 +7,7 @@ import numpy as np
 import regex
 
 from jbert.data.cleaning.words import WORD, Words, word_count
-from jbert.data.corpus.sentences import ENDS_SENTENCE
+from jbert.data.sentences import ENDS_SENTENCE
 
 _MENU_WORDS, _MENU_LINES = 6, 4  # so many lines in a row, each of fewer words and with no sentence's end
 _LONGEST_MENU_LINE = 120  # characters, which only saves counting words

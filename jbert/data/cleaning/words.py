@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
-from jbert.data.rows.hashing import random_bits
+from jbert.data.hashing import random_bits
 
 WORD = 6  # the weight of a whole word
 # These scripts put no spaces between words. There each letter, with its marks, counts as a half or a third of one.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jbert.data.rows.hashing import random_bits
+from jbert.data.hashing import random_bits
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _EMPTY = np.iinfo(np.uint64).max

@@ -5,8 +5,8 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 
 from jbert.config import ReadConfig
-from jbert.data.corpus.sentences import cut_to_length
 from jbert.data.readers.reader import Reader
+from jbert.data.sentences import cut_to_length
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 from jbert.progress import Progress

@@ -10,13 +10,13 @@ from jbert.config import FieldConfig, ReadConfig
 from jbert.config.values import Decimal
 from jbert.data.checks.ids import matching_rows
 from jbert.data.checks.numbers import MISSING, read_numbers
-from jbert.data.corpus.sentences import split_sentences
 from jbert.data.labelled.columns import Columns, key
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.values import BadRecordError, Row, id_in, list_of, text_in, written
 from jbert.data.readers import decoding
 from jbert.data.readers.formats import Text, format_suffix, opened, read_head
 from jbert.data.readers.reader import Reader
+from jbert.data.sentences import split_sentences
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TextIO
 
-from jbert.data.corpus.sentences import ENDS_SENTENCE
 from jbert.data.readers.reading import MAX_RECORD_SIZE, Reading, is_damaged
 from jbert.data.readers.records import RECORDS_TO_INSPECT, Record, joined_fields, named_field
+from jbert.data.sentences import ENDS_SENTENCE
 
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
 _ROWS_ABOVE_HEADER = 20

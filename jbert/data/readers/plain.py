@@ -8,8 +8,8 @@ from typing import NamedTuple, TextIO
 
 import regex
 
-from jbert.data.corpus.sentences import ENDS_SENTENCE, split_sentences
 from jbert.data.readers.reading import MAX_DOCUMENT_CHARACTERS, Reading, is_damaged
+from jbert.data.sentences import ENDS_SENTENCE, split_sentences
 from jbert.errors import UserError
 
 _LAST_BREAK = regex.compile(r"(?r)[\s\p{Terminal_Punctuation}]")

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from typing import BinaryIO, TextIO
 
 from jbert.config import ReadConfig
-from jbert.data.corpus.sentences import cut_to_length
 from jbert.data.readers import decoding, parts, web
 from jbert.data.readers.delimited import delimited_records, find_table, names_text
 from jbert.data.readers.formats import COLUMNAR, Text, as_text, opened, read_head
@@ -19,6 +18,7 @@ from jbert.data.readers.plain import layout_of, read_plain
 from jbert.data.readers.reading import MAX_DOCUMENT_CHARACTERS, Reading
 from jbert.data.readers.records import Record, first_records, prose_fields, read_records
 from jbert.data.readers.wiki import OPENING_TAG, read_wiki
+from jbert.data.sentences import cut_to_length
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 

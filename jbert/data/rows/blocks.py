@@ -15,8 +15,8 @@ import numpy as np
 
 from jbert.data.corpus.segments import Segments, concatenated
 from jbert.data.corpus.store import Corpus
+from jbert.data.hashing import random_bits, shuffled
 from jbert.data.rows.circle import Circle
-from jbert.data.rows.hashing import random_bits, shuffled
 from jbert.types import Batch
 
 # Runs' orders depend on these three.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from jbert.data.corpus.store import Corpus
+from jbert.data.hashing import random_bits
 from jbert.data.rows.circle import Circle
-from jbert.data.rows.hashing import random_bits
 from jbert.tokenizer import Tokenizer
 from jbert.types import TEXT, Batch, Tokens
 

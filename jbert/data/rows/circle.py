@@ -3,7 +3,7 @@
 import numpy as np
 
 from jbert.data.corpus.store import Corpus
-from jbert.data.rows.hashing import below, random_bits, shuffled
+from jbert.data.hashing import below, random_bits, shuffled
 
 
 class Circle:

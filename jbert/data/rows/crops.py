@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jbert.data.corpus.store import Corpus
-from jbert.data.rows.hashing import below, random_bits, shuffled
+from jbert.data.hashing import below, random_bits, shuffled
 from jbert.data.rows.match_rows import TERM
 from jbert.data.rows.sequences import Shape, TokenSequence, join, to_batch
 from jbert.tokenizer import Tokenizer

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jbert.data.rows.hashing import random_bits
+from jbert.data.hashing import random_bits
 from jbert.data.rows.sequences import SequenceGroup, Shape, pack_rows, size_of, to_batch
 from jbert.types import Batch
 

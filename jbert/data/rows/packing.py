@@ -9,8 +9,8 @@ import numpy as np
 
 from jbert.config import MlmConfig
 from jbert.data.corpus.store import Corpus
+from jbert.data.hashing import random_bits
 from jbert.data.rows.circle import Circle
-from jbert.data.rows.hashing import random_bits
 from jbert.data.rows.pairs import IS_NOT_NEXT, MIN_EXAMPLE_LENGTH, NO_PAIR, Cursor, Examples, draw_examples
 from jbert.tokenizer import Tokenizer
 from jbert.types import TEXT, Batch, Tokens

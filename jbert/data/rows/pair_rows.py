@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jbert.data.rows.hashing import random_bits, shuffled
+from jbert.data.hashing import random_bits, shuffled
 from jbert.types import TARGET, TEXT, Batch, Tokens
 
 TERM = "seq2seq"

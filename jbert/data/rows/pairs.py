@@ -6,7 +6,7 @@ import numpy as np
 
 from jbert.config import MlmConfig
 from jbert.data.corpus.store import Corpus
-from jbert.data.rows.hashing import below, chance, random_bits
+from jbert.data.hashing import below, chance, random_bits
 
 MIN_EXAMPLE_LENGTH = 8  # every example is charged this much of its row, which bounds the examples and targets per row
 IS_NEXT, IS_NOT_NEXT, NO_PAIR = 0, 1, -1  # a B that is not next is from another document, or came before A

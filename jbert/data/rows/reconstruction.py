@@ -7,7 +7,7 @@ import dataclasses
 
 import numpy as np
 
-from jbert.data.rows.hashing import chance, random_bits
+from jbert.data.hashing import chance, random_bits
 from jbert.data.rows.pair_rows import Ids, PairRow
 from jbert.tokenizer.templates import Frame
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from jbert.config import SpanCorruptionConfig
 from jbert.data.corpus.store import Corpus
+from jbert.data.hashing import random_bits
 from jbert.data.rows.circle import Circle
-from jbert.data.rows.hashing import random_bits
 from jbert.data.rows.pair_rows import pair_batch
 from jbert.errors import UserError
 from jbert.tokenizer import Tokenizer

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jbert.data.corpus.sentences import split_sentences
+from jbert.data.sentences import split_sentences
 from jbert.errors import UserError
 from tests.support.helpers import prose, read
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from jax import tree
 
 from jbert.config import PretrainConfig
-from jbert.data.rows.hashing import random_bits, shuffled
+from jbert.data.hashing import random_bits, shuffled
 from jbert.data.rows.masking import max_targets, target_counts
 from jbert.data.rows.mixing import MixedRows
 from jbert.data.rows.packing import PackedRows

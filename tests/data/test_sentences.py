@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jbert.data.corpus.sentences import MAX_SENTENCE_CHARACTERS, split_sentences
+from jbert.data.sentences import MAX_SENTENCE_CHARACTERS, split_sentences
 
 THAI = "วันนี้อากาศดีมากและพวกเราทุกคนออกไปเดินเล่นที่สวนสาธารณะใกล้บ้านด้วยกันตั้งแต่เช้า"
 
