@@ -1,6 +1,8 @@
 """The ways in which a command ends early on purpose."""
 
+import importlib
 from collections.abc import Iterator
+from types import ModuleType
 
 EXIT_FAILED, EXIT_USER_ERROR = 1, 2
 EXIT_RUN_AGAIN = 75  # EX_TEMPFAIL
@@ -31,8 +33,19 @@ class ServiceError(StoppedError):
         super().__init__(f"{service} is not answering ({first_line(error)}). Run the same command again in a while.")
 
 
+def require_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import and return a module that an extra installs, or raise a UserError that says how to get the extra."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        raise UserError(
+            f"{purpose} needs the `{extra}` extra. In jbert's checkout, run `uv sync --extra {extra}` or "
+            f"`pip install '.[{extra}]'`."
+        ) from None
+
+
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, and those that it was raised from."""
+    """Yield the error, and then those that it was raised from."""
     for _ in range(_LONGEST_CHAIN):
         if error is None:
             return
@@ -41,8 +54,8 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def message_and_status(error: BaseException) -> tuple[str, int] | None:
-    """The message and exit status for an error that needs no traceback."""
-    # Libraries wrap it in errors of their own.
+    """Return the message and exit status for an error that needs no traceback, and None for any other."""
+    # Libraries wrap a ServiceError in their errors, so look through the whole chain.
     if outage := next((cause for cause in causes(error) if isinstance(cause, ServiceError)), None):
         return str(outage), EXIT_RUN_AGAIN
     if isinstance(error, UserError | DivergedError | CheckFailedError):
@@ -57,5 +70,5 @@ def message_and_status(error: BaseException) -> tuple[str, int] | None:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut to fit inside one of our messages."""
+    """Return the start of a library's error message, short enough to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
