@@ -45,7 +45,7 @@ def plan_for_hours(
     search: bool,
     hlo_folder: Path | None,
 ) -> dict[str, Any]:
-    """`plan`'s report of the suggested run, with `advice`. What the user or the config has fixed stays."""
+    """Return `plan`'s report of the suggested run, with `advice`. What the user or the config has fixed stays."""
     overrides = given.overrides
     if "train.steps" in overrides:
         raise UserError("--hours chooses the steps. Leave out that, or --config.train.steps.")
@@ -66,8 +66,10 @@ def plan_for_hours(
     if "model.heads" in given.sized and not given.config.source and not given.chosen & {"hidden", "layers"}:
         flops = 3600 * hours * len(topology.devices) * topology.chip.teraflops * 1e12
         shapes = [{"model.hidden": width, "model.layers": depth} for width, depth in SHAPES]
-        fed = [own for own in shapes if _is_fed(config_with(own), flops * (speed.utilization or ASSUMED_UTILIZATION))]
-        settings |= fed[-1] if fed else shapes[0]
+        affordable = [
+            shape for shape in shapes if _is_fed(config_with(shape), flops * (speed.utilization or ASSUMED_UTILIZATION))
+        ]
+        settings |= affordable[-1] if affordable else shapes[0]
         rules.insert(0, "size")
     if "train.batch_size" in given.sized:
         settings |= _batches(config_with(settings), topology, "train.long_batch_size" in given.sized)
@@ -115,7 +117,7 @@ def _batches(config: Config, topology: Topology, is_long_free: bool) -> dict[str
 
 
 def _tokens_in(entry: Input, config: Config) -> tuple[float, bool]:
-    """And whether that is a count. Of text it is an estimate, from whole files spread over the corpus."""
+    """Return the corpus's tokens, and whether that is a count or an estimate from a sample of its files."""
     if not isinstance(entry.source, list):
         return entry.source.manifest["tokens"], True
     files, reader = entry.source, Reader(config.data)
@@ -139,8 +141,8 @@ def _epochs_warning(epochs: dict[str, float], hours: float) -> str | None:
 
 def _with_steps(report: dict[str, Any], steps: list[int]) -> dict[str, Any]:
     stages = [
-        stage | {"steps": own, "hours": own * stage["step_seconds"] / 3600}
-        for stage, own in zip(report["phases"], steps, strict=True)
+        stage | {"steps": count, "hours": count * stage["step_seconds"] / 3600}
+        for stage, count in zip(report["phases"], steps, strict=True)
     ]
     hours = sum(stage["hours"] for stage in stages)
     return report | {"phases": stages, "hours": hours, "chip_hours": hours * report["chips"]}

@@ -30,35 +30,35 @@ class Comparison:
     workdir: Path
 
     def run(self, rates: Sequence[float], seeds: int, test: Sequence[str]) -> dict[str, Any]:
-        """With a `test` set, the held-out data only chooses each run's checkpoint and each model's rate."""
+        """Return the report. With a `test` set, the held-out data only chooses the checkpoints and the rates."""
         config = read_config(self.config, {**self.overrides, "init": self.models[0]})
         if not config.finetune.task:
             raise UserError(f"{self.config} does not fine-tune. Pass a config such as finetune/classify.")
         if config.tasks and test:
             raise UserError("Several tasks have no one test set. Leave out --data, and evaluate each as RUN@TASK.")
         config.require_inputs()
-        found: list[dict[str, Any]] = []
+        results: list[dict[str, Any]] = []
         for model, folder in zip(self.models, self._folders(), strict=True):
             runs = best_runs(self.config, {**self.overrides, "init": model}, folder, rates, seeds)
             scores = [_test_score(run, config, test) if test else run.score for run in runs]
-            found.append({"model": model, "median": statistics.median(scores), "seeds": scores})
-            found[-1] |= {"learning_rate": runs[0].learning_rate, "workdirs": [str(run.path) for run in runs]}
-        for later in found[1:]:
-            difference = paired_difference(found[0]["seeds"], later["seeds"])
+            results.append({"model": model, "median": statistics.median(scores), "seeds": scores})
+            results[-1] |= {"learning_rate": runs[0].learning_rate, "workdirs": [str(run.path) for run in runs]}
+        for later in results[1:]:
+            difference = paired_difference(results[0]["seeds"], later["seeds"])
             later |= {"difference": difference.mean, "interval": difference.interval, "p_value": difference.p_value}
-        report = {"metric": runs[0].metric, "scored_on": ",".join(test) or None, "models": found}
+        report = {"metric": runs[0].metric, "scored_on": ",".join(test) or None, "models": results}
         write_json(self.workdir / "results.json", report)
         return report
 
     def _folders(self) -> list[Path]:
-        """One for each model. A name may come to mean other weights, as when its run goes on, so those are recorded."""
+        """Return each model's folder. The weights' checksum is recorded, as a name can come to mean others."""
         if not (record := self.workdir / _RECORD).is_file() and not is_vacant(self.workdir):
             raise UserError(f"{self.workdir} holds files, and is not a comparison's folder. Pass another --workdir.")
         known: list[list[str]] = read_json(record) if record.is_file() else []
         checksums = {model: checksum(load_weights(model).params) for model in self.models}
         numbers: list[int] = []
         for model in self.models:
-            if any(name == model and own != checksums[model] for name, own in known):
+            if any(name == model and recorded != checksums[model] for name, recorded in known):
                 raise UserError(
                     f"{model} has other weights than when {self.workdir} compared it. "
                     "Name one checkpoint as MODEL@STEP, or pass another --workdir."

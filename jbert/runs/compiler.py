@@ -88,7 +88,7 @@ class StepCompiler:
         self._trainers = {StepPlan(first, self.trainer.micro_batches): self.trainer}
 
     def expected(self, stage: Stage) -> StepPlan:
-        """What should fit, by a formula. Compiling has the last word."""
+        """Return the fastest plan that a formula says will fit. Compiling may still overrule it."""
         choice = self.kernels[stage]
         return self._first_to_fit(stage, self._candidates(stage, choice.ranked[0], choice.fused_norm), 1.0)
 
@@ -98,7 +98,7 @@ class StepCompiler:
         return self._trainers[plan]
 
     def compile_stages(self, stage_data: Sequence[StageData]) -> tuple[dict[Stage, Step], dict[int, Compute]]:
-        """Every stage's step, and how each length is run. One that cannot run is found today, and not next month."""
+        """Compile every stage's step now, so that none fails weeks later. Also return how each length is run."""
         attempts: dict[tuple[int, int], Attempt] = {}
         steps = {}
         for stage, rows, _ in stage_data:
@@ -129,7 +129,7 @@ class StepCompiler:
                 log.warning(f"Going without {dropped}, as the step failed with it ({first_line(failure)}).")
 
     def compile(self, plan: StepPlan, row: Batch, batch_size: int) -> jax.stages.Compiled | None:
-        """The step, unless the compiler finds no way to fit it."""
+        """Return the step, unless the compiler finds no way to fit it."""
         shapes = [stream.ids.shape for name, stream in row.streams.items() if name != TARGET]
         sizes = " and ".join(f"{batch_size * math.prod(shape[1:-1]):,} x {shape[-1]}" for shape in shapes)
         log.info(f"Compiling the step for batches of {sizes}.")
@@ -173,7 +173,7 @@ class StepCompiler:
             log.info(f"That leaves no room in a device's {self.capacity / GIB:,.1f} GiB. Trying it with {plan}.")
 
     def _candidates(self, stage: Stage, kernel: Kernel, fused_norm: bool) -> list[StepPlan]:
-        """From the fastest to the smallest. What the config sets is the same in all."""
+        """Return the plans that the config allows, from the fastest to the one that takes the least memory."""
         model, rows = self._config.model, stage.batch_size // sharding.row_shards(self._mesh)
         splits = divisors(rows)
         most = max(rows * stage.seq_len // _SMALLEST_MICRO_BATCH[self._platform], 1)
@@ -195,7 +195,7 @@ class StepCompiler:
 
     def _first_to_fit(self, stage: Stage, candidates: list[StepPlan], correction: float) -> StepPlan:
         room = _USABLE_SHARE * self.capacity / correction
-        return next((own for own in candidates if self._estimated_bytes(stage, own) <= room), candidates[-1])
+        return next((plan for plan in candidates if self._estimated_bytes(stage, plan) <= room), candidates[-1])
 
     def _estimated_bytes(self, stage: Stage, plan: StepPlan) -> float:
         network, mesh = self._task.network, self._mesh

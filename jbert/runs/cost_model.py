@@ -34,7 +34,7 @@ _NOT_KERNELS = ("AllocateBuffer", "NopCustomCall")
 
 
 def step_seconds(hlo: str, mesh: Mesh, model: Architecture, stage: Stage) -> dict[str, float] | None:
-    """One step's time, by what it is spent on. None unless the mesh is of GPUs that jbert knows."""
+    """Return one step's time, by what it is spent on. None unless the mesh is of GPUs that jbert knows."""
     chip = chip_of(mesh.devices.flat[0].device_kind)
     if not chip or not chip.gpu:
         return None
@@ -76,11 +76,11 @@ class _CostModel(NamedTuple):
         return spent
 
     def _arithmetic(self, module: Module, kernel: Instruction) -> tuple[str, float]:
-        """What the kernel counts towards, and how long its products take."""
+        """Return the part of the step that the kernel counts towards, and how long its products take."""
         if kernel.opcode == "custom-call" and (fused := _FUSED_ATTENTION.search(kernel.attributes)):
             return ATTENTION, self._attention(fused[0], kernel.operands[0].arrays[0])
         seconds = sum(self._product(product) for product in _products(module, kernel))
-        arrays = [array for each in (kernel, *kernel.operands) for array in each.arrays]
+        arrays = [array for instruction in (kernel, *kernel.operands) for array in instruction.arrays]
         if any(len(array.shape) > 2 and array.shape[-2:] == (self.seq_len,) * 2 for array in arrays):
             return ATTENTION, seconds
         if seconds:
@@ -116,15 +116,17 @@ class _CostModel(NamedTuple):
         return 2 * gpu.cores * gpu.lanes * gpu.gigahertz * 1e9 if in_full_float32 else self.teraflops * 1e12
 
     def _collective(self, kind: str, instruction: Instruction) -> float:
-        """As a ring. Only the data axis crosses between nodes."""
+        """Return a collective's time as a ring. Only the data axis crosses between nodes."""
         chips = math.prod(self.mesh.values())
         members, nodes = instruction.group_size or chips, math.ceil(chips / GPUS_PER_NODE)
         speed = self.gpu.link_gigabytes_per_second * 1e9
         if nodes > 1 and (members == self.mesh["data"] or members > GPUS_PER_NODE):
             speed = min(speed, _NETWORK_BYTES_PER_SECOND * max(members / nodes, 1))
-        given = sum(operand.bytes for operand in instruction.operands)
+        input_bytes = sum(operand.bytes for operand in instruction.operands)
         share = (members - 1) / members
-        sent = given * {"all-gather": members - 1, "all-reduce": 2 * share, "collective-permute": 1}.get(kind, share)
+        sent = input_bytes * {"all-gather": members - 1, "all-reduce": 2 * share, "collective-permute": 1}.get(
+            kind, share
+        )
         return _COLLECTIVE_SECONDS + sent / (_LINK_SHARE * speed)
 
 
@@ -146,7 +148,7 @@ def _bytes_moved(module: Module, kernel: Instruction) -> int:
     def bytes_read(array: Instruction) -> int:
         """A fusion that only slices an array, or updates or scatters into it in place, does not read all of it."""
         total = 0
-        for user in (each for each in inner if any(operand is array for operand in each.operands)):
+        for user in (line for line in inner if any(operand is array for operand in line.operands)):
             if user.opcode == "bitcast":
                 total += bytes_read(user)
             elif user.opcode in ("slice", "dynamic-slice", "gather"):

@@ -59,7 +59,7 @@ def devices_at_hand(config: Config) -> Devices:
 
 
 def unused_gpu_warning() -> str | None:
-    """What to say if this machine seems meant for a GPU, and JAX sees none."""
+    """Return a warning if this machine seems meant for a GPU, and JAX sees none."""
     has_plugin = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
     if jax.default_backend() != "cpu" or jax.config.values["jax_platforms"] or not (has_plugin or _driver()):
         return None
@@ -83,7 +83,7 @@ def hardware_name() -> str:
 
 
 def idle_chips_warning(mesh: Mesh, stages: Sequence[Stage]) -> str | None:
-    """What to say if a step gives each accelerator too little to do."""
+    """Return a warning if a step gives each accelerator too little to do."""
     tokens = min(stage.batch_size * stage.seq_len for stage in stages)
     if platform_of(mesh) == "cpu" or tokens >= BUSY_TOKENS * mesh.size:
         return None

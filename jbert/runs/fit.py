@@ -87,7 +87,7 @@ def fit(
 def _train(
     run: Run, workdir: Workdir, checkpoints: Checkpoints, start: StartingPoint, callbacks: Sequence[Callback]
 ) -> tuple[TrainState, list[Line], bool]:
-    """The last state, all logged lines, and whether a callback or the held-out metric ended the run."""
+    """Train, and return the last state, the logged lines, and whether a callback or a metric ended the run."""
     config, trainer, step = run.config, run.trainer, checkpoints.resume_step()
     log_summary(run, workdir.path, step)
     stopping = _early_stopping(run, workdir, step)
@@ -151,7 +151,7 @@ def _restore(run: Run, checkpoints: Checkpoints, step: int) -> TrainState:
 def _recorder(
     run: Run, workdir: Workdir, loop: Loop, stack: contextlib.ExitStack
 ) -> tuple[Callable[[Report], None], list[Line]]:
-    """What the first host does with each report, and the list of lines that it adds to."""
+    """Return the function with which the first host records a report, and the list of lines that it adds to."""
     config, step = run.config, int(loop.state.step)
     records = stack.enter_context(Records(workdir.path, step, run.task.plot))
     track = stack.enter_context(tracking(config, workdir.path, is_resumed=step > 0))
@@ -173,12 +173,12 @@ def _recorder(
 
 
 def _average(run: Run, workdir: Workdir, checkpoints: Checkpoints, lines: list[Line]) -> Average:
-    """Scores the mean of the last checkpoints, and records whether it is the best model of the run."""
-    wanted, data, key = run.config.train.averaged_steps, run.dataset.stage_data[-1], f"eval/{run.dataset.metric}"
+    """Score the mean of the last checkpoints, and record whether it is the best model of the run."""
+    planned, data, key = run.config.train.averaged_steps, run.dataset.stage_data[-1], f"eval/{run.dataset.metric}"
     saved = checkpoints.steps() if hosts.is_first() else []
-    steps = hosts.gather([step for step in wanted if step in saved and not checkpoints.damage(step)])[0]
-    if steps != wanted:
-        log.warning(f"Of the {len(wanted)} checkpoints to average, only {len(steps)} are there and whole.")
+    steps = hosts.gather([step for step in planned if step in saved and not checkpoints.damage(step)])[0]
+    if steps != planned:
+        log.warning(f"Of the {len(planned)} checkpoints to average, only {len(steps)} are there and whole.")
     trainer = run.compiler.trainer_for(run.compiler.expected(data.stage))
     params = mean_of(steps, lambda step: checkpoints.restore(step, trainer.state_shapes).params)
     with watchdog.watching("evaluating", data.stage):

@@ -11,7 +11,7 @@ _EARLIEST_SHARE, _FEWEST_LINES = 0.2, 4
 
 
 def final_loss(lines: Sequence[Line], last_step: int) -> float | None:
-    """By a power law through the later half of the training losses so far, or None while it is too early to say."""
+    """Extrapolate the later half of the training losses by a power law, or return None if it is too early."""
     step = lines[-1]["step"]
     points = [
         (line["step"], line["loss"])

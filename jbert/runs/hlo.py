@@ -46,7 +46,7 @@ class Instruction:
 
     @property
     def branches(self) -> list[str]:
-        """Of a conditional."""
+        """The names of a conditional's computations."""
         return _branches(self.attributes)
 
     @property
@@ -82,7 +82,7 @@ class Module:
         return parsed
 
     def turns(self, instruction: str) -> int:
-        """How often a loop's body runs. Anything else runs once."""
+        """Return how often a loop's body runs, or 1 for any other instruction."""
         if known := re.search(r'known_trip_count":\{"n":"(\d+)', instruction):
             return int(known[1])
         condition = re.search(r"condition=%?([\w.-]+)", instruction)
@@ -95,12 +95,12 @@ def _branches(attributes: str) -> list[str]:
 
 
 def collectives(hlo: str) -> dict[str, int]:
-    """How often each kind runs in one step. Those inside the loops over layers and micro-batches count each turn."""
+    """Count how often each kind of collective runs in one step. One inside a loop counts once for each turn."""
     module = Module(hlo)
 
     @functools.cache
     def count(name: str) -> dict[tuple[str, str], int]:
-        """By channel, since the TPU compiler spreads one collective over several fusions."""
+        """Count by channel, since the TPU compiler spreads one collective over several fusions."""
         runs: dict[tuple[str, str], int] = {}
         for number, line in enumerate(module.bodies.get(name, "").splitlines()):
             if kind := _COLLECTIVE.search(line):

@@ -34,13 +34,13 @@ class KernelChoice(NamedTuple):
 
 
 def choose_kernel(model: ModelConfig, platform: str, seq_len: int) -> KernelChoice:
-    """The kernels that can run this recipe, without trying them. One that the config names stands alone."""
-    wanted: list[Kernel] = [model.attention] if model.attention else FUSED.get(platform, [])
+    """Return the kernels that can run this recipe, without trying them. One that the config names stands alone."""
+    candidates: list[Kernel] = [model.attention] if model.attention else FUSED.get(platform, [])
     reasons = {
         kernel: kernels.unsupported_reason(model, Compute(model.precision_on(platform), kernel), platform, seq_len)
-        for kernel in wanted
+        for kernel in candidates
     }
-    ranked = [kernel for kernel in wanted if not reasons[kernel]]
+    ranked = [kernel for kernel in candidates if not reasons[kernel]]
     if not model.attention:
         ranked.append("xla")
     elif not ranked:
@@ -61,7 +61,7 @@ def kernel_by_rule(model: ModelConfig, platform: str, seq_len: int) -> KernelCho
 def checked_kernel(
     model: ModelConfig, mesh: Mesh, rows: int, seq_len: int, earlier: Kernel | None = None
 ) -> KernelChoice:
-    """The kernels that pass the check, with the fastest first. A resumed run's `earlier` kernel needs no timing."""
+    """Return the kernels that pass the check, the fastest first. A resumed run's `earlier` one is not timed."""
     platform = platform_of(mesh)
     untried = choose_kernel(model, platform, seq_len)
     if earlier and not model.attention and [earlier] != untried.ranked:
@@ -89,7 +89,7 @@ def checked_kernel(
 
 
 def wants_fused_norm(model: ModelConfig, platform: str) -> bool:
-    """Whether the kernel for dropout, add and norm is to be tried. If the config asks for it in vain, it is refused."""
+    """Return whether to try the kernel for dropout, add and norm. Refuse a config that asks for it in vain."""
     reason = kernels.unsupported_norm_reason(model, platform)
     if model.fused_norm and reason:
         raise norm_refusal(reason)
@@ -143,7 +143,7 @@ def _describe(kernel: Kernel, model: ModelConfig, platform: str) -> str:
 
 
 def _passed_check(model: ModelConfig, kernel: Kernel, mesh: Mesh, seq_len: int) -> str | None:
-    """What to say of a kernel that agrees with plain attention. Otherwise a warning, or a refusal if it was named."""
+    """Describe how closely the kernel agrees with plain attention. If it does not, warn and return None."""
     compute = Compute(model.precision_on(platform_of(mesh)), kernel)
 
     def largest_error() -> float:

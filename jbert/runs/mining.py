@@ -44,11 +44,11 @@ class Miner:
         else:
             scorer = Bm25(queries, documents)
         hits = nearest(scorer, (Document(str(number), text) for number, text in enumerate(documents)), top)
-        self._unsaved[name] = np.array([[int(hit.document.id) for hit in own] for own in hits], np.int32)
+        self._unsaved[name] = np.array([[int(hit.document.id) for hit in query_hits] for query_hits in hits], np.int32)
         return self._unsaved[name]
 
     def save(self) -> None:
-        """Once the work directory has its record."""
+        """Write the newly mined negatives, once the work directory has its record."""
         assert self._workdir
         for name, numbers in self._unsaved.items():
             np.save(content := io.BytesIO(), numbers)

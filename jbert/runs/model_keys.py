@@ -19,39 +19,41 @@ log = logging.getLogger(__name__)
 
 
 def with_model_keys(weights: Weights, config: Config, chosen: Collection[str]) -> Weights:
-    """The first model with the `model` keys that the user chose. A shipped recipe's shape gives way to the model's."""
+    """Apply the user's `model` keys to the source model. A shipped recipe's shape gives way to the model's."""
     shape, params = weights.network.architecture, weights.params
-    wanted, others = _differences(config, shape, chosen)
-    for key, value in wanted.items():
+    users_keys, recipes_keys = _differences(config, shape, chosen)
+    for key, value in users_keys.items():
         if fix := _why_not(key, value, shape, config):
-            own = spelt(_value(shape, key))
-            raise UserError(f"model.{key}={spelt(value)} cannot apply to {config.source}, which has {own}. {fix}.")
-    if others:
-        log.info(f"The shape of {config.source} applies, and not the config's {_listed(others)}.")
-    if "layers" in wanted:
-        log.info(f"Of the {shape.layers} layers of {config.source}, the lowest {wanted['layers']} are kept.")
-        params = with_blocks(params, list(range(wanted["layers"])))
-    network = weights.network.clone(architecture=dataclasses.replace(shape, **wanted))
+            has = spelt(_value(shape, key))
+            raise UserError(f"model.{key}={spelt(value)} cannot apply to {config.source}, which has {has}. {fix}.")
+    if recipes_keys:
+        log.info(f"The shape of {config.source} applies, and not the config's {_listed(recipes_keys)}.")
+    if "layers" in users_keys:
+        log.info(f"Of the {shape.layers} layers of {config.source}, the lowest {users_keys['layers']} are kept.")
+        params = with_blocks(params, list(range(users_keys["layers"])))
+    network = weights.network.clone(architecture=dataclasses.replace(shape, **users_keys))
     return weights._replace(network=network, params=params)
 
 
 def warn_of_model_keys(config: Config, stored: Architecture, chosen: Collection[str]) -> None:
-    """On resuming. The run may have begun with the very same keys, when they had no effect."""
-    if wanted := _differences(config, stored, chosen)[0]:
+    """Warn that a resumed run ignores the keys that its stored model lacks. It may have begun with them."""
+    if users_keys := _differences(config, stored, chosen)[0]:
         log.warning(
-            f"The run goes on with the model that it began with, and not with {_listed(wanted)}. "
+            f"The run goes on with the model that it began with, and not with {_listed(users_keys)}. "
             "For that, pass another --workdir."
         )
 
 
 def _differences(config: Config, shape: Architecture, chosen: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The keys that the user set, and the others that are set; as far as the model has other values."""
+    """Return the keys whose values differ from the model's: those that the user set, and then the others."""
     is_set = {*changed_keys(config.model.architecture), *chosen}.intersection(vars(shape)) - set(DROPOUT_KEYS)
     values = {key: getattr(config.model, key) for key in vars(shape) if key in is_set}
-    differing = {key: own for key, own in values.items() if own not in (getattr(shape, key), _value(shape, key), None)}
+    differing = {
+        key: value for key, value in values.items() if value not in (getattr(shape, key), _value(shape, key), None)
+    }
     # No shipped config for fine-tuning has a shape, so there any is the user's.
-    wanted = {key: value for key, value in differing.items() if key in chosen or config.finetune.task}
-    return wanted, {key: value for key, value in differing.items() if key not in wanted}
+    users_keys = {key: value for key, value in differing.items() if key in chosen or config.finetune.task}
+    return users_keys, {key: value for key, value in differing.items() if key not in users_keys}
 
 
 def _value(shape: Architecture, key: str) -> Any:

@@ -81,7 +81,7 @@ def plan(
 
 
 def _plan_stage(compiler: StepCompiler, stage: Stage, row: Batch, search: bool) -> tuple[dict[str, Any], str | None]:
-    """The stage's report, and its optimised HLO."""
+    """Return the stage's report, and its optimised HLO."""
 
     def needs(step: jax.stages.Compiled | None) -> float:
         return memory.bytes_needed(step) if step else math.inf
@@ -146,7 +146,7 @@ def _time(
 
 
 def largest_that_fits(needs: Callable[[int], float], tried: dict[int, float], capacity: int) -> int:
-    """The most rows on each device that were seen to fit. Memory grows about linearly, which guides the guesses."""
+    """Return the most rows on each device that were seen to fit. The guesses take memory to grow linearly."""
     while True:
         fitting = sorted(rows for rows, size in tried.items() if size <= capacity)
         most = max(fitting, default=0)

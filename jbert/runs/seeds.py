@@ -32,18 +32,18 @@ class SeedRun(NamedTuple):
 def best_runs(
     config: str, overrides: Mapping[str, Any], folder: Path, rates: Sequence[float], seeds: int
 ) -> list[SeedRun]:
-    """A run for each seed, at the rate whose median is highest. Without rates, at the config's own."""
+    """Return a run for each seed, at the rate whose median is highest. Without rates, at the config's own."""
     tried: Sequence[float | None] = rates or [None]
     by_rate = [[_train(config, overrides, folder, rate, seed) for seed in range(seeds)] for rate in tried]
     return max(by_rate, key=lambda runs: statistics.median(run.score for run in runs))
 
 
 def _train(config: str, overrides: Mapping[str, Any], folder: Path, rate: float | None, seed: int) -> SeedRun:
-    """A finished run is only checked and read."""
+    """Train one seed at one rate. A finished run is only checked and read."""
     path = folder / (f"seed-{seed}" if rate is None else f"rate-{rate:g}-seed-{seed}")
-    own = {"seed": seed} | ({} if rate is None else {"optimizer.learning_rate": rate})
+    settings = {"seed": seed} | ({} if rate is None else {"optimizer.learning_rate": rate})
     log.info(f"\n{path}")
-    run, _, lines, average = fit(read_config_file(config, {"train.keep_checkpoints": 1, **overrides, **own}), path)
+    run, _, lines, average = fit(read_config_file(config, {"train.keep_checkpoints": 1, **overrides, **settings}), path)
     jax.clear_caches()  # or every run's compiled steps would stay in memory
     gc.collect()
     key = f"eval/{run.dataset.metric}"

@@ -57,7 +57,7 @@ class StartingPoint:
 
     @functools.cached_property
     def architecture(self) -> Architecture:
-        """The source model's if there is one, and else the config's. A resumed run has it in its work directory."""
+        """This is the source model's architecture, or else the config's. A resumed run has it in its work directory."""
         if not self._config.source:
             return self._config.model.architecture
         if not self._resumed:
@@ -92,42 +92,42 @@ class StartingPoint:
         config.with_shape_of(shape)  # which refuses rows that are too long for it
 
     def digests(self) -> list[str]:
-        """Of what a resumed run reads again, and must find unchanged."""
+        """Return the digests of the weights that a resumed run reads again, and must find unchanged."""
         return [f"teacher:{checksum(self.teacher.params)}"] if self.teacher else []
 
     def tokenizer(self) -> Tokenizer | None:
         """Return a resumed run's, or the source model's, or data.tokenizer if that is the same with words added."""
         if self._resumed or not self._config.source:
             return self._resumed.tokenizer() if self._resumed else None
-        own, named, source = self.weights.tokenizer, self._config.data.tokenizer, self._config.source
+        original, named, source = self.weights.tokenizer, self._config.data.tokenizer, self._config.source
         if named in (None, PUBLISHED_VOCABULARY):  # which `base` and `large` name
-            return own
+            return original
         extended = load_tokenizer(str(named))
-        if not extended.extends(own):
+        if not extended.extends(original):
             raise UserError(
-                f"data.tokenizer is {extended}, and the weights of {source} go with {own}. "
+                f"data.tokenizer is {extended}, and the weights of {source} go with {original}. "
                 f"Leave data.tokenizer unset, or grow one with `jbert vocab --extend={source}`."
             )
-        return extended.with_type_ids(own.has_type_ids)
+        return extended.with_type_ids(original.has_type_ids)
 
     def params(self, config: Config, shapes: Params, tokenizer: Tokenizer) -> Params:
-        """Those of a run's parameters that the model supplies."""
+        """Return those of a run's parameters that the source model supplies."""
         if not config.source:
             return {}
-        found = self._fitting(config.finetune)
+        available = self._fitting(config.finetune)
         if config.tasks:
-            found[HEADS] = {name: self._fitting(subtask_config(config, name).finetune) for name in config.tasks}
-        wanted, resize = flatten_dict(shapes), _resizer(self.weights.tokenizer, tokenizer)
+            available[HEADS] = {name: self._fitting(subtask_config(config, name).finetune) for name in config.tasks}
+        needed, resize = flatten_dict(shapes), _resizer(self.weights.tokenizer, tokenizer)
         supplied = {
             path: resize(value) if _spans_vocabulary(path) else value
-            for path, value in flatten_dict(found).items()
-            if path in wanted
+            for path, value in flatten_dict(available).items()
+            if path in needed
         }
         # A generator of another size starts anew, and so does a user's head.
-        unfit = {path[0] for path, value in supplied.items() if value.shape != wanted[path].shape}
+        unfit = {path[0] for path, value in supplied.items() if value.shape != needed[path].shape}
         unfit &= {*self.weights.companions, self.weights.finetune.task}
         supplied = {path: value for path, value in supplied.items() if path[0] not in unfit}
-        missing = wanted.keys() - supplied.keys()
+        missing = needed.keys() - supplied.keys()
         if new := sorted({path[1] if path[0] in ("encoder", HEADS) else path[0] for path in missing}):
             log.info(f"New, and so started at random: {', '.join(new)}. All else comes from {config.source}.")
         if (added := tokenizer.size - self.weights.tokenizer.size) > 0:
@@ -135,15 +135,15 @@ class StartingPoint:
         return dict(unflatten_dict(supplied))
 
     def _fitting(self, now: FinetuneConfig) -> Params:
-        """The model's parameters, less a head for other labels."""
-        found, before = {**self.weights.companions, **self.weights.params}, self.weights.finetune
+        """Return the source model's parameters, without a head that was trained for other labels."""
+        available, before = {**self.weights.companions, **self.weights.params}, self.weights.finetune
         is_reranker = issubclass(task_of(self._config), Rerank) and self.weights.inputs.get(
             "pairs"
         )  # whatever it calls its one label
         labels = now.labels if is_reranker else before.labels
         if (labels, before.output, before.feature_layers) != (now.labels, now.output, now.feature_layers):
-            return {name: part for name, part in found.items() if name not in (before.task, "mix")}
-        return found
+            return {name: part for name, part in available.items() if name not in (before.task, "mix")}
+        return available
 
 
 def _spans_vocabulary(path: tuple[str, ...]) -> bool:
@@ -152,7 +152,7 @@ def _spans_vocabulary(path: tuple[str, ...]) -> bool:
 
 
 def _resizer(old: Tokenizer, new: Tokenizer) -> Callable[[np.ndarray], np.ndarray]:
-    """Drops the rows that pad a vocabulary, and gives each added word the mean of its old tokens' rows."""
+    """Return a function that drops a table's padding, and adds for each new word the mean of its old tokens."""
     spellings = old.spell(new.pieces[old.size :])
     return lambda rows: np.concatenate(
         [rows[: old.size], *(rows[ids or [old.unk_id]].mean(0)[None] for ids in spellings)]

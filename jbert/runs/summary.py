@@ -64,14 +64,14 @@ def log_summary(run: Run, workdir: Path, step: int) -> None:
 
 
 def by_length(label: str, texts: dict[int, str]) -> list[tuple[str, str]]:
-    """One row of a table, or one for each length if their texts differ."""
+    """Return one row of a table, or one for each length if their texts differ."""
     if len(set(texts.values())) == 1:
         return [(label, next(iter(texts.values())))]
     return [(label, f"at length {length}: {text}") for length, text in texts.items()]
 
 
 def flops_until(run: Run, step: int) -> int:
-    """What progress counts, since a step at length 512 may take several times as long as one at 128."""
+    """Return the operations up to this step. Progress counts these, as long rows make a step much slower."""
     total = 0
     for stage in (stage for stage in run.dataset.stages if stage.start < step):
         tokens = (min(step, stage.stop) - stage.start) * stage.batch_size * stage.seq_len

@@ -77,8 +77,11 @@ class Sweep:
         submission: dict[str, list[str]] = {}
         for name in names:
             task = TASKS[name]
-            own = {"data.train": str(self.data / task.folder), "finetune.metric": next(iter(task.columns.values()))}
-            overrides = {**self.overrides, "init": self.model, **own}
+            task_keys = {
+                "data.train": str(self.data / task.folder),
+                "finetune.metric": next(iter(task.columns.values())),
+            }
+            overrides = {**self.overrides, "init": self.model, **task_keys}
             runs = best_runs(f"finetune/{name}", overrides, self.workdir / name, rates, seeds)
             for column, key in task.columns.items():
                 if values := [run.scores[key] for run in runs if key in run.scores]:
@@ -92,7 +95,7 @@ class Sweep:
         return report
 
     def _check_folder(self) -> None:
-        """It must hold nothing, or earlier sweeps of the same model."""
+        """Refuse a folder that holds anything but earlier sweeps of the same model."""
         if not self.workdir.exists():
             return
         runs = [record.parent for name in TASKS for record in self.workdir.glob(f"{name}/rate-*/run.json")]
@@ -134,25 +137,27 @@ class Sweep:
         for entry, path in paths.items():
             examples = read_texts(find_files([str(path)]), FieldConfig(), labelled=False)
             answers[entry] = [
-                f"{min(max(found['number'], 0), _HIGHEST_SIMILARITY):.3f}"
-                if "number" in found
-                else str(ensemble.task.config.labels.index(found["label"]) if task.numbered else found["label"])
-                for _, found in ensemble.predict(examples)
+                f"{min(max(prediction['number'], 0), _HIGHEST_SIMILARITY):.3f}"
+                if "number" in prediction
+                else str(
+                    ensemble.task.config.labels.index(prediction["label"]) if task.numbered else prediction["label"]
+                )
+                for _, prediction in ensemble.predict(examples)
             ]
         return answers
 
     def _wnli(self) -> dict[str, list[str]]:
-        """The leaderboard wants WNLI too, on which BERT's authors, like most, answered with the commonest label."""
+        """Answer WNLI with its commonest label, as BERT's authors did. The leaderboard wants the file."""
         train, test = (self.data / "WNLI" / f"{name}.tsv" for name in ("train", "test"))
         if not (train.is_file() and test.is_file()):
             return {}
-        labels = Counter(str(each.label) for each in read_texts(find_files([str(train)]), FieldConfig(), True))
+        labels = Counter(str(example.label) for example in read_texts(find_files([str(train)]), FieldConfig(), True))
         return {
             "WNLI": [labels.most_common(1)[0][0] for _ in read_texts(find_files([str(test)]), FieldConfig(), False)]
         }
 
     def _write(self, submission: Mapping[str, list[str]]) -> list[str]:
-        """The zip also holds the answers of earlier sweeps in this folder."""
+        """Write the leaderboard's files and their zip, which also holds the answers of earlier sweeps here."""
         folder = self.workdir / "submission"
         for entry, answers in submission.items():
             folder.mkdir(parents=True, exist_ok=True)

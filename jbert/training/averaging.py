@@ -27,7 +27,7 @@ class Average(NamedTuple):
 
 
 def read_average(workdir: Path, last_step: int) -> Average | None:
-    """None too if the run has since been made longer."""
+    """Return the run's recorded average, or None if it has none or has since been made longer."""
     if not (workdir / _FILE).is_file():
         return None
     record = read_versioned(workdir / _FILE, _FORMAT, {"steps": list[int], "metrics": dict, "is_best": bool})
@@ -35,6 +35,6 @@ def read_average(workdir: Path, last_step: int) -> Average | None:
 
 
 def mean_of(steps: Sequence[int], restore: Callable[[int], Params]) -> Params:
-    """With one checkpoint in memory at a time."""
+    """Return the mean of these steps' parameters, with one checkpoint in memory at a time."""
     total = functools.reduce(functools.partial(jax.tree.map, operator.add), map(restore, steps))
     return dict(jax.tree.map(lambda values: values / len(steps), total))

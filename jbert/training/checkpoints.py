@@ -56,7 +56,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         return saved_steps(self._folder)
 
     def finished_steps(self) -> list[int]:
-        """In a bucket, a checkpoint that is being written or removed is there in part, without its checksums."""
+        """Return the saved steps, without those that are being written to a bucket or removed from it."""
         if not is_remote(self._folder):
             return self.steps()
         names = (name.partition("/") for name in files_in(self._folder))
@@ -66,7 +66,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         return checksums.damage(self._folder / str(step))
 
     def best_step(self) -> int | None:
-        """Of the checkpoints that were saved with a score. A tie goes to the earlier."""
+        """Return the step that was saved with the highest score. A tie goes to the earlier."""
         scores = {}
         for step in self.finished_steps():
             with contextlib.suppress(FileNotFoundError, ValueError):  # the checksums tell damage from absence
@@ -74,12 +74,12 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         return max(scores, key=scores.__getitem__, default=None)
 
     def resume_step(self) -> int:
-        """The newest whole checkpoint's step, or 0. Newer, damaged ones are set aside."""
+        """Return the newest whole checkpoint's step, or 0. Newer, damaged ones are set aside."""
         step = self._newest_whole() if hosts.is_first() else 0
         return int(hosts.gather(step)[0])
 
     def save(self, step: int, state: TrainState, score: float | None = None) -> None:
-        """Returns once the state is copied off the devices."""
+        """Start a save, and return once the state is copied off the devices."""
         self.wait()
         self._confirm_claim()
         items = {name: ocp.args.StandardSave(tree) for name, tree in _items(state).items()}
@@ -99,7 +99,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
                 saving.result()
 
     def restore(self, step: int, shapes: TrainState) -> TrainState:
-        """The state, laid out as `shapes` asks and not as it was saved."""
+        """Return the state, laid out as `shapes` asks and not as it was saved."""
         with watchdog.watching("restoring", step):
             items = {name: self._restore(step, name, tree) for name, tree in _items(shapes).items()}
         return TrainState(params=items["params"], **items["training"])
@@ -130,7 +130,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             ) from None
 
     def _draft(self, step: int) -> Path:
-        """A bucket cannot rename a folder. There, a checkpoint is written in place, and its checksums come last."""
+        """Return where a checkpoint is written. In a bucket, which cannot rename, that is its final place."""
         return self._folder / (str(step) if is_remote(self._folder) else f".{step}{PARTIAL_SUFFIX}")
 
     def _finish(self, step: int, score: float | None) -> None:
@@ -225,6 +225,6 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 def _items(state: TrainState) -> dict[str, Any]:
-    """The parameters are an item of their own, so that an export loads a third of the checkpoint."""
+    """Split the state into Orbax's items, so that an export can load the parameters alone."""
     rest = state._asdict()
     return {"params": rest.pop("params"), "training": rest}

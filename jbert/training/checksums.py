@@ -19,22 +19,22 @@ def seal(folder: Path) -> None:
 
 
 def damage(folder: Path) -> str | None:
-    """What is wrong with a folder that was sealed, if anything."""
+    """Return what is wrong with a folder that was sealed, if anything."""
     try:
         expected = dict(json.loads((folder / CHECKSUMS).read_bytes()))
     except FileNotFoundError:
         return f"{CHECKSUMS} is missing"
     except (ValueError, TypeError):
         return f"{CHECKSUMS} cannot be read"
-    found = _checksums(folder)
+    actual = _checksums(folder)
     for name, checksum in expected.items():
-        if found.get(name) != checksum:
-            return f"{name} {'has changed' if name in found else 'is missing'}"
+        if actual.get(name) != checksum:
+            return f"{name} {'has changed' if name in actual else 'is missing'}"
     return None
 
 
 def _checksums(folder: Path) -> dict[str, str]:
-    """CRC-32C in Cloud Storage's notation. A bucket keeps that for every object, so nothing is read back from one."""
+    """Return each file's CRC-32C. A bucket keeps that for every object, so nothing is read back from one."""
     if buckets.is_remote(folder):
         objects = buckets.with_hashes(buckets.objects_in(folder))
         return {name: entry["crc32c"] for name, entry in objects.items() if name != CHECKSUMS}

@@ -20,7 +20,7 @@ _ADAM_STEP_SIZE = 0.2  # the usual root mean square of AdamW's step. Matching it
 
 
 def muon(momentum: float, precision: Precision) -> optax.GradientTransformation:
-    """The momentum is float32. The matrices travel between devices, and are made orthogonal, in `precision`."""
+    """Return Muon. Its momentum is float32, and its steps are sent and made orthogonal in `precision`."""
     orthogonalize = optax.stateless(lambda steps, _: _orthogonalized(steps, precision))
     return optax.chain(optax.trace(momentum, nesterov=True), orthogonalize)
 

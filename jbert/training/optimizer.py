@@ -25,21 +25,21 @@ CustomOptimizer: TypeAlias = optax.GradientTransformation | Callable[[optax.Sche
 
 
 def custom_optimizer(
-    given: CustomOptimizer, schedule: optax.Schedule
+    optimizer: CustomOptimizer, schedule: optax.Schedule
 ) -> tuple[optax.GradientTransformation, optax.Schedule]:
-    """A user's, whose updates already hold the learning rate; and that rate, where jbert knows it."""
-    if isinstance(given, optax.GradientTransformation):
-        return given, lambda _: jnp.nan
-    return given(schedule), schedule
+    """Return a user's optimizer, whose updates already hold the rate, and that rate's schedule if it is known."""
+    if isinstance(optimizer, optax.GradientTransformation):
+        return optimizer, lambda _: jnp.nan
+    return optimizer(schedule), schedule
 
 
 def is_elementwise_on_vectors(config: OptimizerConfig) -> bool:
-    """Whether the optimizer would update several vectors just the same if they were joined into one."""
+    """Return whether the optimizer would update several vectors just the same if they were joined into one."""
     return config.name not in ("stable_adamw", "custom")
 
 
 def make_optimizer(config: OptimizerConfig, precision: Precision = "float32") -> optax.GradientTransformation:
-    """The direction of descent. The step scales it by the schedule, which goes on when an update is skipped."""
+    """Return the update rule without its rate, since the schedule must go on even when an update is skipped."""
     moments = _stable_adam if config.name == "stable_adamw" else optax.scale_by_adam
     moments = _uncorrected_adam if config.name.endswith("uncorrected") else moments
     steps = moments(config.beta1, config.beta2, config.epsilon)
@@ -61,7 +61,7 @@ def _is_matrix(params: Params) -> Any:
 
 
 def _muon_or_adam(params: Params) -> Any:
-    """The layers' matrices go to Muon. Embeddings, heads and vectors are better off with Adam."""
+    """Label the layers' matrices for Muon. Embeddings, heads and vectors are better off with Adam."""
 
     def label(path: tuple[Any, ...], leaf: jax.Array) -> str:
         return "muon" if leaf.ndim == 2 and jax.tree_util.DictKey("layers") in path else "adam"
@@ -70,7 +70,7 @@ def _muon_or_adam(params: Params) -> Any:
 
 
 def _uncorrected_adam(beta1: float, beta2: float, epsilon: float) -> optax.GradientTransformation:
-    """Adam as the original BERT has it, without bias correction: Optax's moments, divided as they are."""
+    """Return Adam as the original BERT has it, without bias correction: Optax's moments, divided as they are."""
     adam = optax.scale_by_adam(beta1, beta2, epsilon)
 
     def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
@@ -81,7 +81,7 @@ def _uncorrected_adam(beta1: float, beta2: float, epsilon: float) -> optax.Gradi
 
 
 def _stable_adam(beta1: float, beta2: float, epsilon: float) -> optax.GradientTransformation:
-    """Adam that shortens a tensor's step when its gradient is larger than its second moment expects."""
+    """Return an Adam that shortens a tensor's step when its gradient is larger than its second moment expects."""
     adam = optax.scale_by_adam(beta1, beta2, epsilon)
 
     def shortened(step: jax.Array, gradient: jax.Array, square: jax.Array) -> jax.Array:
@@ -97,7 +97,7 @@ def _stable_adam(beta1: float, beta2: float, epsilon: float) -> optax.GradientTr
 
 
 def make_schedule(config: OptimizerConfig, stages: Sequence[Stage]) -> optax.Schedule:
-    """Each stage that has a learning rate starts a warm-up and a decay, which lasts until the next such stage."""
+    """Return the schedule. Each stage that has a learning rate warms up, and decays until the next such stage."""
     peaks = [(stage, stage.learning_rate) for stage in stages if stage.learning_rate is not None]
     stops = [*(stage.start for stage, _ in peaks[1:]), stages[-1].stop]
     schedules = [
@@ -108,7 +108,7 @@ def make_schedule(config: OptimizerConfig, stages: Sequence[Stage]) -> optax.Sch
 
 
 def _warm_up_then_decay(config: OptimizerConfig, peak: float, warmup_fraction: float, steps: int) -> optax.Schedule:
-    """Perhaps with a steady stretch between the two. The rate is positive from the first step to the last."""
+    """Return a warm-up, a steady stretch and a decay. The rate is positive from the first step to the last."""
     warmup = min(round(warmup_fraction * steps), steps - 1)
     falling = max(steps - warmup - round(config.steady_fraction * steps), 1)
     if config.decay == "sqrt":

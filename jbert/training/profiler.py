@@ -24,10 +24,10 @@ class Profiler:
         return self
 
     def after_step(self, step: int, state: Callable[[], TrainState]) -> None:
-        wanted = self._first_step is not None and 0 <= step + 1 - self._first_step < _STEPS
-        if wanted != self._tracing:
+        should_trace = self._first_step is not None and 0 <= step + 1 - self._first_step < _STEPS
+        if should_trace != self._tracing:
             jax.block_until_ready(state())
-            if wanted:
+            if should_trace:
                 jax.profiler.start_trace(self._folder)
                 self._tracing = True
             else:

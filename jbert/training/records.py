@@ -40,7 +40,7 @@ class Plot(NamedTuple):
 
 
 def read_metrics(folder: Path) -> list[Line]:
-    """The lines of a work directory's metrics.jsonl, less any that a kill cut short."""
+    """Return the lines of a work directory's metrics.jsonl, less any that a kill cut short."""
     lines = []
     with contextlib.suppress(FileNotFoundError):
         for text in (folder / "metrics.jsonl").read_bytes().splitlines():
@@ -55,7 +55,7 @@ def _as_event(line: Line) -> bytes:
 
 
 class Records(contextlib.AbstractContextManager["Records"]):
-    """Writes each logged line to all three."""
+    """Writes each logged line to metrics.jsonl and to TensorBoard, and redraws the plot."""
 
     def __init__(self, folder: Path, resumed_step: int, curves: Plot) -> None:
         """Lines past `resumed_step` are dropped, since those steps will be taken again."""
@@ -95,7 +95,7 @@ class Records(contextlib.AbstractContextManager["Records"]):
             self._start_upload()
 
     def flush(self) -> None:
-        """Call this before a checkpoint, which should not be ahead of the metrics. An outage does not hold it up."""
+        """Upload the metrics, so that a checkpoint is not ahead of them. An outage does not hold this up."""
         if self._uploader:
             concurrent.futures.wait([self._start_upload()], _SECONDS_TO_WAIT)
 

@@ -80,7 +80,7 @@ class Trainer:
         self._jit_steps()
 
     def variant(self, task: Objective, micro_batches: int) -> "Trainer":
-        """A trainer of the same state, for a task that computes the same loss in another way."""
+        """Return a trainer of the same state, for a task that computes the same loss in another way."""
         other = copy.copy(self)
         other.task, other.micro_batches = task, micro_batches
         other._jit_steps()
@@ -119,7 +119,7 @@ class Trainer:
         return dict(self._evaluate(params, batch, self.frozen))
 
     def init(self, supplied: Params | None = None) -> TrainState:
-        """A new state, created already sharded. Parameters that are not supplied start at random."""
+        """Return a new state, created already sharded. Parameters that are not supplied start at random."""
 
         def create(supplied: Params) -> TrainState:
             drawn = self.task.init(self._key(_INIT))
@@ -139,19 +139,19 @@ class Trainer:
         )
 
     def stop_votes(self, vote: bool) -> jax.Array:
-        """This host's vote to stop, from each of its devices. The step counts them, so all hosts learn it together."""
+        """Put this host's vote to stop on its devices. The step counts the votes, so all hosts agree."""
         votes = np.full(self.mesh.size, vote, np.int32)
         return jax.make_array_from_callback(votes.shape, sharding.one_each(self.mesh), votes.__getitem__)
 
     def keys(self, step: Array | int) -> tuple[jax.Array, jax.Array]:
-        """The keys for a step's targets and for its dropout."""
+        """Return the keys for a step's targets and for its dropout."""
         target_key, dropout_key = jax.random.split(jax.random.fold_in(self._key(_STEPS), step))
         return target_key, dropout_key
 
     def gradients(
         self, params: Params, batch: Batch, key: jax.Array | None, frozen: Params | None = None
     ) -> tuple[Params, Stats]:
-        """The gradient of the whole batch's loss, however unevenly its targets fall into micro-batches."""
+        """Return the gradient of the whole batch's loss, however unevenly its targets fall into micro-batches."""
         counts = {term: jnp.maximum(weights.sum(), 1) for term, weights in batch.weights.items()}
         shares = {term: self.task.loss_weights.get(term, 1) for term in counts}
 
@@ -207,13 +207,13 @@ class Trainer:
         return MicroBatchKey(key, index, self.micro_batches)
 
     def _gather(self, params: Params) -> Params:
-        """The parameters as the layers read them. Kernels are rounded first, which halves the traffic in bfloat16."""
+        """Gather the parameters for the layers. Kernels are rounded first, which halves the traffic in bfloat16."""
 
         def rounded(path: tuple[Any, ...], value: jax.Array) -> jax.Array:
             return value.astype(self._precision) if path[-1] == "kernel" else value
 
-        own_shares = jax.lax.with_sharding_constraint(path_aware_map(rounded, params), self._shardings.params)
-        return jax.lax.with_sharding_constraint(own_shares, self._read_shardings)
+        shards = jax.lax.with_sharding_constraint(path_aware_map(rounded, params), self._shardings.params)
+        return jax.lax.with_sharding_constraint(shards, self._read_shardings)
 
     def _split(self, batch: Batch) -> Batch:
         """Micro-batch i takes rows i, i + count, …, so that each row stays on its device."""

@@ -18,7 +18,7 @@ def scalars(step: int, metrics: Mapping[str, float]) -> bytes:
 
 
 def _record(fields: bytes) -> bytes:
-    """An Event, which opens with its time, framed as a TFRecord."""
+    """Return an Event, which opens with its time, framed as a TFRecord."""
     event = b"\x09" + struct.pack("<d", time.time()) + fields
     return _with_checksum(struct.pack("<Q", len(event))) + _with_checksum(event)
 

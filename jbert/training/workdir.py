@@ -125,25 +125,25 @@ class Workdir:
             raise UserError(f"{self._record} is damaged, or is from a later jbert: {error}") from None
 
     def inputs(self) -> dict[str, Any]:
-        """The columns that a fine-tuning run read."""
+        """Return the columns that a fine-tuning run read."""
         return dict(self._read().get("inputs", {}))
 
     def recipe(self) -> Recipe | None:
-        """Of the vectors that the run trains."""
+        """Return the recipe of the sentence vectors that the run trains."""
         try:
             return Recipe.from_json(values) if (values := self.inputs().get("recipe")) else None
         except (TypeError, ValueError):
             raise UserError(f"{self._record} is damaged in its `recipe`, or is from a later jbert.") from None
 
     def revisions(self) -> dict[str, str]:
-        """The commit of each hub repository that the run began with."""
+        """Return the commit of each hub repository that the run began with."""
         return dict(self._read().get("revisions", {})) if self.has_run and self.has_checkpoint else {}
 
     def summary(self) -> list[tuple[str, str]]:
         return list(self._read().get("summary", []))
 
     def shipped_configs(self) -> Shipped | None:
-        """Those that the run's config was made of, as they were when it began. None if it did not record them."""
+        """Return the shipped configs as they were when the run began, or None if it did not record them."""
         return self._read().get("shipped_configs")
 
     def kernels(self, hardware: str) -> dict[int, Compute]:
@@ -197,7 +197,7 @@ class Workdir:
             yield confirm
 
     def _remove_if_unused(self) -> None:
-        """A run that is refused leaves no folder behind."""
+        """Remove the folder if it holds only the lock, so that a refused run leaves nothing behind."""
         if [entry.name for entry in self.path.iterdir()] == [".lock"]:
             shutil.rmtree(self.path, ignore_errors=True)
 
@@ -211,15 +211,15 @@ class Workdir:
         names = hosts.gather(f".shared-{uuid.uuid4().hex}")
         if len(names) == 1:
             return
-        sign, deadline = self.path / names[0], time.monotonic() + _SECONDS_TO_SEE_A_FILE
+        marker, deadline = self.path / names[0], time.monotonic() + _SECONDS_TO_SEE_A_FILE
         if hosts.is_first():
-            write_bytes(sign, b"")
+            write_bytes(marker, b"")
         hosts.gather(None)
-        while not sign.exists() and time.monotonic() < deadline:
+        while not marker.exists() and time.monotonic() < deadline:
             time.sleep(0.2)
-        blind = list(filter(None, hosts.gather(None if sign.exists() else hosts.name())))
+        blind = list(filter(None, hosts.gather(None if marker.exists() else hosts.name())))
         if hosts.is_first():
-            sign.unlink(missing_ok=True)
+            marker.unlink(missing_ok=True)
         if blind:
             raise UserError(
                 f"The work directory is private to each host: {blind[0]} does not see what the first host writes "

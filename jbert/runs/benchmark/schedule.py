@@ -44,10 +44,10 @@ def benchmark(path: Path, corpus: str | None, deadline: float, show: Callable[[P
     """Write the report to `path` after each result, and return it by `deadline` on the monotonic clock."""
     longest = _LONGEST_SHARE * (deadline - time.monotonic())
     with tempfile.TemporaryDirectory(prefix="jbert-benchmark-") as scratch:
-        text, ours, theirs = small_corpus(corpus, Path(scratch)), Worker(), Worker(jax_on_cpu=True)
+        text, jax_worker, torch_worker = small_corpus(corpus, Path(scratch)), Worker(), Worker(jax_on_cpu=True)
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            report = _new_report(ours, deadline)
+            report = _new_report(jax_worker, deadline)
             report["data"] = corpus or text
             workload = Workload(text, Path(scratch), report["hardware"]["devices"], report["hardware"]["is_shrunk"])
             waiting = _parts(workload, report["hardware"])
@@ -56,26 +56,26 @@ def benchmark(path: Path, corpus: str | None, deadline: float, show: Callable[[P
             for part, unfinished in zip(waiting, list(report["skipped"]), strict=True):
                 if part.obstacle:
                     continue
-                worker, other = (theirs, ours) if part.section == "peer" else (ours, theirs)
+                worker, other = (torch_worker, jax_worker) if part.section == "peer" else (jax_worker, torch_worker)
                 other.close()  # each library takes most of the device's memory
                 _run_part(part, worker, min(deadline - time.monotonic(), longest), longest, report, unfinished)
                 write_json(path, report)
                 if unfinished not in report["skipped"]:
                     show(part, report)
         finally:
-            ours.close()
-            theirs.close()
+            jax_worker.close()
+            torch_worker.close()
     return report
 
 
 def faults(report: Report) -> list[str]:
     """Name what failed or gave a wrong result."""
-    found = [failure["part"] for failure in report["failed"]]
-    found += [f"{entry['kernel']} at {entry['seq_len']}" for entry in report["kernels"] if not entry["agrees"]]
-    found += [f"{entry['config']} at {entry['seq_len']}" for entry in report["steps"] if entry["last_loss"] is None]
+    names = [failure["part"] for failure in report["failed"]]
+    names += [f"{entry['kernel']} at {entry['seq_len']}" for entry in report["kernels"] if not entry["agrees"]]
+    names += [f"{entry['config']} at {entry['seq_len']}" for entry in report["steps"] if entry["last_loss"] is None]
     if report["resume"] and not report["resume"]["agrees"]:
-        found.append("resuming")
-    return found + [entry["option"] for entry in report["options"] if entry["changes_loss"]]
+        names.append("resuming")
+    return names + [entry["option"] for entry in report["options"] if entry["changes_loss"]]
 
 
 def _new_report(worker: Worker, deadline: float) -> Report:
@@ -151,8 +151,8 @@ def _with_setup(report: Report, setup: Entry) -> Entry:
     """Return the report's `peer` with one more of Transformers' set-ups, and jbert's speed over the fastest."""
     setups = [*(report["peer"] or {}).get("setups", []), setup]
     fastest = max(entry["tokens_per_second"] for entry in setups)
-    ours = {(entry["config"], entry["seq_len"]): entry["tokens_per_second"] for entry in report["steps"]}
-    speed = ours.get((PEER_CONFIG, PEER_LENGTH))
+    speeds = {(entry["config"], entry["seq_len"]): entry["tokens_per_second"] for entry in report["steps"]}
+    speed = speeds.get((PEER_CONFIG, PEER_LENGTH))
     return {
         "config": PEER_CONFIG,
         "seq_len": PEER_LENGTH,

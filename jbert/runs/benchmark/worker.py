@@ -59,11 +59,11 @@ class Worker:
 
     def _start(self) -> tuple[Any, Connection]:
         context = multiprocessing.get_context("spawn")
-        ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, self._jax_on_cpu))
+        parent_end, child_end = context.Pipe()
+        process = context.Process(target=_serve, args=(child_end, self._jax_on_cpu))
         process.start()
-        theirs.close()
-        return process, ours
+        child_end.close()
+        return process, parent_end
 
 
 def _serve(connection: Connection, jax_on_cpu: bool) -> None:
