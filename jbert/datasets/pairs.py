@@ -13,7 +13,6 @@ from jbert.config.directions import Direction, parse_directions
 from jbert.data.corpus.sampling import sample_of
 from jbert.data.corpus.shards import source_key
 from jbert.data.corpus.vocabulary import SAMPLE_CHARACTERS, cached_vocabulary
-from jbert.data.labelled.splits import held_out_among
 from jbert.data.parallel.encoding import BADLY_MATCHED, CUT, PairRules
 from jbert.data.parallel.files import PairFiles, by_direction, find_with_prefixes
 from jbert.data.parallel.pairs import Pairs, no_pairs, scorable
@@ -23,7 +22,7 @@ from jbert.data.rows.pair_rows import PairRows
 from jbert.data.rows.preview import SHOWN_EXAMPLES, show_tokens
 from jbert.data.rows.reconstruction import Reconstruction
 from jbert.data.rows.sequences import cut_warning
-from jbert.data.sources.splits import listed, log_choice, roles_of
+from jbert.data.sources.splits import find_splits, joined
 from jbert.datasets.dataset import Context, Dataset, TaskData
 from jbert.datasets.held_out_pairs import PairSet, held_out_pairs
 from jbert.datasets.labelled import default_rate
@@ -46,17 +45,10 @@ class PairData(TaskData):
     """Aligned files or tables, each direction in a store of its own."""
 
     def __init__(self, config: Config) -> None:
-        directions, files = parse_directions(config.data.directions), find_with_prefixes(config.data.train)
-        roles, held_out = roles_of(files), []
-        if roles.train and (roles.dev or roles.test):
-            log_choice(roles.train, others := [file for file in files if file.in_folder and file not in roles.train])
-            files, held_out = [file for file in files if file not in others], roles.dev
-        elif roles.test:
-            raise UserError(f"data.train holds a test split: {listed(roles.test)}. Name the files to train on.")
-        if config.data.eval:
-            held_out = held_out_among(find_with_prefixes(config.data.eval), ",".join(config.data.eval))
-        self._train = by_direction(files, directions)
-        self._held_out = by_direction(held_out, directions) if held_out else []
+        directions = parse_directions(config.data.directions)
+        train, held_out = find_splits(config.data.train, config.data.eval, find_with_prefixes)
+        self._train = by_direction(train, directions)
+        self._held_out = by_direction(joined(held_out), directions) if held_out else []
         self._stores: list[PairStore] = []
 
     def check(self, config: Config, tokenizer: Tokenizer | None) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 from jbert.config import FieldConfig
 from jbert.config.directions import parse_directions
-from jbert.data.labelled.splits import one_split
 from jbert.data.parallel.files import by_direction
 from jbert.data.parallel.pairs import Pairs, scorable
 from jbert.data.sources.file import SourceFile
+from jbert.data.sources.splits import one_split
 from jbert.inference.generate import Generator
 from jbert.inference.generation_settings import Request
 from jbert.inference.placed import PlacedModel

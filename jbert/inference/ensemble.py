@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from jbert.config import FieldConfig, FinetuneConfig
 from jbert.config.values import Precision
-from jbert.data.labelled.splits import one_split, read_examples
+from jbert.data.labelled.splits import read_examples
 from jbert.data.sources.file import SourceFile
+from jbert.data.sources.splits import one_split
 from jbert.errors import UserError
 from jbert.inference.chunks import CHUNK
 from jbert.inference.placed import PlacedModel

@@ -9,12 +9,12 @@ import numpy as np
 from jbert.config import FieldConfig
 from jbert.config.recipe import DOCUMENT, QUERY
 from jbert.config.values import Precision
-from jbert.data.labelled.splits import one_split
 from jbert.data.labelled.texts import TextExample
 from jbert.data.retrieval.beir import Collection, collection_of, find_beir
 from jbert.data.retrieval.documents import Document
 from jbert.data.retrieval.matches import Matches, read_matches
 from jbert.data.sources.find import find_files
+from jbert.data.sources.splits import one_split
 from jbert.errors import UserError
 from jbert.inference.chunks import CHUNK, counted, in_chunks
 from jbert.inference.encode import SentenceEncoder

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,10 +23,9 @@ from jbert.data.corpus.store import (
     open_store,
     read_header,
 )
-from jbert.data.labelled.splits import one_split
 from jbert.data.sources.file import SourceFile
 from jbert.data.sources.find import TFDS_PREFIX, find_files
-from jbert.data.sources.splits import training_text
+from jbert.data.sources.splits import find_splits, held_out_sets, joined, one_split, set_names
 from jbert.errors import UserError
 from jbert.storage.files import cache_folder, is_vacant, to_path, writing_cache
 from jbert.tokenizer import Tokenizer
@@ -91,47 +89,43 @@ class Corpora(NamedTuple):
 
 
 def find_inputs(config: Config) -> Inputs:
-    """The quick part, which finds most mistakes."""
+    """Find each corpus's files or store without reading any text, which is quick and catches most mistakes."""
     data = config.data
-    code_each = data.has_codes and not data.code_field
-    are_apart = bool(data.weights) or code_each
-    groups = [[path] for path in data.train] if are_apart else [list(data.train)]
-    weights = data.weights or (1.0,) * len(groups)
-    codes: Sequence[str | None] = (data.codes or _names(groups)) if code_each else [None] * len(groups)
-    if code_each and data.eval and len(data.eval) != len(groups):
+    has_corpus_codes = data.has_codes and not data.code_field
+    if has_corpus_codes and data.eval and len(data.eval) != len(data.train):
         raise UserError("Each corpus has a control code, so give data.eval one path for each, in the same order.")
-    sources = [_source(paths) for paths in groups]
-    train, named_held_out = [], []
-    for name, weight, source, code in zip(_names(groups), weights, sources, codes, strict=True):
-        if isinstance(source, list):
-            source, validation = training_text(source)
-            named_held_out += [Input(name, weight, validation, code)] if validation else []
-        train.append(Input(name, weight, source, code))
-    if not data.eval and len(named_held_out) == len(train):
-        return Inputs(train, named_held_out)
-    groups = [[path] for path in data.eval] if are_apart or not data.eval else [list(data.eval)]
-    weights = weights if len(groups) == len(weights) else (1.0,) * len(groups)
-    sources = [_source(paths) for paths in groups]
-    return Inputs(
-        train, list(map(Input, _names(groups), weights, sources, codes if code_each else [None] * len(groups)))
-    )
+
+    def corpora(paths: Sequence[str]) -> dict[str, Sequence[str]]:
+        groups = [[path] for path in paths] if data.weights or has_corpus_codes else [paths]
+        return dict(zip(set_names([group[0] for group in groups]), groups, strict=True))
+
+    groups, train, held_out = corpora(data.train), [], []
+    weights = data.weights or (1.0,) * len(groups)
+    codes: Sequence[str | None] = (data.codes or list(groups)) if has_corpus_codes else [None] * len(groups)
+    for (name, paths), weight, code in zip(groups.items(), weights, codes, strict=True):
+        if store := _store_at(paths):
+            train.append(Input(name, weight, store, code))
+            continue
+        splits = find_splits(paths, (), find_files, is_corpus=True)
+        train.append(Input(name, weight, splits.train, code))
+        if splits.held_out:
+            held_out.append(Input(name, weight, joined(splits.held_out), code))
+    if not data.eval:  # unless every corpus has a validation split, each store holds out some documents
+        return Inputs(train, held_out if len(held_out) == len(train) else [])
+    groups = corpora(data.eval)
+    if len(groups) != len(train):
+        weights, codes = (1.0,) * len(groups), [None] * len(groups)
+    sources = [
+        _store_at(paths) or joined(held_out_sets(paths, find_files, is_corpus=True)) for paths in groups.values()
+    ]
+    return Inputs(train, list(map(Input, groups, weights, sources, codes)))
 
 
-def _source(paths: list[str]) -> StoreHeader | list[SourceFile]:
+def _store_at(paths: Sequence[str]) -> StoreHeader | None:
     stores = [path for path in paths if not path.startswith(TFDS_PREFIX) and is_store(to_path(path))]
     if stores and len(paths) > 1:
         raise UserError(f"{stores[0]} is a token store, a corpus by itself. To mix it with others, set data.weights.")
-    return read_header(to_path(stores[0])) if stores else find_files(paths)
-
-
-def _names(groups: list[list[str]]) -> list[str]:
-    """Short names for the metrics: each path's last part that is not a pattern."""
-    names: list[str] = []
-    for number, paths in enumerate(groups, 1):
-        parts = [part for part in re.split("[/:]", paths[0]) if part.strip(".") and not re.search(r"[*?\[]", part)]
-        name = re.sub(r"\W+", "_", parts[-1].lstrip(".").partition(".")[0]) if parts else "corpus"
-        names.append(f"{name}_{number}" if name in names else name)
-    return names
+    return read_header(to_path(stores[0])) if stores else None
 
 
 def check_stores(inputs: Inputs, tokenizer: Tokenizer, pair_head: str | None = None) -> None:
@@ -229,11 +223,10 @@ def _in_blocks(store: StoreHeader, name: str, holds_out: bool) -> tuple[Segments
 
 def whole_corpus(paths: Sequence[str], tokenizer: Tokenizer, reading: DataConfig) -> Corpus:
     """Every document of a text to score, or of a store."""
-    entry = Input(_names([list(paths)])[0], 1.0, _source(list(paths)))
-    if isinstance(entry.source, list):
-        entry = entry._replace(source=one_split(entry.source))
-    elif entry.source.tokenizer.fingerprint != tokenizer.fingerprint:
-        raise UserError(f"{paths[0]} was made with {entry.source.tokenizer}, and the model has {tokenizer}. Pass text.")
+    store = _store_at(paths)
+    if store and store.tokenizer.fingerprint != tokenizer.fingerprint:
+        raise UserError(f"{paths[0]} was made with {store.tokenizer}, and the model has {tokenizer}. Pass text.")
+    entry = Input(set_names(paths)[0], 1.0, store or one_split(find_files(paths)))
     return _opened(_store(entry, tokenizer, reading)).corpus
 
 

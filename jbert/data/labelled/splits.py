@@ -1,25 +1,21 @@
-"""Find the training and the held-out examples of a fine-tuning run."""
+"""Read the training and the held-out examples of a fine-tuning run."""
 
 import hashlib
 import logging
-import re
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from jbert.config import DataConfig, FieldConfig
 from jbert.data.labelled.columns import Inputs
 from jbert.data.labelled.source import Examples
-from jbert.data.sources.bookkeeping import without_descriptions
 from jbert.data.sources.file import SourceFile
-from jbert.data.sources.find import TFDS_PREFIX, find_files
-from jbert.data.sources.splits import held_out_sets, listed, log_choice, roles_of, split_path
+from jbert.data.sources.find import find_files
+from jbert.data.sources.splits import find_splits
 from jbert.errors import UserError
 
 log = logging.getLogger(__name__)
 
 Read = Callable[[Sequence[SourceFile], FieldConfig, bool, Inputs | None], Examples[Any]]  # a task's reader
-Group = tuple[str, list[SourceFile]]  # one held-out set: a path that names it, and its files
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 2000
 _INPUT_FIELDS = ("text", "pair", "question", "context", "choices", "words")
@@ -30,7 +26,7 @@ class Splits(NamedTuple):
 
     train: list[Any]
     held_out: dict[str, list[Any]]  # the first picks the best checkpoint
-    given_for_training: list[Any]  # with those that were held out of them, whose labels may be rare
+    given_for_training: list[Any]  # includes those that were then held out, which may have rare labels
     inputs: Inputs
 
 
@@ -43,88 +39,46 @@ def read_examples(
     return examples, stream.inputs
 
 
-def one_split(files: Sequence[SourceFile]) -> list[SourceFile]:
-    """The files to score a model on, which must not mix splits."""
-    files = without_descriptions(files)
-    if len(splits := [own for own in roles_of(files)[:3] if own]) > 1:
-        raise UserError(
-            f"The data holds several splits: {listed([own[0] for own in splits])}. "
-            f"Pass the one to score, such as {split_path(splits[-1][0])}."
-        )
-    return files
-
-
 def read_splits(read: Read, config: DataConfig) -> Splits:
-    """In a folder that is laid out in splits, only those named `train` are trained on, and `test` is never read."""
-    train, groups = choose_files(config)
-    examples, inputs = read_examples(read, train, config)
-    held_out: dict[str, list[Any]] = {}
-    for path, files in groups:
-        name = f"{set_name(path)}_{len(held_out) + 1}" if set_name(path) in held_out else set_name(path)
-        held_out[name], _ = read_examples(read, files, config, inputs)
-        warn_of_overlap(examples, held_out[name], path)
+    files = find_splits(config.train, config.eval, find_files)
+    examples, inputs = read_examples(read, files.train, config)
+    held_out = {name: read_examples(read, split, config, inputs)[0] for name, split in files.held_out.items()}
+    return Splits(*with_held_out(examples, held_out), examples, inputs)
+
+
+def with_held_out(examples: list[Any], held_out: dict[str, list[Any]]) -> tuple[list[Any], dict[str, list[Any]]]:
+    """Return the examples to train on and the held-out sets.
+
+    If there are sets, warn where they overlap the training examples. Otherwise split one off, and keep examples
+    with the same text or context on the same side.
+    """
+    for name, held_out_examples in held_out.items():
+        _warn_of_overlap(examples, held_out_examples, name)
     if held_out:
-        return Splits(examples, held_out, examples, inputs)
-    kept, spared = hold_out(examples)
-    return Splits(kept, {"held_out": spared}, examples, inputs)
+        return examples, held_out
+    hashes = list(map(_text_hash, examples))
+    if len(set(hashes)) < 2:
+        raise UserError("All the examples have one text, so none can be held out. Pass --config.data.eval=FILE.")
+    threshold = sorted(hashes)[min(int(_HELD_OUT_SHARE * len(hashes)), _MOST_HELD_OUT)]
+    threshold = min(threshold, sorted(set(hashes))[-2])
+    train = [example for example, digest in zip(examples, hashes, strict=True) if digest > threshold]
+    split_off = [example for example, digest in zip(examples, hashes, strict=True) if digest <= threshold]
+    log.info(f"No data.eval is set, so {len(split_off):,} of the {len(examples):,} examples are held out.")
+    return train, {"held_out": split_off}
 
 
-def choose_files(config: DataConfig) -> tuple[list[SourceFile], list[Group]]:
-    found = without_descriptions(find_files(config.train))
-    roles = roles_of(found)
-    if roles.dev and not (roles.train or roles.other):
-        log.warning(f"data.train has no training split, so {listed(roles.dev)} is trained on.")
-        roles = roles._replace(train=roles.dev, dev=[])
-    wanted = set(roles.train or roles.other)
-    train = [file for file in found if not file.in_folder or file in wanted]
-    if not train:
-        raise UserError(
-            f"data.train holds only a test split: {listed(found)}. To train on such a file, name it by itself."
-        )
-    log_choice(train, sorted(set(found) - set(train), key=lambda file: file.path))
-    groups = [(path, held_out_among(find_files([path]), path)) for path in config.eval]
-    return train, groups or list(held_out_sets(roles).items())
+def _text_hash(example: Any) -> bytes:
+    text = next(str(getattr(example, name)) for name in ("context", "text", "words") if hasattr(example, name))
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
 
 
-def held_out_among(files: Sequence[SourceFile], path: str) -> list[SourceFile]:
-    files = without_descriptions(files)
-    roles = roles_of(files)
-    if roles.dev and (roles.train or roles.test):
-        log.info(f"Of {path}, holding out {listed(roles.dev)}, as the names say.")
-        return roles.dev
-    return one_split(files)
-
-
-def warn_of_overlap(train: Iterable[Any], held_out: Sequence[Any], path: str) -> None:
+def _warn_of_overlap(train: Iterable[Any], held_out: Sequence[Any], name: str) -> None:
     def inputs(example: Any) -> tuple[Any, ...]:
-        return tuple(getattr(example, name, None) for name in _INPUT_FIELDS)
+        return tuple(getattr(example, field, None) for field in _INPUT_FIELDS)
 
     seen = set(map(inputs, train))
     if shared := [example for example in held_out if inputs(example) in seen]:
         log.warning(
-            f"{len(shared):,} of the {len(held_out):,} held-out examples of {path} are also in the training data, "
+            f"{len(shared):,} of the {len(held_out):,} held-out examples of {name} are also in the training data, "
             f"which flatters the scores. The first is {shared[0].place}."
         )
-
-
-def set_name(path: str) -> str:
-    last = path.rpartition("@")[2] if path.startswith(TFDS_PREFIX) else PurePosixPath(path).name
-    return re.sub(r"\W+", "_", re.sub(r"(\.(tsv|csv|jsonl?|parquet|txt|conllu?|gz))+$", "", last)).strip("_")
-
-
-def hold_out(examples: list[Any]) -> tuple[list[Any], list[Any]]:
-    """Those to train on, and a few others. Examples with the same text, or the same context, stay on one side."""
-
-    def text(example: Any) -> str:
-        return next(str(getattr(example, name)) for name in ("context", "text", "words") if hasattr(example, name))
-
-    hashes = [hashlib.blake2b(text(example).encode(errors="replace"), digest_size=8).digest() for example in examples]
-    if len(set(hashes)) < 2:
-        raise UserError("All the examples have one text, so none can be held out. Pass --config.data.eval=FILE.")
-    last = sorted(hashes)[min(int(_HELD_OUT_SHARE * len(hashes)), _MOST_HELD_OUT)]
-    last = min(last, sorted(set(hashes))[-2])
-    sides = [
-        [each for each, own in zip(examples, hashes, strict=True) if (own <= last) == out] for out in (False, True)
-    ]
-    log.info(f"No data.eval is set, so {len(sides[1]):,} of the {len(examples):,} examples are held out.")
-    return sides[0], sides[1]

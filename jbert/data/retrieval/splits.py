@@ -1,69 +1,54 @@
-"""Find the training and the held-out examples of an embedding model or a reranker."""
+"""Read the training and the held-out examples of an embedding model or a reranker."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from jbert.config import DataConfig
 from jbert.data.corpus.store import is_store
-from jbert.data.labelled.splits import choose_files, held_out_among, hold_out, set_name, warn_of_overlap
-from jbert.data.retrieval.beir import find_beir
+from jbert.data.labelled.splits import with_held_out
+from jbert.data.retrieval.beir import Beir, find_beir
 from jbert.data.retrieval.matches import Matches, holds_pairs, read_matches
+from jbert.data.sources.file import SourceFile
 from jbert.data.sources.find import TFDS_PREFIX, find_files
+from jbert.data.sources.splits import find_splits, held_out_sets, roles_of
 from jbert.errors import UserError
 from jbert.storage.files import to_path
 
 
-class MatchSplits(NamedTuple):
-    """A run's examples."""
+def read_match_splits(config: DataConfig) -> tuple[Matches | None, dict[str, Matches]]:
+    """Return the training examples, or None if `data.train` is plain text, and the held-out sets by name."""
+    beir_of: dict[SourceFile, Beir] = {}
 
-    train: Matches | None  # None for plain text
-    held_out: dict[str, Matches]  # the first picks the best checkpoint; plain text may hold out its own
+    def find(paths: Sequence[str]) -> list[SourceFile]:
+        """List the tables at the paths. A BEIR folder's splits are its qrels files."""
+        if not (beir := find_beir(paths)):
+            return find_files(paths)
+        qrels = [file for split in beir.qrels for file in split]
+        beir_of.update(dict.fromkeys(qrels, beir))
+        return qrels
 
+    def read(files: Sequence[SourceFile]) -> Matches:
+        return beir_of[files[0]].matches(files, config) if files[0] in beir_of else read_matches(files, config)
 
-def read_match_splits(config: DataConfig) -> MatchSplits:
-    if not _has_matches(config.train, config):
-        has_matches = config.eval and _has_matches(config.eval, config)
-        return MatchSplits(None, _named_sets(config) if has_matches else {})
-    if config.weights:
-        raise UserError("Only plain text is mixed by weight. Unset data.weights, and all the pairs count alike.")
-    if beir := find_beir(config.train):
-        qrels = beir.qrels
-        if not (qrels.train or qrels.other):
-            raise UserError(
-                f"{beir.path} has no judgements for training. To train on a held-out split all the same, "
-                f"name it: {(qrels.dev + qrels.test)[0].path}."
-            )
-        train = beir.matches(qrels.train or qrels.other, config)
-        held_out = {"dev": beir.matches(qrels.dev, config)} if qrels.dev and not config.eval else {}
-    else:
-        files, groups = choose_files(config)
-        train = read_matches(files, config)
-        held_out = {} if config.eval else {set_name(path): read_matches(own, config) for path, own in groups}
-    held_out = held_out or _named_sets(config)
-    for name, matches in held_out.items():
-        warn_of_overlap(train.examples, matches.examples, name)
-    if held_out:
-        return MatchSplits(train, held_out)
-    kept, spared = hold_out(train.examples)
-    return MatchSplits(train._replace(examples=kept), {"held_out": train._replace(examples=spared)})
-
-
-def _has_matches(paths: tuple[str, ...], config: DataConfig) -> bool:
-    if any(not path.startswith(TFDS_PREFIX) and is_store(to_path(path)) for path in paths):
-        return False
-    return bool(find_beir(paths)) or holds_pairs(find_files(paths), config)
-
-
-def _named_sets(config: DataConfig) -> dict[str, Matches]:
-    sets: dict[str, Matches] = {}
-    for number, path in enumerate(config.eval, 1):
-        name = f"{set_name(path)}_{number}" if set_name(path) in sets else set_name(path)
-        if not (beir := find_beir([path])):
-            sets[name] = read_matches(held_out_among(find_files([path]), path), config)
-        elif qrels := beir.qrels.dev or beir.qrels.other:
-            sets[name] = beir.matches(qrels, config)
-        else:
+    for path in config.eval:
+        if (beir := find_beir([path])) and not (beir.qrels.dev or beir.qrels.other):
             example = (beir.qrels.train + beir.qrels.test)[0].path
             raise UserError(
                 f"{path} has no validation split. Name the one that picks the checkpoint, such as {example}."
             )
-    return sets
+    if not _has_matches(config.train, config):
+        sets = held_out_sets(config.eval, find) if config.eval and _has_matches(config.eval, config) else {}
+        return None, {name: read(files) for name, files in sets.items()}
+    if config.weights:
+        raise UserError("Only plain text is mixed by weight. Unset data.weights, and all the pairs count alike.")
+    splits = find_splits(config.train, config.eval, find)
+    train, held_out = read(splits.train), {name: read(files) for name, files in splits.held_out.items()}
+    kept, by_name = with_held_out(train.examples, {name: matches.examples for name, matches in held_out.items()})
+    held_out = {name: held_out.get(name, train)._replace(examples=examples) for name, examples in by_name.items()}
+    return train._replace(examples=kept), held_out
+
+
+def _has_matches(paths: Sequence[str], config: DataConfig) -> bool:
+    if any(not path.startswith(TFDS_PREFIX) and is_store(to_path(path)) for path in paths):
+        return False
+    files = find_files(paths)
+    return bool(find_beir(paths)) or holds_pairs(roles_of(files).train or files, config)

@@ -1,13 +1,17 @@
-"""Which of a folder's files are for training, validation and testing, as their names say."""
+"""Choose the files to train on, to hold out and to score, by the splits that their names give.
+
+Every task and command follows these rules. A file that the user names by itself is always read.
+"""
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from jbert.data.sources.bookkeeping import without_descriptions
+from jbert.data.sources.bookkeeping import is_description, without_descriptions
 from jbert.data.sources.file import SourceFile
+from jbert.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +26,16 @@ _SHARD = re.compile(r"[-_]\d+-of-\d+(-[0-9a-f]+)?")
 _NEGATIONS = {"without", "no", "non", "not", "minus", "except", "excl", "excluding"}
 # GLUE's folders also hold the raw corpora, dev sets and all, and a list of ids.
 _GLUE_EXTRAS = re.compile(r"/original/((raw|tokenized)/)?[^/]+$|/msr_paraphrase_[^/]+$|/dev_ids\.tsv$")
+_DATA_SUFFIXES = re.compile(r"(\.(tsv|csv|jsonl?|parquet|txt|conllu?|gz))+$")
+
+Find = Callable[[Sequence[str]], list[SourceFile]]  # lists the files at some paths
+
+
+class SplitFiles(NamedTuple):
+    """The files to train on, and those of each held-out set by its name."""
+
+    train: list[SourceFile]
+    held_out: dict[str, list[SourceFile]]
 
 
 class Roles(NamedTuple):
@@ -30,77 +44,142 @@ class Roles(NamedTuple):
     train: list[SourceFile]
     dev: list[SourceFile]
     test: list[SourceFile]
-    other: list[SourceFile]  # that the user named, or whose names do not say
+    other: list[SourceFile]  # files that the user named, and files whose names give no split
 
 
-def roles_of(files: Sequence[SourceFile]) -> Roles:
-    """The outermost part of a path that names a split decides."""
-    names = {file.name.lower() for file in files}
-    found = [set() if _GLUE_EXTRAS.search(file.path) else _roles(file.name, names) for file in files]
-    if _is_folder_for_each_class(files):
-        found = [_roles(str(PurePosixPath(file.name).parent), set()) for file in files]
-        folders = {PurePosixPath(file.name).parent for file in files} - {PurePosixPath()}
-        splits = {role for own in folders for role in _roles(own.name, set())}
-        if len(folders) > 1 and all(len(own.parts) == 1 for own in folders) and splits == {"train"}:
-            # These are classes, one of which is called "train".
-            found = [set() for _ in files]
-    has_plain_train = {"train"} in found
-    roles = Roles([], [], [], [])
-    for file, own in zip(files, found, strict=True):
-        if own == {"train", "dev"} and not has_plain_train:
-            own = {"train"}
-        getattr(roles, min(own) if len(own) == 1 else "other").append(file)
-    # Beside `dev`, a file such as `scores_for_dev` is something else.
-    if plain := [file for file in roles.dev if _is_named_like(file, roles.train)]:
-        return roles._replace(dev=plain, other=roles.other + sorted(set(roles.dev) - set(plain), key=files.index))
-    return roles
+def find_splits(train: Sequence[str], held_out: Sequence[str], find: Find, is_corpus: bool = False) -> SplitFiles:
+    """Return the files of `data.train` and `data.eval`. Without the latter, the validation split is held out."""
+    splits = _divide(find(train), is_corpus)
+    return splits._replace(held_out=held_out_sets(held_out, find, is_corpus) or splits.held_out)
 
 
-def _is_named_like(file: SourceFile, train: Sequence[SourceFile]) -> bool:
-    """Whether all that comes before the split's name also opens a training file's."""
-    opening = _ROLE_WORD.split(file.name.lower(), maxsplit=1)[0]
-    return any(own.name.lower().startswith(opening) for own in train)
+def training_text(files: Sequence[SourceFile]) -> SplitFiles:
+    """Apply the rules of `find_splits` to a corpus whose files are already listed."""
+    return _divide(files, is_corpus=True)
 
 
-def training_text(files: Sequence[SourceFile]) -> tuple[list[SourceFile], list[SourceFile]]:
-    """A corpus's files to train on and to hold out. A title may hold any word, so every file must name a split."""
+def _divide(files: Sequence[SourceFile], is_corpus: bool) -> SplitFiles:
+    files = list(files) if is_corpus else without_descriptions(files)
     roles = roles_of(files)
-    if not (roles.train and (roles.dev or roles.test)):
-        return list(files), []
-    if any(file.in_folder for file in without_descriptions(roles.other)):
-        log.warning(
-            f"{(roles.dev + roles.test)[0].path} is named as a held-out split, and is trained on with the rest of its "
-            "folder. To leave it out, name the files to train on."
+    # A document's title may hold any word, so a corpus has splits only if it has both a training and a held-out one.
+    if is_corpus and not (roles.train and (roles.dev or roles.test)):
+        return SplitFiles(files, {})
+    # A file that names no split may be the whole data set, test split included.
+    chosen = set(roles.train + roles.other if is_corpus and _are_titles(roles) else roles.train or roles.other)
+    train = [file for file in files if not file.in_folder or file in chosen]
+    if not train:
+        raise UserError(
+            f"data.train holds only a {'validation' if roles.dev else 'test'} split: {listed(roles.dev or files)}. "
+            "To train on such a file, name it by itself."
         )
-        return list(files), []
-    train = set(roles.train)
-    log_choice(roles.train, roles.dev + roles.test)
-    return [file for file in files if not file.in_folder or file in train], roles.dev
-
-
-def held_out_sets(roles: Roles) -> dict[str, list[SourceFile]]:
-    """The validation files by their set: a split's folder and a file's shards are one set each."""
+    if left_out := sorted(set(files) - set(train), key=lambda file: file.path):
+        loses_text = is_corpus and any(file.in_folder and not is_description(file) for file in roles.other)
+        message = f"As the names say, training on {listed(train)}, and not on {listed(left_out)}."
+        log.log(logging.WARNING if loses_text else logging.INFO, message)
     sets: dict[str, list[SourceFile]] = {}
-    for file in roles.dev:
-        sets.setdefault(_SHARD.sub("", split_path(file)), []).append(file)
+    for file in roles.dev:  # a split's folder is one set, and so are a file's shards
+        sets.setdefault(_SHARD.sub("", _split_path(file)), []).append(file)
+    return SplitFiles(train, dict(zip(set_names(list(sets)), sets.values(), strict=True)))
+
+
+def held_out_sets(paths: Sequence[str], find: Find, is_corpus: bool = False) -> dict[str, list[SourceFile]]:
+    """Return a named set for each path of `data.eval`. Of a folder of splits, that is its validation split."""
+    sets = {}
+    for name, path in zip(set_names(paths), paths, strict=True):
+        roles = roles_of(files := find([path]))
+        if is_corpus and (_are_titles(roles) or roles.other == files):
+            sets[name] = files
+        elif roles.dev and (roles.train or roles.test):
+            log.info(f"Of {path}, holding out {listed(roles.dev)}, as the names say.")
+            sets[name] = without_descriptions(roles.dev)
+        else:
+            sets[name] = one_split(files)
     return sets
 
 
-def split_path(file: SourceFile) -> str:
-    """The path of the folder that names the file's split, or else the file's own."""
-    parts = PurePosixPath(file.name).parts
-    depth = next((depth for depth, part in enumerate(parts, 1) if _roles(part, set())), len(parts))
-    return file.path.removesuffix("".join(f"/{part}" for part in parts[depth:]))
+def joined(sets: dict[str, list[SourceFile]]) -> list[SourceFile]:
+    """Return the files of all the sets, each once."""
+    return list({file.path: file for files in sets.values() for file in files}.values())
 
 
-def log_choice(train: Sequence[SourceFile], others: Sequence[SourceFile]) -> None:
-    if others:
-        log.info(f"As the names say, training on {listed(train)}, and not on {listed(others)}.")
+def one_split(files: Sequence[SourceFile]) -> list[SourceFile]:
+    """Return the files to score a model on, and refuse them if they mix splits."""
+    files = without_descriptions(files)
+    if len(firsts := [split[0] for split in roles_of(files)[:3] if split]) > 1:
+        raise UserError(
+            f"The data holds several splits: {listed(firsts)}. "
+            f"Pass the one to score, such as {_split_path(firsts[-1])}."
+        )
+    return files
+
+
+def set_names(paths: Sequence[str]) -> list[str]:
+    """Return a different short name for each corpus or held-out set, for use in the metrics.
+
+    It is the last part of the path that is not a pattern, without its suffixes. Where paths share that, it is the
+    nearest part that tells them apart, so `a/train` and `b/train` are `a` and `b`.
+    """
+    candidates, names = list(map(_candidate_names, paths)), list[str]()
+    for number, (name, *fallbacks) in enumerate(candidates, 1):
+        if sum(name == other[0] for other in candidates) > 1:
+            name = next((part for part in fallbacks if sum(part in other for other in candidates) == 1), name)
+        names.append(f"{name}_{number}" if name in names else name)
+    return names
+
+
+def _candidate_names(path: str) -> list[str]:
+    parts = [part.lstrip(".") for part in reversed(re.split("[/:]|@(?!train)", path)) if part.strip(".")]
+    last = next((part for part in parts if not re.search(r"[*?\[]", part)), "corpus")
+    stem = re.split(r"(?<!\d)\.|\.(?!\d)", last)[0]  # the dot in `dev-v1.1` starts no suffix
+    names = (re.sub(r"\W+", "_", _DATA_SUFFIXES.sub("", part)).strip("_") for part in (stem, *parts))
+    return list(filter(None, names)) or ["corpus"]
 
 
 def listed(files: Sequence[SourceFile]) -> str:
     more = f" and {len(files) - 3:,} more" if len(files) > 3 else ""
     return ", ".join(file.name or file.path for file in files[:3]) + more
+
+
+def roles_of(files: Sequence[SourceFile]) -> Roles:
+    """Sort the files by split. The outermost part of a path that names a split decides."""
+    names = {file.name.lower() for file in files}
+    mentions = [set() if _GLUE_EXTRAS.search(file.path) else _roles(file.name, names) for file in files]
+    if _is_folder_for_each_class(files):
+        mentions = [_roles(str(PurePosixPath(file.name).parent), set()) for file in files]
+        folders = {PurePosixPath(file.name).parent for file in files} - {PurePosixPath()}
+        splits = {role for folder in folders for role in _roles(folder.name, set())}
+        if len(folders) > 1 and all(len(folder.parts) == 1 for folder in folders) and splits == {"train"}:
+            # These are classes, one of which is called "train".
+            mentions = [set() for _ in files]
+    has_plain_train = {"train"} in mentions
+    roles = Roles([], [], [], [])
+    for file, mentioned in zip(files, mentions, strict=True):
+        if mentioned == {"train", "dev"} and not has_plain_train:
+            mentioned = {"train"}
+        getattr(roles, min(mentioned) if len(mentioned) == 1 else "other").append(file)
+    # Beside `dev`, a file such as `scores_for_dev` is not a validation split.
+    if plain := [file for file in roles.dev if _is_named_like(file, roles.train)]:
+        return roles._replace(dev=plain, other=roles.other + sorted(set(roles.dev) - set(plain), key=files.index))
+    return roles
+
+
+def _are_titles(roles: Roles) -> bool:
+    """Return True if most files name no split, as in a folder of documents."""
+    documents = [file for file in roles.other if file.in_folder and not is_description(file)]
+    return len(documents) > len(roles.train + roles.dev + roles.test)
+
+
+def _is_named_like(file: SourceFile, train: Sequence[SourceFile]) -> bool:
+    """Return True if what comes before the split in the file's name also opens a training file's name."""
+    opening = _ROLE_WORD.split(file.name.lower(), maxsplit=1)[0]
+    return any(other.name.lower().startswith(opening) for other in train)
+
+
+def _split_path(file: SourceFile) -> str:
+    """Return the path of the folder that names the file's split, or else the file's path."""
+    parts = PurePosixPath(file.name).parts
+    depth = next((depth for depth, part in enumerate(parts, 1) if _roles(part, set())), len(parts))
+    return file.path.removesuffix("".join(f"/{part}" for part in parts[depth:]))
 
 
 def _roles(name: str, names: set[str]) -> set[str]:
@@ -125,7 +204,7 @@ def _roles_by_sibling(name: str, names: set[str]) -> set[str]:
 
 
 def _is_folder_for_each_class(files: Sequence[SourceFile]) -> bool:
-    """There, a file's own name is a title, which may hold any word."""
+    """Return True for folders of texts, where a file's name is a title that may hold any word."""
     texts = [file for file in files if "/" in file.name and PurePosixPath(file.name).suffix.lower() in ("", ".txt")]
     titled = sum(bool(_roles(PurePosixPath(file.name).name, set())) for file in texts)
     return 2 * len(texts) > len(files) and 4 * titled < len(texts)

@@ -12,10 +12,12 @@ import pytest
 
 from jbert.config import Config, DataConfig, FieldConfig
 from jbert.data.corpus.corpora import find_inputs
-from jbert.data.labelled.splits import one_split, read_splits
+from jbert.data.labelled.splits import read_splits
 from jbert.data.labelled.texts import read_texts
+from jbert.data.parallel.files import find_with_prefixes
 from jbert.data.sources import archives
 from jbert.data.sources.find import find_files
+from jbert.data.sources.splits import find_splits, joined, one_split, set_names, training_text
 from jbert.errors import UserError
 from tests.support.helpers import read, write_files
 
@@ -98,10 +100,67 @@ def test_a_test_file_is_not_trained_on_for_want_of_a_train_file(tmp_path):
     assert splits_of(tmp_path / "test.csv")[0] == {"test"}
 
 
-def test_a_corpus_of_titles_is_trained_on_whole(tmp_path, caplog):
-    write_files(tmp_path, dict.fromkeys(["train robbery.txt", "test pilot.txt", "emma.txt"], "Some text."))
-    assert len(find_inputs(Config(data=DataConfig(train=(str(tmp_path),)))).train[0].source) == 3
-    assert "test pilot.txt is named as a held-out split" in caplog.text
+def chosen(folder, names, is_corpus, held_out=()):
+    """Return the names of the training files, and of each held-out set's."""
+    write_files(folder, dict.fromkeys(names, "Some text."))
+    train, sets = find_splits([str(folder)], [str(folder / path) for path in held_out], find_files, is_corpus)
+    return [file.name for file in train], {name: [file.name for file in files] for name, files in sets.items()}
+
+
+@pytest.mark.parametrize("is_corpus", [False, True])
+def test_a_third_file_does_not_bring_the_test_split_into_training(tmp_path, is_corpus, caplog):
+    assert chosen(tmp_path, ["train.txt", "test.txt", "all.txt"], is_corpus) == (["train.txt"], {})
+    assert any(record.levelname == "WARNING" and "all.txt" in record.message for record in caplog.records) == is_corpus
+    named = find_files([str(tmp_path / "test.txt"), str(tmp_path)])
+    assert training_text(named).train[0].path == f"{tmp_path}/test.txt"
+
+
+@pytest.mark.parametrize(
+    "names", [["blood-test.txt", "development.txt", "tests/a.txt", "x.txt"], ["a.txt", "training-a-dog.txt"]]
+)
+def test_a_corpus_that_lacks_a_training_or_a_held_out_split_is_trained_on_whole(tmp_path, names):
+    assert chosen(tmp_path, names, is_corpus=True) == (names, {})
+
+
+def test_a_corpus_of_titles_loses_only_those_that_name_a_held_out_split(tmp_path, caplog):
+    names = ["emma.txt", "kim.txt", "middlemarch.txt", "train robbery.txt"]
+    assert chosen(tmp_path, [*names, "test pilot.txt"], is_corpus=True) == (names, {})
+    assert "not on test pilot.txt" in caplog.text
+
+
+def test_a_validation_split_is_not_trained_on_for_want_of_a_train_file(tmp_path):
+    with pytest.raises(UserError, match="only a validation split"):
+        chosen(tmp_path, ["dev.csv", "test.csv"], is_corpus=False)
+    assert chosen(tmp_path, ["data.csv"], is_corpus=False) == (["data.csv"], {"dev": ["dev.csv"]})
+
+
+@pytest.mark.parametrize("is_corpus", [False, True])
+def test_a_folder_of_splits_gives_its_validation_split_as_data_eval(tmp_path, is_corpus):
+    names = ["set/train.txt", "set/dev.txt", "set/test.txt"]
+    assert chosen(tmp_path, names, is_corpus, ["set"]) == (names[:1], {"set": ["dev.txt"]})
+
+
+def test_pairs_follow_the_same_rules(tmp_path):
+    names = [f"{split}.{language}" for split in ("news", "dev", "test") for language in ("de", "en")]
+    write_files(tmp_path, dict.fromkeys(names, "A line.\n"))
+    train, held_out = find_splits([str(tmp_path)], (), find_with_prefixes)
+    assert [file.name for file in train] == ["news.de", "news.en"]
+    assert [file.name for file in joined(held_out)] == ["dev.de", "dev.en"]
+
+
+@pytest.mark.parametrize(
+    ("paths", "names"),
+    [
+        ("a/train b/train", "a b"),
+        ("data/wiki.train.txt notes/*.md builtin:python-docs", "wiki notes python_docs"),
+        ("dev_matched.tsv dev.de.jsonl.gz dev.fr.jsonl.gz dev-v1.1.json", "dev_matched dev_de dev_fr dev_v1_1"),
+        ("data/wiki-*.txt data/books-*.txt", "wiki books"),
+        ("tfds:glue/mnli@validation_matched tfds:c4/en@train", "validation_matched en_train"),
+        ("a.txt a.txt .", "a a_2 corpus"),
+    ],
+)
+def test_corpora_and_held_out_sets_are_named_by_what_tells_them_apart(paths, names):
+    assert set_names(paths.split()) == names.split()
 
 
 @pytest.mark.parametrize("other", ["all_without_heldout.csv", "predictions_on_dev.csv", "train_and_dev.csv"])
