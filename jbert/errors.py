@@ -1,6 +1,6 @@
 """The ways in which a command ends early on purpose."""
 
-import importlib
+import importlib.util
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -8,6 +8,7 @@ EXIT_FAILED, EXIT_USER_ERROR = 1, 2
 EXIT_RUN_AGAIN = 75  # EX_TEMPFAIL
 
 _LONGEST_CHAIN = 20
+_NO_ARM_WHEEL = {"pycld2": "pycld2", "pytrec_eval": "pytrec-eval-terrier"}  # from a module to its package
 
 
 class UserError(Exception):
@@ -38,10 +39,20 @@ def require_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError:
-        raise UserError(
-            f"{purpose} needs the `{extra}` extra. In jbert's checkout, run `uv sync --extra {extra}` or "
-            f"`pip install '.[{extra}]'`."
-        ) from None
+        raise _missing_extra(module, extra, purpose) from None
+
+
+def check_extra(module: str, extra: str, purpose: str) -> None:
+    """Raise the same error as `require_extra` if a top-level module is missing, without importing it."""
+    if not importlib.util.find_spec(module):
+        raise _missing_extra(module, extra, purpose)
+
+
+def _missing_extra(module: str, extra: str, purpose: str) -> UserError:
+    advice = f"In jbert's checkout, run `uv sync --extra {extra}` or `pip install '.[{extra}]'`."
+    if package := _NO_ARM_WHEEL.get(module):
+        advice += f" On Linux for Arm, also run `uv pip install {package}`, which needs a C++ compiler."
+    return UserError(f"{purpose} needs the `{extra}` extra. {advice}")
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -55,7 +55,7 @@ def bertscore(
     idf: bool = False,
     baseline: Baseline | None = None,
 ) -> Scores:
-    """Precision, recall and F1, each against its best reference, and rescaled so that a `baseline` scores 0."""
+    """Return precision, recall and F1, each against its best reference, rescaled so that a `baseline` scores 0."""
     with logging_shown():
         (texts, groups), loaded = lined_up(candidates, references), _loaded(model)
         return bertscores([texts], groups, loaded, [chosen_layer(loaded, layer)], idf, baseline)[0][0]
@@ -64,33 +64,36 @@ def bertscore(
 def bertscore_by_layer(
     candidates: Candidates, references: References, model: AnyModel, *, idf: bool = False
 ) -> list[Scores]:
-    """BERTScore at every layer from 0, the embeddings, in one pass."""
+    """Return BERTScore at every layer, from one pass. Layer 0 is the embeddings."""
     with logging_shown():
         (texts, groups), loaded = lined_up(candidates, references), _loaded(model)
         return bertscores([texts], groups, loaded, range(loaded.layers + 1), idf, None)[0]
 
 
 def moverscore(candidates: Candidates, references: References, model: AnyModel, *, idf: bool = True) -> Scores:
-    """1 less the earth mover's distance, between words and between bigrams, each to its nearest reference."""
+    """Return 1 less the earth mover's distance to the nearest reference, between words and between bigrams."""
     with logging_shown():
         texts, groups = lined_up(candidates, references)
         return moverscores([texts], groups, _loaded(model), idf)[0]
 
 
 def perplexity(texts: Candidates, model: AnyModel) -> Scores:
-    """Under a decoder, with each text starting from the beginning token. The scores are as for pseudo-perplexity."""
+    """Return a decoder's perplexity over all tokens, and each text's `log_likelihood` in nats.
+
+    Each text starts from the beginning token.
+    """
     with logging_shown():
         return likelihood.perplexity(texts, _loaded(model))
 
 
 def pseudo_perplexity(texts: Candidates, model: AnyModel) -> Scores:
-    """Lower is better. The corpus's value is over all tokens; `log_likelihood` is a text's sum, in nats."""
+    """Return an encoder's pseudo-perplexity over all tokens, and each text's `log_likelihood` in nats."""
     with logging_shown():
         return likelihood.pseudo_perplexity(texts, _loaded(model))
 
 
 def similarity_picture(candidate: str, reference: str, model: AnyModel, *, layer: int | None = None) -> "Figure":
-    """The cosine of every two tokens, with a frame round the best of each row and of each column."""
+    """Draw the cosine of every two tokens, with a frame round the best of each row and of each column."""
     with logging_shown():
         return picture.similarity_picture(candidate, reference, _loaded(model), layer)
 

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 
 class Picture(Figure):
-    """It is a `Figure` in every other way."""
+    """A `Figure` that a notebook shows as a PNG image."""
 
     def _repr_png_(self) -> bytes:
         self.savefig(image := io.BytesIO(), format="png")

@@ -24,10 +24,10 @@ def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def terminate_like_interrupt() -> Iterator[None]:
-    """For outside the training loop, where there is nothing to save."""
+    """Raise KeyboardInterrupt on SIGTERM too. This is for outside the training loop, where nothing needs saving."""
 
     def on_signal(*_: object) -> None:
-        _requested.set()  # for the loop to find, as Python drops an exception that is raised inside a finalizer
+        _requested.set()  # the loop checks this too, as Python drops an exception that is raised in a finalizer
         raise KeyboardInterrupt
 
     with _handling(on_signal):

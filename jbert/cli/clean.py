@@ -9,7 +9,7 @@ from jbert.cli.flags import add_corpus_flags, add_worker_flags, input_paths, poo
 from jbert.config.convert import as_list
 from jbert.data.sources.find import find_files
 from jbert.data.sources.splits import training_text
-from jbert.errors import UserError
+from jbert.errors import UserError, check_extra
 from jbert.progress import grid, table
 from jbert.storage.files import to_path
 
@@ -32,9 +32,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
+    check_extra("langcodes", "clean", "`jbert clean`")
     from jbert.data.cleaning.clean import SAMPLES, clean
     from jbert.data.cleaning.exclusion import read_quotations
-    from jbert.data.cleaning.language import has_identifier, wanted_languages
+    from jbert.data.cleaning.language import has_identifier, parse_language
     from jbert.data.cleaning.report import RULES
     from jbert.data.cleaning.stages import Settings
 
@@ -42,8 +43,8 @@ def run(flags: argparse.Namespace) -> None:
         raise UserError(f"There is no rule {min(unknown)}. Choose from: {', '.join(RULES)}.")
     is_asked = {"language": bool(flags.language), "excluded": bool(flags.exclude)}
     rules = tuple(rule for rule in RULES if rule not in flags.without and is_asked.get(rule, True))
-    output, languages = to_path(flags.output), wanted_languages(flags.language)
-    inside = os.path.join(os.path.abspath(output), "")  # on a second go, a folder may hold its own output
+    output, languages = to_path(flags.output), list(map(parse_language, flags.language))
+    inside = os.path.join(os.path.abspath(output), "")  # when it is run again, the input may contain the output
     files = [file for file in find_files(input_paths(flags)) if not os.path.abspath(file.path).startswith(inside)]
     if not files:
         raise UserError(f"All of the input lies in {output}. Pass another --output.")
@@ -66,8 +67,8 @@ def _as_text(report: dict[str, Any], samples: str) -> str:
         ["", "documents", "characters", "share"],
         row("read", report["documents"], report["characters"]),
         *(
-            row(f"  {rule} (lines)" if rule in LINE_RULES else f"  {rule}", **own)
-            for rule, own in report["dropped"].items()
+            row(f"  {rule} (lines)" if rule in LINE_RULES else f"  {rule}", **dropped)
+            for rule, dropped in report["dropped"].items()
         ),
         row("kept", report["kept_documents"], report["kept_characters"]),
     ]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jbert.errors import require_extra
 from jbert.scoring.classes import ratio
 from jbert.scoring.scores import Scores
 from jbert.scoring.texts import Candidates, References, lined_up, require_choice
@@ -25,35 +26,37 @@ def bleu(
     smooth: str = "exp",
     brevity: str = "exponential",
 ) -> Scores:
-    """Corpus BLEU, and each segment's sentence BLEU, which leaves out the orders that a short segment cannot have."""
-    from sacrebleu import BLEU
-
+    """Return corpus BLEU, and each segment's sentence BLEU, which leaves out the orders that it is too short for."""
+    scorer_type = require_extra("sacrebleu", "metrics", "BLEU").BLEU
     require_choice("smooth", smooth, SMOOTHINGS)
     require_choice("brevity", brevity, BREVITY_PENALTIES)
     texts, groups = lined_up(candidates, references)
     options: dict[str, Any] = dict(tokenize=chosen_tokenizer(tokenize, "13a", texts), lowercase=lowercase)
-    corpus, counter = BLEU(**options, smooth_method=smooth), BLEU(**options, smooth_method="none", effective_order=True)
+    counter = scorer_type(**options, smooth_method="none", effective_order=True)
 
     def scores(counts: np.ndarray, effective_order: bool = False) -> list[float]:
         length, reference_length, *ngrams = map(int, counts)
         matches, totals = ngrams[:_ORDERS], ngrams[_ORDERS:]
-        found = BLEU.compute_bleu(matches, totals, length, reference_length, smooth, effective_order=effective_order)
-        if brevity == "linear" and found.sys_len < found.ref_len:
-            return [ratio(found.score / 100, found.bp) * found.sys_len / found.ref_len]
-        return [min(found.score / 100, 1)]
+        result = counter.compute_bleu(
+            matches, totals, length, reference_length, smooth, effective_order=effective_order
+        )
+        if brevity == "linear" and result.sys_len < result.ref_len:
+            return [ratio(result.score / 100, result.bp) * result.sys_len / result.ref_len]
+        return [min(result.score / 100, 1)]
 
     counted = map(counter.sentence_score, texts, groups)
-    counts = np.array([[own.sys_len, own.ref_len, *own.counts, *own.totals] for own in counted], np.float64)
-    signature = _signature(corpus, groups) + ("|bp:linear" if brevity == "linear" else "")
+    counts = np.array(
+        [[segment.sys_len, segment.ref_len, *segment.counts, *segment.totals] for segment in counted], np.float64
+    )
+    signature = _signature(scorer_type(**options, smooth_method=smooth), groups)
+    signature += "|bp:linear" if brevity == "linear" else ""
     segments = [scores(row, effective_order=True) for row in counts]
     return Scores({"metric": "bleu", "signature": signature}, ["bleu"], segments, (counts, scores))
 
 
 def chrf(candidates: Candidates, references: References, *, lowercase: bool = False, word_order: int = 0) -> Scores:
-    """The F-score of character n-grams. `word_order=2` adds words and their pairs, which is chrF++."""
-    from sacrebleu import CHRF
-
-    scorer = CHRF(lowercase=lowercase, word_order=word_order)
+    """Return the F-score of character n-grams. `word_order=2` adds words and their pairs, which is chrF++."""
+    scorer = require_extra("sacrebleu", "metrics", "chrF").CHRF(lowercase=lowercase, word_order=word_order)
 
     # Resampling needs each segment's counts, for which chrF has no public call. A test pins these two private ones.
     def scores(counts: np.ndarray) -> list[float]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jbert.errors import check_extra
 from jbert.scoring.bleu import bleu, chrf
 from jbert.scoring.rouge import rouge
 from jbert.scoring.scores import Scores
@@ -10,6 +11,12 @@ from jbert.scoring.scores import Scores
 TRANSLATION, SUMMARY = ("bleu", "chrf"), ("rouge1", "rouge2", "rougeL")
 
 _UNSPACED = {"zh": "zh", **dict.fromkeys(["ja", "th", "lo", "km", "my", "bo"], "char")}  # with their tokenizers
+
+
+def require_generated_metrics() -> None:
+    """Raise a UserError before any long work if the libraries that score generated text are missing."""
+    for module in ("sacrebleu", "rouge_score"):
+        check_extra(module, "metrics", "Scoring generated text")
 
 
 def generated_metrics(
@@ -21,6 +28,6 @@ def generated_metrics(
 
 
 def main_scores(metrics: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Of the metrics' scores, or of their intervals."""
-    found = {name: value for own in metrics for name, value in own.items()}
-    return {name: found[name] for name in (*SUMMARY, *TRANSLATION) if name in found}
+    """Pick the ROUGE, BLEU and chrF entries from the metrics' scores, or from their intervals."""
+    merged = {name: value for metric in metrics for name, value in metric.items()}
+    return {name: merged[name] for name in (*SUMMARY, *TRANSLATION) if name in merged}

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from types import SimpleNamespace
 
-from jbert.errors import UserError
+from jbert.errors import UserError, require_extra
 from jbert.scoring.scores import Scores
 from jbert.scoring.texts import Candidates, References, lined_up, reference_count
 from jbert.scoring.word_tokenizers import chosen_tokenizer, splitter
@@ -21,8 +21,8 @@ def meteor(
     stages: Sequence[str] = STAGES,
     wordnet: str | os.PathLike[str] | None = None,
 ) -> Scores:
-    """Words aligned in stages, against the best reference. The stems and the synonyms are English."""
-    import nltk
+    """Return METEOR against the best reference. Words are aligned in stages, whose stems and synonyms are English."""
+    nltk = require_extra("nltk", "metrics", "METEOR")
     from nltk.translate.meteor_score import meteor_score
 
     from jbert.scoring.wordnet import open_wordnet

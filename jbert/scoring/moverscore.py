@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jbert.errors import UserError
+from jbert.errors import UserError, check_extra
 from jbert.scoring.idf import TokenWeights
 from jbert.scoring.model import Encoded, ScoringModel, best_of_references, measure_pairs, pairs_of
 from jbert.scoring.scores import Scores
@@ -23,6 +23,7 @@ _MOST_STEPS = 2**31 - 1  # POT's default stops short of the optimum on long text
 def moverscores(
     systems: Sequence[Sequence[str]], groups: Sequence[Sequence[str]], model: ScoringModel, idf: bool
 ) -> list[Scores]:
+    check_extra("ot", "metrics", "MoverScore")
     weights, first_tokens = TokenWeights(model.tokenizer, groups, idf), _word_finder(model.tokenizer)
     layers = list(range(1, model.layers + 1))[-_TOP_LAYERS:]
 
@@ -44,7 +45,7 @@ def moverscores(
             )
         return 1 - np.array(list(map(_distance, clouds(candidate), clouds(reference))))
 
-    found = measure_pairs(model, pairs_of(systems, groups), layers, measure)
+    by_pair = measure_pairs(model, pairs_of(systems, groups), layers, measure)
     settings = {
         "metric": "moverscore",
         "references": reference_count(groups),
@@ -52,11 +53,11 @@ def moverscores(
         "layers": layers,
         "idf": weights.idf,
     }
-    return [Scores(settings, _NAMES, best_of_references(found, texts, groups)) for texts in systems]
+    return [Scores(settings, _NAMES, best_of_references(by_pair, texts, groups)) for texts in systems]
 
 
 def _word_finder(tokenizer: Tokenizer) -> Callable[[np.ndarray], np.ndarray]:
-    """Finds the first token of each word. Punctuation is left out, unless a text has nothing else."""
+    """Return a function that finds each word's first token. It leaves out punctuation, unless there is nothing else."""
 
     @functools.cache
     def is_spelt(index: int) -> bool:
@@ -73,9 +74,9 @@ def _word_finder(tokenizer: Tokenizer) -> Callable[[np.ndarray], np.ndarray]:
 def _distance(first: Cloud, second: Cloud) -> float:
     import ot
 
-    (ours, our_masses), (theirs, their_masses) = _normalized(*first), _normalized(*second)
-    costs = np.sqrt(np.maximum(2 - 2 * ours @ theirs.T, 0))
-    return float(ot.emd2(our_masses, their_masses, costs, numItermax=_MOST_STEPS))
+    (sources, source_masses), (targets, target_masses) = _normalized(*first), _normalized(*second)
+    costs = np.sqrt(np.maximum(2 - 2 * sources @ targets.T, 0))
+    return float(ot.emd2(source_masses, target_masses, costs, numItermax=_MOST_STEPS))
 
 
 def _normalized(vectors: np.ndarray, masses: np.ndarray) -> Cloud:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import regex
 
+from jbert.errors import check_extra
 from jbert.scoring.classes import row_from_counts
 from jbert.scoring.scores import Scores
 from jbert.scoring.texts import Candidates, References, lined_up, reference_count, warn_of
@@ -23,13 +24,13 @@ _LONGEST_UNSTEMMED = 3  # as in rouge-score
 def words(
     candidates: Candidates, references: References, *, tokenize: str | None = None, lowercase: bool = False
 ) -> Scores:
-    """Words in any order, each matched once, against the reference that gives the best F."""
+    """Return the precision, recall and F1 of shared words in any order, against the reference with the best F1."""
     texts, groups = lined_up(candidates, references)
     tokenize = chosen_tokenizer(tokenize, "none", texts)
     split, segments = splitter(tokenize, lowercase), []
     for text, group in zip(texts, groups, strict=True):
-        ours, bags = Counter(split(text)), (Counter(split(reference)) for reference in group)
-        rows = (row_from_counts("", (ours & theirs).total(), ours.total(), theirs.total()) for theirs in bags)
+        candidate, bags = Counter(split(text)), (Counter(split(reference)) for reference in group)
+        rows = (row_from_counts("", (candidate & bag).total(), candidate.total(), bag.total()) for bag in bags)
         best = max(rows, key=lambda row: row.f1)
         segments.append([best.precision, best.recall, best.f1])
     settings = {"metric": "words", "references": reference_count(groups), "tokenize": tokenize, "lowercase": lowercase}
@@ -37,7 +38,8 @@ def words(
 
 
 def rouge(candidates: Candidates, references: References, *, tokenize: str | None = None, stem: bool = False) -> Scores:
-    """The F of ROUGE-1, -2 and -L, then each one's precision and recall. Case and punctuation do not count."""
+    """Return the F1 of ROUGE-1, -2 and -L, then their precision and recall. Case and punctuation do not count."""
+    check_extra("rouge_score", "metrics", "ROUGE")
     from rouge_score.rouge_scorer import RougeScorer
     from rouge_score.tokenizers import DefaultTokenizer
 

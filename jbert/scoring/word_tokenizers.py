@@ -1,22 +1,24 @@
-"""Texts to words, for the metrics that count them."""
+"""Split texts into words, for the metrics that count them."""
 
 import logging
 from collections.abc import Callable, Sequence
 
 import regex
 
+from jbert.errors import require_extra
 from jbert.scoring.texts import require_choice
 
 log = logging.getLogger(__name__)
 
 TOKENIZERS = ("none", "13a", "intl", "zh", "char")  # sacreBLEU's, but for those that need a download or MeCab
+UNSPACED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 
-_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]{6}")
+_UNSPACED = regex.compile(f"[{UNSPACED_SCRIPTS}]{{6}}")
 _ATTACHED_STOP = regex.compile(r"\w[.!?]\W?$")
 
 
 def chosen_tokenizer(tokenize: str | None, default: str, candidates: Sequence[str]) -> str:
-    """The default is the reference library's, with a warning where it does not suit the text."""
+    """Return the tokenizer's name, and warn if it is the reference library's default and does not suit the text."""
     if tokenize is not None:
         require_choice("tokenize", tokenize, TOKENIZERS)
         return tokenize
@@ -32,7 +34,5 @@ def chosen_tokenizer(tokenize: str | None, default: str, candidates: Sequence[st
 
 
 def splitter(tokenize: str, lowercase: bool) -> Callable[[str], list[str]]:
-    from sacrebleu import BLEU
-
-    spaced = BLEU(tokenize=tokenize).tokenizer
+    spaced = require_extra("sacrebleu", "metrics", "This metric").BLEU(tokenize=tokenize).tokenizer
     return lambda text: spaced(text.lower() if lowercase else text).split()

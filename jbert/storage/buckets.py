@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePath
 from typing import Any, cast
 
-from jbert.errors import ServiceError, UserError, first_line
+from jbert.errors import ServiceError, UserError, first_line, require_extra
 
 _TRANSFERS = 8  # at a time
 
@@ -27,17 +27,14 @@ def file_system(url: PurePath | str) -> Any:
     if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
         settings.setdefault("token", "anon")
         _keep_other_clients_on(emulator)
-    try:
-        from jbert.storage.gcs_client import Client
-    except ImportError:
-        raise UserError(f"{url} needs the `gcs` extra. Run `uv sync --extra gcs` in the checkout.") from None
+    client = require_extra("jbert.storage.gcs_client", "gcs", str(url)).Client
     for protocol in ("gs", "gcs"):  # etils, which Orbax uses, asks for the second
-        fsspec.register_implementation(protocol, Client, clobber=True)
+        fsspec.register_implementation(protocol, client, clobber=True)
     return fsspec.filesystem("gs")
 
 
 def _keep_other_clients_on(emulator: str) -> None:
-    """Only gcsfs's plain client heeds STORAGE_EMULATOR_HOST, and the rest would go to the real service."""
+    """Point every client at the emulator, as only gcsfs's plain one reads STORAGE_EMULATOR_HOST."""
     os.environ.setdefault("TENSORSTORE_GCS_HTTP_URL", emulator)
     os.environ.setdefault("TENSORSTORE_GCS_BACKEND", "gcs")
     os.environ.setdefault("GOOGLE_AUTH_TOKEN_FOR_TESTING", "emulator")
@@ -55,7 +52,7 @@ def unreachable(url: str, error: Exception) -> Exception:
 
 
 def bucket_path(url: str) -> Path:
-    """A path with the everyday methods of `Path`, in a bucket that is known to answer."""
+    """Check that the bucket answers, and return a path in it that has the everyday methods of `Path`."""
     from etils import epath
 
     storage, bucket = file_system(url), url.removeprefix("gs://").partition("/")[0]
@@ -67,12 +64,12 @@ def bucket_path(url: str) -> Path:
 
 
 def objects_in(folder: Path) -> dict[str, dict[str, Any]]:
-    """What the storage knows of every object under a folder, by relative name."""
+    """Return the metadata of every object under a folder, by relative name."""
     prefix = f"{str(folder).removeprefix('gs://')}/"
-    found = file_system(folder).find(prefix, detail=True)
+    listing = file_system(folder).find(prefix, detail=True)
     return {
         name.removeprefix(prefix): details
-        for name, details in found.items()
+        for name, details in listing.items()
         if name.startswith(prefix) and not name.endswith("/")
     }
 
@@ -91,15 +88,19 @@ def with_hashes(objects: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, An
             del described[name]
 
     unhashed = [name for name, entry in objects.items() if entry["type"] == "file" and "crc32c" not in entry]
-    with ThreadPoolExecutor(_TRANSFERS) as pool:
-        list(pool.map(describe, unhashed))
+    _in_parallel(describe, unhashed)
     return described
+
+
+def _in_parallel(request: Callable[[str], object], names: Iterable[str]) -> None:
+    # fsspec's bulk calls go on in the background after Ctrl-C, and would race with the clean-up that follows it.
+    with ThreadPoolExecutor(_TRANSFERS) as pool:
+        list(pool.map(request, names))
 
 
 def upload(folder: Path, target: Path, names: Iterable[str]) -> None:
     storage = file_system(target)
-    with ThreadPoolExecutor(_TRANSFERS) as pool:
-        list(pool.map(lambda name: storage.put_file(str(folder / name), str(target / name)), names))
+    _in_parallel(lambda name: storage.put_file(str(folder / name), str(target / name)), names)
 
 
 def download(folder: Path, target: Path, names: Iterable[str]) -> None:
@@ -113,35 +114,33 @@ def download(folder: Path, target: Path, names: Iterable[str]) -> None:
         storage.get_file(str(folder / name), str(partial))
         partial.replace(target / name)
 
-    with ThreadPoolExecutor(_TRANSFERS) as pool:
-        list(pool.map(fetch, names))
+    _in_parallel(fetch, names)
 
 
 def remove(folder: Path, names: Iterable[str]) -> None:
     storage = file_system(folder)
 
     def delete(name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):  # a request that is repeated finds its own work done
+        with contextlib.suppress(FileNotFoundError):  # a retried request finds the object gone
             storage.rm_file(str(folder / name))
 
-    with ThreadPoolExecutor(_TRANSFERS) as pool:
-        list(pool.map(delete, names))
+    _in_parallel(delete, names)
 
 
 def remove_empty_folders(folder: Path) -> None:
-    """Of a hierarchical namespace. They do no harm but to slow down listings, so a failure is let go."""
+    """Remove the folders that a hierarchical namespace keeps. They only slow listings, so a failure is ignored."""
     storage, (bucket, _, prefix) = file_system(folder), str(folder).removeprefix("gs://").partition("/")
     with contextlib.suppress(Exception):
         if _is_hierarchical(bucket):
-            found = storage.call("GET", "b/{}/folders", bucket, prefix=f"{prefix}/", json_out=True).get("items", [])
-            for name in sorted((entry["name"] for entry in found), reverse=True):  # the inner ones first
+            folders = storage.call("GET", "b/{}/folders", bucket, prefix=f"{prefix}/", json_out=True).get("items", [])
+            for name in sorted((entry["name"] for entry in folders), reverse=True):  # the inner ones first
                 storage.call("DELETE", "b/{}/folders/{}", bucket, name)
 
 
 @functools.cache
 def _is_hierarchical(bucket: str) -> bool:
     try:
-        described = file_system("gs://").call("GET", "b/{}", bucket, json_out=True)
+        settings = file_system("gs://").call("GET", "b/{}", bucket, json_out=True)
     except OSError:  # one may use a bucket's objects without the right to read its settings
         return False
-    return bool(described.get("hierarchicalNamespace", {}).get("enabled"))
+    return bool(settings.get("hierarchicalNamespace", {}).get("enabled"))

@@ -17,8 +17,7 @@ from typing import Any, BinaryIO, get_args, get_origin
 from jbert.errors import UserError
 from jbert.storage import buckets
 from jbert.storage.buckets import is_remote
-from jbert.storage.lease import HeldError
-from jbert.storage.locks import exclusive, waiting_for
+from jbert.storage.locks import waiting_for, writing
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -30,7 +29,7 @@ def cache_folder() -> Path:
 
 @contextlib.contextmanager
 def writing_cache() -> Iterator[None]:
-    """Say where a full or read-only disk lies, and how to move off it."""
+    """Turn a full or read-only cache into a UserError that says how to move the cache."""
     try:
         yield
     except OSError as error:
@@ -43,7 +42,7 @@ def writing_cache() -> Iterator[None]:
 
 
 def to_path(path: str | os.PathLike[str]) -> Path:
-    """A local path, or one on gs://."""
+    """Return a local path, or one on gs://."""
     path = os.fspath(path)
     if path.startswith("gs:/") and not is_remote(path):
         raise UserError(f"{path} has lost a slash, as a URL does in a pathlib.Path. Pass it as text, with gs://.")
@@ -51,7 +50,7 @@ def to_path(path: str | os.PathLike[str]) -> Path:
 
 
 def read_range(path: Path, start: int, stop: int) -> bytes:
-    """Fewer bytes, if the file ends sooner."""
+    """Return the bytes from `start` to `stop`, or fewer if the file ends sooner."""
     if start == stop:
         return b""
     if is_remote(path):
@@ -62,27 +61,27 @@ def read_range(path: Path, start: int, stop: int) -> bytes:
 
 
 def read_bytes(path: Path) -> bytes:
-    """In a bucket, with one request."""
+    """Return a file's content, which in a bucket takes only one request."""
     return bytes(buckets.file_system(path).cat_file(str(path))) if is_remote(path) else path.read_bytes()
 
 
 def checkpoint_named(name: str) -> tuple[Path, int | None, str | None]:
-    """`WORKDIR@STEP`, `WORKDIR@PART` or `WORKDIR@STEP@PART`, taken apart. Any other name is a path by itself."""
-    found = re.fullmatch(r"(.+?)(?:@(\d+))?(?:@([^\W\d]\w*))?", name, re.DOTALL)
-    if found and found[1] != name and not to_path(name).exists() and (to_path(found[1]) / "run.json").is_file():
-        return to_path(found[1]), int(found[2]) if found[2] else None, found[3]
+    """Split `WORKDIR@STEP`, `WORKDIR@PART` or `WORKDIR@STEP@PART`. Any other name is only a path."""
+    match = re.fullmatch(r"(.+?)(?:@(\d+))?(?:@([^\W\d]\w*))?", name, re.DOTALL)
+    if match and match[1] != name and not to_path(name).exists() and (to_path(match[1]) / "run.json").is_file():
+        return to_path(match[1]), int(match[2]) if match[2] else None, match[3]
     return to_path(name), None, None
 
 
 def files_in(folder: Path) -> list[str]:
-    """The relative name of every file under a folder."""
+    """Return the relative name of every file under a folder."""
     if is_remote(folder):
         return sorted(buckets.objects_in(folder))
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
 def local_copy(folder: Path, subfolders: bool = True) -> Path:
-    """The folder itself, or if it is in a bucket, a copy that is cached for as long as its content stays the same."""
+    """Return a local folder as it is, and for one in a bucket a copy that is cached while its content is the same."""
     if not is_remote(folder):
         return folder
     objects = {name: entry for name, entry in buckets.objects_in(folder).items() if subfolders or "/" not in name}
@@ -117,10 +116,10 @@ def remove_folder(folder: Path) -> None:
 
 
 def is_vacant(folder: Path) -> bool:
-    """Whether `folder` can be filled without harming anything. Hidden files, our locks among them, don't count."""
+    """Return True if the folder is missing or holds only hidden files, such as locks."""
     if not folder.exists():
         return True
-    if is_remote(folder):  # where a folder with no objects is nothing
+    if is_remote(folder):  # a folder exists there only while it has objects
         return folder.is_dir() and all(name.startswith(".") for name in files_in(folder))
     return folder.is_dir() and all(entry.name.startswith(".") for entry in folder.iterdir())
 
@@ -164,7 +163,7 @@ def new_file(path: Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def new_output(path: Path) -> Iterator[BinaryIO]:
-    """As `new_file`, for a name that the user gave: whatever else appears there is not replaced."""
+    """Yield a file as `new_file` does, for a name that the user gave. Whatever else appears there is not replaced."""
     with claimed(path), new_file(path) as file:
         yield file
         require_vacant(path, "--output")
@@ -186,12 +185,12 @@ def read_versioned(
 ) -> dict[str, Any]:
     """Read a manifest whose keys have these types, unless a later release wrote it."""
     manifest = read_json(path)
-    is_ours = isinstance(manifest, dict) and isinstance(manifest.get("format"), int)
-    if is_ours and manifest["format"] > newest_format:
+    has_format = isinstance(manifest, dict) and isinstance(manifest.get("format"), int)
+    if has_format and manifest["format"] > newest_format:
         raise UserError(
             f"{path} has format {manifest['format']}, and this jbert reads up to {newest_format}. Upgrade jbert."
         )
-    if not is_ours or manifest.keys().isdisjoint(required):
+    if not has_format or manifest.keys().isdisjoint(required):
         raise UserError(f"{path} was not written by jbert. Pass another folder.")
     kinds = {name: kind for name, kind in (optional or {}).items() if manifest.get(name) is not None} | dict(required)
     if wrong := [name for name, kind in kinds.items() if not _has_type(manifest.get(name), kind)]:
@@ -210,13 +209,9 @@ def _has_type(value: Any, kind: Any) -> bool:
 def claimed(output: Path) -> Iterator[None]:
     """Hold a new file's or folder's name against a second command, from before the work until it is in place."""
     lock = output.with_name(f".{output.name}.lock")
-    with contextlib.ExitStack() as held:
-        try:
-            held.enter_context(exclusive(lock))
-        except HeldError:
-            raise UserError(f"Another command is writing {output}. Wait for it, or pass another --output.") from None
+    with writing(output, lock), contextlib.ExitStack() as cleanup:
         if not is_remote(lock):
-            held.callback(lock.unlink, missing_ok=True)
+            cleanup.callback(lock.unlink, missing_ok=True)
         require_vacant(output, "--output")
         yield
 
@@ -231,8 +226,8 @@ def new_folder(folder: Path) -> Iterator[Path]:
         return
     folder = folder.resolve()
     with claimed(folder):
-        for killed in folder.parent.glob(f".{glob.escape(folder.name)}.{'?' * 8}{PARTIAL_SUFFIX}"):
-            shutil.rmtree(killed, ignore_errors=True)
+        for abandoned in folder.parent.glob(f".{glob.escape(folder.name)}.{'?' * 8}{PARTIAL_SUFFIX}"):
+            shutil.rmtree(abandoned, ignore_errors=True)
         partial = _partial_name(folder)
         try:
             partial.mkdir()
@@ -248,7 +243,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
 
 
 def _publish(scratch: Path, folder: Path) -> None:
-    """A bucket cannot rename a folder, so the JSON files that readers start from go last."""
+    """Upload a folder. A bucket cannot rename one, so the JSON files that readers start from go last."""
     names = files_in(scratch)
     try:
         for is_json in (False, True):

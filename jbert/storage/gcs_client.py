@@ -24,7 +24,7 @@ _TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=120)
 
 
 class Client(GCSFileSystem):
-    """It sees only objects, so a bucket with a hierarchical namespace looks like any other."""
+    """A client that sees only objects, so that a bucket with a hierarchical namespace looks like any other."""
 
     def __init__(self, **options: Any) -> None:
         logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs a traceback for each error that it raises
@@ -52,7 +52,7 @@ class Client(GCSFileSystem):
             return cast(BinaryIO, open(f"{scratch}/object", "rb"))
 
     async def _info(self, path: str, **options: Any) -> dict[str, Any]:
-        """With a hierarchical namespace, folders outlive their objects, and Orbax would not save into one again."""
+        """Report a folder without objects as missing. A hierarchical namespace keeps it, and Orbax would refuse it."""
         entry: dict[str, Any] = await super()._info(path, **options)
         bucket, folder, _ = self.split_path(path)
         if entry["type"] == "directory" and folder.strip("/"):
@@ -71,7 +71,7 @@ class Client(GCSFileSystem):
         return await self._kind(path) == "directory"
 
     async def _kind(self, path: str) -> str | None:
-        """fsspec would take any error for a no."""
+        """Return the path's type, or None if it is missing. fsspec would take any other error to mean that too."""
         try:
             return str((await self._info(path))["type"])
         except FileNotFoundError:
@@ -96,7 +96,7 @@ async def _patiently(request: Callable[[], Awaitable[Any]]) -> Any:
 
 
 def _may_pass(error: Exception) -> bool:
-    """A time-out, a lost connection, a 429 or a 5xx. Credentials that are refused stay so."""
+    """Return True for a time-out, a lost connection, a 429 or a 5xx, and False for refused credentials."""
     # gcsfs raises a 401 for any token that it could not renew, even if the metadata server was only down.
     for renewal in (error, error.__cause__):
         if isinstance(renewal, google.auth.exceptions.RefreshError):

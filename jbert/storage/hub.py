@@ -20,7 +20,7 @@ _commits: contextvars.ContextVar[dict[str, str] | None] = contextvars.ContextVar
 
 
 def is_hub_name(source: str) -> bool:
-    """`NAME` or `OWNER/NAME`, perhaps with `@REVISION`."""
+    """Return True for `NAME` or `OWNER/NAME`, with or without `@REVISION`."""
     return bool(_HUB_NAME.fullmatch(source))
 
 
@@ -30,7 +30,7 @@ def in_folder(folder: Path) -> Finder:
 
 @contextlib.contextmanager
 def pinned(recorded: Mapping[str, str] | None = None) -> Iterator[dict[str, str]]:
-    """Inside the block, all of a model's files come from one commit. Yields those commits, by the models' names."""
+    """Take all of a model's files from one commit during the block. Yield those commits, by the models' names."""
     outer = _commits.get()
     commits = outer if recorded is None and outer is not None else dict(recorded or {})
     token = _commits.set(commits)
@@ -41,7 +41,7 @@ def pinned(recorded: Mapping[str, str] | None = None) -> Iterator[dict[str, str]
 
 
 def on_hub(model: str) -> Finder:
-    """Only a 404 means that a file is absent."""
+    """Return a finder that downloads the model's files. Only a 404 means that a file is absent."""
     import huggingface_hub
 
     repository, _, revision = model.partition("@")

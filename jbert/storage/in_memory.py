@@ -1,4 +1,4 @@
-"""What a caller of `jbert.fit` or `jbert.load` passes as objects, under the names that stand for them in a config."""
+"""The objects that a caller passes to `jbert.fit` or `jbert.load`, under the names that stand for them in a config."""
 
 import contextlib
 import contextvars
@@ -22,13 +22,13 @@ def holding(objects: Mapping[str, Any]) -> Iterator[None]:
 
 
 def find(name: str) -> Any:
-    """None if the caller passed no such thing."""
+    """Return the object of this name, or None if the caller passed none."""
     return _objects.get({}).get(name)
 
 
 def require(name: str, argument: str) -> Any:
-    if (found := find(name)) is None:
+    if (value := find(name)) is None:
         raise UserError(
             f"{name} stands for an object that was passed in Python. Call `jbert.fit` with the same `{argument}` again."
         )
-    return found
+    return value

@@ -1,4 +1,4 @@
-"""A lock for where nothing lets go of a dead process's locks. Its holder renews it, and one that has expired is free.
+"""A lock for storage that does not release a dead process's locks. Its holder renews it, or else it expires.
 
 Every write names the version that it replaces, so of two processes only one succeeds, however their timing falls.
 """
@@ -44,7 +44,7 @@ class Slot(Protocol):
     def read(self) -> Entry | None: ...
 
     def replace(self, version: str | None, content: str) -> bool:
-        """With no version, only if the slot is empty."""
+        """Replace this version, or with None fill the empty slot. Return False if the slot holds something else."""
 
     def remove(self, version: str) -> None: ...
 
@@ -62,17 +62,17 @@ class ObjectSlot:
             content = self._storage.cat_file(str(self.path)).decode(errors="replace")
         except FileNotFoundError:
             return None
-        described = json.loads(body)
+        metadata = json.loads(body)
         # Both times are the service's, so this machine's clock plays no part.
-        age = email.utils.parsedate_to_datetime(headers["Date"]) - datetime.datetime.fromisoformat(described["updated"])
-        return Entry(str(described["generation"]), content, max(age.total_seconds(), 0))
+        age = email.utils.parsedate_to_datetime(headers["Date"]) - datetime.datetime.fromisoformat(metadata["updated"])
+        return Entry(str(metadata["generation"]), content, max(age.total_seconds(), 0))
 
     def replace(self, version: str | None, content: str) -> bool:
         url = self._storage.base.replace("/storage/v1/", "/upload/storage/v1/") + f"b/{self._bucket}/o"
         query = {"uploadType": "media", "name": self._name, "ifGenerationMatch": version or "0"}
         try:
             self._storage.call("POST", url, data=content.encode(), headers={"Content-Type": "text/plain"}, **query)
-        except FileExistsError:  # as which gcsfs reports a precondition that failed
+        except FileExistsError:  # this is how gcsfs reports a failed precondition
             return False
         return True
 
@@ -95,30 +95,30 @@ class FileSlot:
 
     def replace(self, version: str | None, content: str) -> bool:
         # A file system has no conditional write, but only one process can create a name.
-        turn = self.path.with_name(f"{self.path.name}.{uuid.uuid5(uuid.NAMESPACE_OID, version or '').hex}")
+        pending = self.path.with_name(f"{self.path.name}.{uuid.uuid5(uuid.NAMESPACE_OID, version or '').hex}")
         try:
-            descriptor = os.open(turn, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666)
+            descriptor = os.open(pending, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666)
         except FileExistsError:
-            self._clear_if_abandoned(turn)
+            self._clear_if_abandoned(pending)
             return False
         with open(descriptor, "w") as file:
             file.write(content)
-        if ((found := self.read()) and found.version) != version:
-            turn.unlink()
+        if ((current := self.read()) and current.version) != version:
+            pending.unlink()
             return False
-        turn.replace(self.path)
+        pending.replace(self.path)
         return True
 
-    def _clear_if_abandoned(self, turn: Path) -> None:
+    def _clear_if_abandoned(self, pending: Path) -> None:
         time.sleep(RENEWAL_SECONDS)  # far longer than a living process takes between the two steps
-        turn.unlink(missing_ok=True)
+        pending.unlink(missing_ok=True)
 
     def remove(self, version: str) -> None:
         self.path.unlink()
 
 
 class Lease(contextlib.AbstractContextManager["Lease"]):
-    """Entering it raises `HeldError` if its holder is alive."""
+    """A lock that is renewed in the background. Entering it raises `HeldError` if another holder is alive."""
 
     def __init__(self, slot: Slot) -> None:
         self._slot, self._owner = slot, uuid.uuid4().hex
@@ -129,13 +129,13 @@ class Lease(contextlib.AbstractContextManager["Lease"]):
         for _ in range(2):  # a holder may leave, or a dead one's last write be cleared, at any moment
             expired = self._expired()
             self._slot.replace(expired and expired.version, self._owner)
-            if self._own():  # the write may have arrived although its answer did not
+            if self._entry_if_held():  # the write may have arrived although its answer did not
                 self._renewer.start()
                 return self
         raise HeldError(self._slot.path)
 
     def confirm(self) -> None:
-        if not self._own():
+        if not self._entry_if_held():
             raise UserError(
                 f"Another run has taken over {self._slot.path.parent}, while this one was frozen or cut off. "
                 "Let that one go on, or stop it and run this again."
@@ -145,32 +145,32 @@ class Lease(contextlib.AbstractContextManager["Lease"]):
         self._released.set()
         self._renewer.join(RENEWAL_SECONDS)
         with contextlib.suppress(Exception):  # it then expires by itself
-            if not self._renewer.is_alive() and (entry := self._own()):
+            if not self._renewer.is_alive() and (entry := self._entry_if_held()):
                 self._slot.remove(entry.version)
 
-    def _own(self) -> Entry | None:
+    def _entry_if_held(self) -> Entry | None:
         entry = self._slot.read()
         return entry if entry and entry.content.startswith(self._owner) else None
 
     def _expired(self) -> Entry | None:
-        """What a dead holder left, or None if the slot is empty."""
-        if not (found := self._slot.read()):
+        """Return the entry that a dead holder left, or None if the slot is empty."""
+        if not (first := self._slot.read()):
             return None
-        left = _MISSED_RENEWALS * RENEWAL_SECONDS - found.age
-        if left > 0:
-            log.info(f"Waiting up to {left:.0f} s to see if another run still holds {self._slot.path}.")
-        deadline = time.monotonic() + left
+        seconds_left = _MISSED_RENEWALS * RENEWAL_SECONDS - first.age
+        if seconds_left > 0:
+            log.info(f"Waiting up to {seconds_left:.0f} s to see if another run still holds {self._slot.path}.")
+        deadline = time.monotonic() + seconds_left
         while time.monotonic() < deadline:
             time.sleep(RENEWAL_SECONDS / 8)
-            if not (now := self._slot.read()):
+            if not (latest := self._slot.read()):
                 return None
-            if now.version != found.version:
+            if latest.version != first.version:
                 raise HeldError(self._slot.path)
-        return found
+        return first
 
     def _renew(self) -> None:
         while not self._released.wait(RENEWAL_SECONDS):
-            with contextlib.suppress(Exception):  # the next may get through, and `confirm` tells if it was too late
-                if not (entry := self._own()):
+            with contextlib.suppress(Exception):  # the next renewal may succeed, and `confirm` notices a loss
+                if not (entry := self._entry_if_held()):
                     return
                 self._slot.replace(entry.version, f"{self._owner} {uuid.uuid4().hex}")

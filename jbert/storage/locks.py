@@ -2,14 +2,15 @@
 
 import contextlib
 import errno
-import fcntl
 import itertools
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import filelock
+
+from jbert.errors import UserError
 from jbert.storage.buckets import is_remote
 from jbert.storage.lease import FileSlot, HeldError, Lease, ObjectSlot
 
@@ -17,29 +18,44 @@ log = logging.getLogger(__name__)
 
 Confirm = Callable[[], None]  # raises if the lock has been lost
 
-_WITHOUT_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_WITHOUT_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre, as it is often mounted
 _SECONDS_BETWEEN_TRIES, _QUIET_TRIES = 0.1, 20
 
 
 @contextlib.contextmanager
 def exclusive(path: Path) -> Iterator[Confirm]:
-    """Raises `HeldError` if another process holds the lock."""
-    if is_remote(path):
-        with Lease(ObjectSlot(path)) as lease:
-            yield lease.confirm
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
-        if _locked(file.fileno(), path):
-            yield lambda: None
-            return
-    with Lease(FileSlot(path.with_name(f"{path.name}.lease"))) as lease:
-        yield lease.confirm
+    """Hold the lock during the block, or raise `HeldError` if another process has it."""
+    with contextlib.ExitStack() as held:
+        if is_remote(path):
+            confirm = held.enter_context(Lease(ObjectSlot(path))).confirm
+        else:
+            try:
+                # filelock's fallback is a plain file, which a process that is killed on another node would keep.
+                held.enter_context(filelock.FileLock(path, blocking=False, thread_local=False, fallback_to_soft=False))
+                confirm = lambda: None  # noqa: E731
+            except filelock.Timeout:
+                raise HeldError(path) from None
+            except OSError as error:
+                if error.errno not in _WITHOUT_FLOCK:
+                    raise
+                confirm = held.enter_context(Lease(FileSlot(path.with_name(f"{path.name}.lease")))).confirm
+        yield confirm
+
+
+@contextlib.contextmanager
+def writing(output: Path, lock: Path) -> Iterator[None]:
+    """Hold the lock on a command's output, or refuse to go on if another command has it."""
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(exclusive(lock))
+        except HeldError:
+            raise UserError(f"Another command is writing {output}. Wait for it, or pass another --output.") from None
+        yield
 
 
 @contextlib.contextmanager
 def waiting_for(path: Path) -> Iterator[None]:
-    """As `exclusive`, but it waits its turn."""
+    """Hold the lock during the block, after waiting for any other process that has it."""
     with contextlib.ExitStack() as held:
         for tries in itertools.count():
             with contextlib.suppress(HeldError):
@@ -49,18 +65,3 @@ def waiting_for(path: Path) -> Iterator[None]:
                 log.info(f"Waiting for another process that is writing in {path.parent}.")
             time.sleep(_SECONDS_BETWEEN_TRIES)
         yield
-
-
-def _locked(descriptor: int, path: Path) -> bool:
-    """False on a file system without `flock`, such as Lustre as it is often mounted."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in _WITHOUT_FLOCK:
-            return False
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            raise HeldError(path) from None
-        raise
-    if not path.exists() or not os.path.samestat(os.fstat(descriptor), path.stat()):
-        raise HeldError(path)  # its last holder has just removed it
-    return True

@@ -1,4 +1,4 @@
-"""Result files of any size, written as the results come, and in place only once whole."""
+"""Result files of any size, which are written as the results come and appear only once they are whole."""
 
 import csv
 import io
@@ -28,7 +28,7 @@ def output_file(name: str, suffixes: Sequence[str]) -> Path:
 
 
 def write_vectors(path: Path, blocks: Iterable[np.ndarray], width: int) -> int:
-    """One .npy array. NumPy leaves room in the header for any number of rows, so that is filled in last."""
+    """Write one .npy array, and return its number of rows. NumPy's header has room for any, so that is set last."""
     with new_output(path) as file:
 
         def write_header(rows: int) -> None:
@@ -44,7 +44,7 @@ def write_vectors(path: Path, blocks: Iterable[np.ndarray], width: int) -> int:
 def write_vector_table(
     path: Path, blocks: Iterable[tuple[Sequence[str | None], Sequence[str], np.ndarray]], width: int
 ) -> int:
-    """Parquet, which vector databases load. A row without an id gets its number, from 0."""
+    """Write a Parquet table, and return its number of rows. A row without an id gets its number, from 0."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -62,7 +62,7 @@ def write_vector_table(
 def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> int:
     count, is_table, is_array = 0, path.suffix in (".csv", ".tsv"), path.suffix == ".json"
     with new_output(path) as raw:
-        # Spreadsheets take a file for UTF-8 only if it has the mark.
+        # Spreadsheets take a file for UTF-8 only if it has a byte order mark.
         file = io.TextIOWrapper(raw, "utf-8-sig" if path.suffix == ".csv" else "utf-8", newline="")
         rows = csv.writer(file, "excel-tab" if path.suffix == ".tsv" else "excel")
         if is_array:
@@ -81,7 +81,7 @@ def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> int:
 
 
 def write_lines(path: Path, texts: Iterable[str]) -> int:
-    """A line for each text, whatever breaks it has."""
+    """Write each text as one line, with spaces for its line breaks, and return the number of texts."""
     count = broken = 0
     with new_output(path) as file:
         for text in texts:
@@ -94,7 +94,7 @@ def write_lines(path: Path, texts: Iterable[str]) -> int:
 
 
 def _cell(value: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    """Return a value for a table, with an apostrophe before text that a spreadsheet would run as a formula."""
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
     is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_OPENINGS)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.util
 import logging
 import math
 import os
@@ -18,7 +17,7 @@ from typing import Any, Protocol
 
 from jbert.config import Config, TrainConfig
 from jbert.config.convert import flatten
-from jbert.errors import UserError, first_line
+from jbert.errors import check_extra, first_line
 from jbert.storage.buckets import is_remote
 from jbert.storage.files import read_json, write_json
 from jbert.training.records import Line
@@ -55,7 +54,7 @@ class _Wandb:
             reinit="create_new",
             settings=wandb.Settings(console="off", silent=True, login_timeout=_SECONDS_TO_RETRY),
         )
-        # Its own counter cannot go back, as a resumed run's steps may.
+        # A resumed run may repeat steps, and wandb's built-in step counter cannot go back.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, line: Line) -> None:
@@ -76,9 +75,9 @@ class _Mlflow:
             self.id = earlier_id
             self._client.update_run(self.id, "RUNNING")
             return
-        found = self._client.get_experiment_by_name(experiment)
-        number = found.experiment_id if found else self._client.create_experiment(experiment)
-        self.id = self._client.create_run(number, run_name=folder.name).info.run_id
+        existing = self._client.get_experiment_by_name(experiment)
+        experiment_id = existing.experiment_id if existing else self._client.create_experiment(experiment)
+        self.id = self._client.create_run(experiment_id, run_name=folder.name).info.run_id
         params = [mlflow.entities.Param(key, str(value)[:500]) for key, value in settings.items()]
         self._client.log_batch(self.id, params=params)
 
@@ -101,20 +100,18 @@ TRACKERS: dict[str, Callable[..., _Tracker]] = {"wandb": _Wandb, "mlflow": _Mlfl
 
 def require_trackers(config: TrainConfig) -> None:
     for name in TRACKERS:
-        if getattr(config, name) and not importlib.util.find_spec(name):
-            raise UserError(
-                f"train.{name} needs the `{name}` extra. Run `uv sync --extra {name}` in the checkout, or unset it."
-            )
+        if getattr(config, name):
+            check_extra(name, name, f"train.{name}")
 
 
 class _Sender(threading.Thread):
-    """All that touches one tracker runs here. What it could not send is tried again with a later line."""
+    """A thread that makes all calls to one tracker. A line that it could not send is retried with a later one."""
 
     _ids_lock = threading.Lock()
 
     def __init__(self, tracker: str, config: Config, folder: Path, is_resumed: bool) -> None:
         super().__init__(name=tracker, daemon=True)
-        self.lines: queue.SimpleQueue[Line | None] = queue.SimpleQueue()  # None ends them
+        self.lines: queue.SimpleQueue[Line | None] = queue.SimpleQueue()  # None marks the end
         self.has_failed = False
         self._config, self._folder, self._is_resumed = config, folder, is_resumed
         self._tracker: _Tracker | None = None
@@ -135,7 +132,7 @@ class _Sender(threading.Thread):
                     del unsent[0]
                 if is_last:
                     self._tracker.finish(self.has_failed)
-            except (Exception, SystemExit) as error:  # whatever it is, the tracker is not worth the run
+            except (Exception, SystemExit) as error:  # no failure of a tracker may end the run
                 if is_last:
                     log.warning(f"{self.name} lacks {len(unsent):,} line(s), which are in metrics.jsonl.")
                 elif failed_at == -math.inf:
@@ -143,10 +140,10 @@ class _Sender(threading.Thread):
                 failed_at = time.monotonic()
 
     def _open(self) -> _Tracker:
-        place, path = getattr(self._config.train, self.name), self._folder / _IDS
-        key, settings = f"{self.name}:{place}", flatten(dataclasses.asdict(self._config))
-        earlier = read_json(path).get(key) if self._is_resumed and path.is_file() else None
-        tracker = TRACKERS[self.name](place, self._folder, settings, earlier)
+        project, path = getattr(self._config.train, self.name), self._folder / _IDS
+        key, settings = f"{self.name}:{project}", flatten(dataclasses.asdict(self._config))
+        earlier_id = read_json(path).get(key) if self._is_resumed and path.is_file() else None
+        tracker = TRACKERS[self.name](project, self._folder, settings, earlier_id)
         with self._ids_lock:
             write_json(path, (read_json(path) if path.is_file() else {}) | {key: tracker.id})
         return tracker
@@ -154,7 +151,7 @@ class _Sender(threading.Thread):
 
 @contextlib.contextmanager
 def tracking(config: Config, folder: Path, is_resumed: bool) -> Iterator[Callable[[Line], None]]:
-    """Yields what to call with each line. A resumed run goes on in its tracker's same run."""
+    """Yield a function that sends a line to every tracker. A resumed run continues the trackers' earlier runs."""
     senders = [_Sender(name, config, folder, is_resumed) for name in TRACKERS if getattr(config.train, name)]
 
     def send(line: Line | None) -> None:

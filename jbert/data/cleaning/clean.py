@@ -1,6 +1,5 @@
 """Take a corpus's shards through the stages of cleaning, from wherever an earlier command left off."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -22,8 +21,7 @@ from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 from jbert.progress import Progress
 from jbert.storage.files import files_in, read_json, remove_folder, require_vacant, write_bytes, write_json
-from jbert.storage.lease import HeldError
-from jbert.storage.locks import exclusive
+from jbert.storage.locks import writing
 
 REPORT, SAMPLES = "clean-report.json", "clean-samples.txt"
 GROUP_BYTES = 8_000_000
@@ -38,13 +36,9 @@ def clean(files: Sequence[SourceFile], folder: Path, settings: Settings, pool: P
     # The output names each document's file.
     shards = [own._replace(name=f"{own.name}-{_digest([file.name for file in own.files])[:8]}") for own in shards]
     key, sign = _digest([shard.name for shard in shards]), folder / UNFINISHED_CLEANING
-    with contextlib.ExitStack() as held:
-        if not (sign.is_file() or (folder / REPORT).is_file()):
-            require_vacant(folder, "--output")
-        try:
-            held.enter_context(exclusive(folder / ".lock"))
-        except HeldError:
-            raise UserError(f"Another command is writing {folder}. Wait for it, or pass another --output.") from None
+    if not (sign.is_file() or (folder / REPORT).is_file()):
+        require_vacant(folder, "--output")
+    with writing(folder, folder / ".lock"):
         if not (folder / REPORT).is_file():
             write_json(sign, {})
             (folder / _PARTS).mkdir(exist_ok=True)
@@ -97,8 +91,7 @@ def _filter(
 ) -> None:
     job = functools.partial(stages.filter_shard, settings, str(parts))
     total, left = (sum(shard.size for shard in own) for own in (shards, unfinished))
-    with Progress("Filtering", total) as progress:
-        progress.skip(total - left)
+    with Progress("Filtering", total, total - left) as progress:
         # Only this process has an archive or a data set open.
         here = ((shard, job(shard)) for shard in unfinished if not shard.is_portable)
         for shard, _ in itertools.chain(workers.run(job, [own for own in unfinished if own.is_portable]), here):

@@ -1,8 +1,8 @@
-"""Which language a document is in, by CLD2; or for a language that it does not know, whether the script is right."""
+"""Identify a document's language with CLD2. For a language that CLD2 does not know, check only the script."""
 
 import functools
+import importlib.util
 import logging
-from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import langcodes
 import regex
 from langcodes.data_dicts import LIKELY_SUBTAGS
 
-from jbert.errors import UserError
+from jbert.errors import UserError, require_extra
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _OTHER_NAMES = {"nb": "no"}
 
 
 class Language(NamedTuple):
-    """One that is wanted."""
+    """A language whose documents are to be kept."""
 
     name: str  # as the user gave it
     code: str | None  # if the identifier knows it
@@ -37,25 +37,19 @@ class Language(NamedTuple):
         return not self.script or 2 * len(regex.findall(self.script, sample)) > len(_LETTER.findall(sample))
 
 
-def wanted_languages(names: Sequence[str]) -> list[Language]:
-    return list(map(_language, names))
-
-
 def identify(text: str) -> str:
-    """The code of the language that most of the text is in."""
+    """Return the code of the language that most of the text is in."""
     sample = _REFUSED_BY_CLD2.sub(" ", _sample(text))
-    _, _, found = _cld2().detect(sample, isPlainText=True)
-    if found[0][1] == "un":  # as it says of most short texts
-        _, _, found = _cld2().detect(sample, isPlainText=True, bestEffort=True)
-    code = max(found, key=lambda own: own[2])[1]
+    _, _, guesses = _cld2().detect(sample, isPlainText=True)
+    if guesses[0][1] == "un":  # as it says of most short texts
+        _, _, guesses = _cld2().detect(sample, isPlainText=True, bestEffort=True)
+    code = max(guesses, key=lambda guess: guess[2])[1]
     return UNKNOWN if code == "un" else f"{UNKNOWN}{code[2:]}" if code.startswith("xx") else _standard(code)
 
 
 def has_identifier() -> bool:
-    try:
-        return bool(_cld2())
-    except UserError:
-        return False
+    """Return False if CLD2 is missing, as it is on Linux for Arm unless the user has compiled it."""
+    return bool(importlib.util.find_spec("pycld2"))
 
 
 def _sample(text: str) -> str:
@@ -64,12 +58,12 @@ def _sample(text: str) -> str:
 
 @functools.cache
 def _standard(code: str) -> str:
-    """One name for `swh`, `swa` and `sw`."""
+    """Return one code for all of a language's codes, such as `swh`, `swa` and `sw`."""
     language = str(langcodes.Language.get(code).prefer_macrolanguage().language)
     return _OTHER_NAMES.get(language, language)
 
 
-def _language(name: str) -> Language:
+def parse_language(name: str) -> Language:
     if not langcodes.tag_is_valid(name) or not (tag := langcodes.Language.get(name)).language:
         raise UserError(f"`{name}` is not a language's code. Pass one such as sw, swa or sr-Latn.")
     codes, code = dict(_cld2().LANGUAGES), _standard(name)
@@ -89,20 +83,13 @@ def _language(name: str) -> Language:
 
 
 def _letters_of(script: str) -> str:
-    pattern = "(?V1)[[" + "".join(rf"\p{{Script={own}}}" for own in _SCRIPT_SETS.get(script, [script])) + r"]&&\p{L}]"
+    pattern = "(?V1)[[" + "".join(rf"\p{{Script={name}}}" for name in _SCRIPT_SETS.get(script, [script])) + r"]&&\p{L}]"
     try:
         return str(regex.compile(pattern).pattern)
     except regex.error:
         raise UserError(f"Unicode has no script {script}. Name another in --language, such as Latn or Arab.") from None
 
 
+@functools.cache
 def _cld2() -> ModuleType:
-    try:
-        import pycld2
-    except ModuleNotFoundError:
-        raise UserError(
-            "--language needs CLD2, which on Linux for Arm must be compiled. "
-            "With a C++ compiler at hand, run `uv pip install pycld2`."
-        ) from None
-    module: ModuleType = pycld2
-    return module
+    return require_extra("pycld2", "clean", "--language")

@@ -83,8 +83,8 @@ def _unfinished(shards: Sequence[Shard], parts: Path) -> list[Shard]:
 def _encode(shards: Sequence[Shard], parts: Path, tokenizer: Tokenizer, config: ReadConfig, pool: Pool) -> None:
     unfinished = _unfinished(shards, parts)
     total, left = (sum(shard.size for shard in own) for own in (shards, unfinished))
-    with pool.started(left, parts.parent / UNFINISHED) as workers, Progress("Tokenizing", total) as progress:
-        progress.skip(total - left)
+    progress = Progress("Tokenizing", total, total - left)
+    with pool.started(left, parts.parent / UNFINISHED) as workers, progress:
         # One worker would be busy with such a shard long after the others had finished.
         largest = 0 if pool.in_threads else max(left // (2 * workers.size()), GROUP_BYTES)
         handed_out = [shard for shard in unfinished if shard.is_portable and shard.size <= largest]

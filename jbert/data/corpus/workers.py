@@ -20,7 +20,7 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from jbert.errors import StoppedError, UserError, first_line
+from jbert.errors import StoppedError, UserError, first_line, require_extra
 from jbert.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -158,10 +158,7 @@ def _end_with(pipe: multiprocessing.connection.Connection) -> None:
 @contextlib.contextmanager
 def _ray(address: str, sign: Path) -> Iterator[Workers]:
     os.environ.update(_RAY_SETTINGS | {name: os.environ[name] for name in _RAY_SETTINGS if name in os.environ})
-    try:
-        import ray
-    except ModuleNotFoundError:
-        raise UserError("--cluster needs the `ray` extra. Run `uv sync --extra ray` on every machine.") from None
+    ray = require_extra("ray", "ray", "--cluster, on every machine,")
     try:
         if address != "auto":  # Ray itself would go on trying for minutes
             host, _, port = address.rpartition(":")
