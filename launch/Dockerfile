@@ -4,7 +4,7 @@ FROM python:3.12-slim
 
 # cuda, cuda12 or tpu. Each brings its libraries as wheels, and the node supplies the driver.
 ARG ACCELERATOR=cuda
-# Such as "--extra tfds".
+# The extras that `jbert train --check` lists, such as "--extra tfds --extra metrics".
 ARG EXTRAS=""
 WORKDIR /jbert
 # Without libibverbs and its drivers, NCCL falls back to TCP. Older KubeRay operators probe a pod with wget.

@@ -82,7 +82,7 @@ pack() {
     pyproject.toml uv.lock README.md LICENSE jbert configs launch "$@"
 }
 
-# The check also names the extras that the data needs, and writes out a config that lies outside the checkout.
+# The check also names the extras that the run needs, and writes out a config that lies outside the checkout.
 check_and_pack() {
   local extra from=$scratch flags=("${train[@]}" --check --elsewhere --topology="$type" --slices="$slices")
   check --elsewhere --topology="$type" --slices="$slices" --emit="$scratch"

@@ -1,5 +1,6 @@
 """What users get: the notebook, and the package outside its checkout."""
 
+import json
 import os
 import re
 import subprocess
@@ -13,6 +14,29 @@ import pytest
 import uv
 
 ROOT = Path(__file__).parents[1]
+
+WITHOUT_EXTRAS = """
+import json, sys
+extras = "fastwarc langcodes pycld2 resiliparse w3lib nltk ot pytrec_eval rouge_score sacrebleu"
+extras += " gcsfs mlflow onnx onnxruntime ray tensorflow_datasets wandb"
+sys.modules.update(dict.fromkeys(extras.split()))
+import jbert.api.public, jbert.metrics, jbert.runs.fit
+from jbert.cli import main
+print([main(command) for command in json.loads(sys.argv[1])])
+"""
+
+
+def test_pre_training_needs_no_extra_and_other_commands_name_theirs(small_flags, corpus_file, tmp_path):
+    commands = [
+        ["train", "--check", *small_flags, f"--workdir={tmp_path}/run"],
+        ["clean", f"--input={corpus_file}", f"--output={tmp_path}/cleaned"],
+        ["score", "--metric=bleu", f"--candidates={corpus_file}", f"--references={corpus_file}"],
+    ]
+    command = [sys.executable, "-c", WITHOUT_EXTRAS, json.dumps(commands)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.stdout.endswith("[0, 2, 2]\n"), done.stderr
+    for extra in ("clean", "metrics"):
+        assert f"run `uv sync --extra {extra}` or `pip install '.[{extra}]'`" in done.stderr
 
 
 def run_notebook(name, folder, monkeypatch):
@@ -28,7 +52,8 @@ def run_notebook(name, folder, monkeypatch):
 @pytest.mark.slow
 def test_the_research_notebook_runs_and_finds_that_pre_training_helps(tmp_path, monkeypatch):
     outputs, shown = run_notebook("research", tmp_path, monkeypatch)
-    printed, pages = "".join(own.get("text", "") for own in outputs), "".join(own.get("text/html", "") for own in shown)
+    printed = "".join(output.get("text", "") for output in outputs)
+    pages = "".join(data.get("text/html", "") for data in shown)
     assert "/random: better." in printed
     assert "mlm_loss" in printed.rpartition("masked_tokens")[0][-200:]
     assert "has failed" not in printed

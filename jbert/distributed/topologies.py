@@ -126,7 +126,7 @@ def _gpus(kind: str, gpu: Gpu, count: int, slices: int) -> Topology:
 def _no_compiler(kind: str, extra: str, error: Exception) -> UserError:
     return UserError(
         f"There is no compiler for {kind} here ({first_line(error)}). "
-        f"In the checkout, on Linux, run `uv sync --extra {extra}` or `pip install '.[{extra}]'`; it needs no such device."
+        f"On Linux, run `uv sync --extra {extra}` or `pip install '.[{extra}]'` in the checkout. It needs no device."
     )
 
 

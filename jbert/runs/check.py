@@ -1,5 +1,6 @@
-"""`train --check`: all that can be refused without the devices, so that nobody rents them to learn of a typo."""
+"""`train --check` finds the mistakes that show without the devices, so that nobody rents them to find a typo."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import os
@@ -18,26 +19,32 @@ from jbert.datasets import find_data
 from jbert.datasets.stand_in import StandInData
 from jbert.distributed.hardware import CHIPS, GIB
 from jbert.distributed.topologies import named_devices
-from jbert.errors import ServiceError, UserError, first_line
+from jbert.errors import ServiceError, UserError, check_extra, first_line
 from jbert.loading.sources import load_weights
+from jbert.progress import silenced
 from jbert.runs.devices import Devices
 from jbert.runs.resolve import check_batches, check_model, resolve, with_task
 from jbert.runs.stored_config import stored_config
 from jbert.storage import hub
 from jbert.storage.buckets import is_remote
 from jbert.storage.files import to_path, write_bytes
+from jbert.tasks import task_of
+from jbert.tasks.contrastive import Contrastive
+from jbert.tasks.rerank import Rerank
+from jbert.tasks.seq2seq import Seq2Seq
 from jbert.tokenizer import Tokenizer
 from jbert.training.trackers import TRACKERS, require_trackers
 from jbert.training.workdir import Workdir
 
-_MODULES = {"gcs": "gcsfs", "tfds": "tensorflow_datasets"}  # by extra
+_CRAWL_NAME = re.compile(r"(?i)\.(warc|wet|x?html?)(\.\w+)?$")
 _MODEL_KEYS = ("init", "pretrain.teacher", "data.tokenizer", "finetune.miner")
-_SMALLEST_MEMORY = int(min(chip.memory_gib for chip in CHIPS.values()) * GIB)  # it never decides whether rows divide
+# Choosing a mesh needs a size of memory, but the size has no bearing on whether the batches divide.
+_SMALLEST_MEMORY = int(min(chip.memory_gib for chip in CHIPS.values()) * GIB)
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Where the run is to go, and what may be asked on the way."""
+    """Where the run will go, and whether the check may use the network."""
 
     topology: str | None = None
     slices: int = 1
@@ -47,41 +54,42 @@ class Target:
 
 
 class Findings(NamedTuple):
-    """Of a run that nothing speaks against."""
+    """The result of a check that passed."""
 
     given: GivenConfig
     checked: list[str]
     left_out: list[str]
-    extras: list[str]
+    extras: list[str]  # which the workers must install
 
 
 class _CheckedData(StandInData):
-    """It checks a run's data as far as it can be seen from here. Only a tokenizer that is given is used on it."""
+    """Data that checks the real files as far as this machine sees them, without learning a vocabulary."""
 
     def __init__(self, config: Config, unseen: Mapping[str, str], target: Target) -> None:
         super().__init__(Config())
-        self._data = None if unseen.keys() - set(_MODEL_KEYS) else find_data(config)
-        self._can_load_tokenizer, self.has_tokenizer = "data.tokenizer" not in unseen, True
-        for key, path in () if self._data else _paths(config):
-            if key not in _MODEL_KEYS and not _why_unseen(key, path, target):
+        self._real_data = find_data(config) if _sees_data(unseen) else None
+        self._sees_tokenizer, self.has_real_tokenizer = "data.tokenizer" not in unseen, True
+        if not self._real_data:
+            for path in _visible_data_paths(config, target):
                 find_files([path])
 
     def given_tokenizer(self, config: Config) -> Tokenizer | None:
-        return self._data.given_tokenizer(config) if self._data and self._can_load_tokenizer else None
+        return self._real_data.given_tokenizer(config) if self._real_data and self._sees_tokenizer else None
 
     def learn_tokenizer(self, config: Config) -> Tokenizer:
-        self.has_tokenizer = False
+        self.has_real_tokenizer = False
         return super().learn_tokenizer(config)
 
     def complete_config(self, config: Config, tokenizer: Tokenizer | None) -> Config:
-        tokenizer = tokenizer if self.has_tokenizer else None
-        if self._data:
-            self._data.check(config, tokenizer)
-        return self._data.complete_config(config, tokenizer) if self._data and tokenizer else config
+        if not self._real_data:
+            return config
+        tokenizer = tokenizer if self.has_real_tokenizer else None
+        self._real_data.check(config, tokenizer)
+        return self._real_data.complete_config(config, tokenizer) if tokenizer else config
 
 
 def check_run(given: GivenConfig | None, overrides: Mapping[str, Any], workdir_name: str, target: Target) -> Findings:
-    """Resolve the run as `train` would, and say what was left out. Mistakes that cost no request come first."""
+    """Resolve the run as `train` would, and say what was left out. The checks that need no network come first."""
     devices = Devices(named_devices(target.topology, target.slices) if target.topology else [], _SMALLEST_MEMORY)
     _check_place("--workdir", workdir_name, target)
     why_not_workdir = _why_unseen("--workdir", workdir_name, target)
@@ -93,14 +101,13 @@ def check_run(given: GivenConfig | None, overrides: Mapping[str, Any], workdir_n
     config, paths = with_task(given.config, given.config.model), list(_paths(given.config))
     for key, path in paths:
         _check_place(key, path, target)
-    extras = _extras([workdir_name, *(path for _, path in paths)], target)
-    extras += [name for name in TRACKERS if getattr(config.train, name)]
     if not target.elsewhere:
         require_trackers(config.train)
     if not config.source:
         check_model(config)
         check_batches(config, devices)
 
+    # From each key whose path cannot be looked at from here to the reason.
     unseen = {key: why for key, path in paths if (why := _why_unseen(key, path, target))}
     checked, left_out = ["the config's keys and values"], [f"{key}: {why}" for key, why in unseen.items()]
     if workdir:
@@ -110,34 +117,44 @@ def check_run(given: GivenConfig | None, overrides: Mapping[str, Any], workdir_n
     else:
         left_out.insert(0, f"the work directory: {why_not_workdir}")
 
-    if config.source and not unseen.keys().isdisjoint(_MODEL_KEYS):
+    if config.source and not unseen.keys().isdisjoint(_MODEL_KEYS):  # the run cannot be resolved without its model
         _CheckedData(config, unseen, target).complete_config(config, None)
-        if len(devices.all) <= config.train.batch_size:  # with fewer rows, it depends on the unknown model's heads
+        if len(devices.all) <= config.train.batch_size:  # with fewer rows, the answer depends on the model's heads
             check_batches(config, devices)
-        has_tokenizer = False
+        used_tokenizer = False
     else:
         with hub.pinned(workdir.revisions() if workdir else {}):
             resolved = resolve(given, devices, workdir, lambda config: _CheckedData(config, unseen, target))
-            if config.finetune.miner and not (workdir and workdir.has_checkpoint):  # which has the negatives
+            if config.finetune.miner and not (workdir and workdir.has_checkpoint):  # a resumed run has its negatives
                 load_weights(config.finetune.miner)
         if workdir and workdir.has_run and not unseen:
             workdir.check_config(resolved.config)
-        has_tokenizer = cast(_CheckedData, resolved.data).has_tokenizer
-    if unseen.keys() <= set(_MODEL_KEYS):
-        checked.append("that the data is there and can be read" + (", with this tokenizer" if has_tokenizer else ""))
+        config, used_tokenizer = resolved.config, cast(_CheckedData, resolved.data).has_real_tokenizer
+    if _sees_data(unseen):
+        checked.append("that the data is there and can be read" + (", with this tokenizer" if used_tokenizer else ""))
     if devices.all:
         checked.append(f"the batches, against {len(devices.all):,} device(s)")
     else:
         left_out.append("the batches against the devices: --topology names those")
-    return Findings(given, checked, [*left_out, "the devices' memory: `jbert plan` compiles the step"], extras)
+    left_out.append("the devices' memory: `jbert plan` compiles the step")
+    return Findings(given, checked, left_out, _extras(config, [workdir_name, *(path for _, path in paths)], target))
+
+
+def _sees_data(unseen: Mapping[str, str]) -> bool:
+    return unseen.keys() <= set(_MODEL_KEYS)
+
+
+def _visible_data_paths(config: Config, target: Target) -> list[str]:
+    return [path for key, path in _paths(config) if key not in _MODEL_KEYS and not _why_unseen(key, path, target)]
 
 
 def _paths(config: Config) -> Iterator[tuple[str, str]]:
+    """Yield every path that the config names, with its key."""
     models = config.init, config.pretrain.teacher, config.data.tokenizer, config.finetune.miner
     for key, path in zip(_MODEL_KEYS, models, strict=True):
         if path and not (key == "data.tokenizer" and config.source and path == PUBLISHED_VOCABULARY):
             yield key, path
-    sections = {"data": config.data} | {f"tasks.{name}.data": own.data for name, own in config.tasks.items()}
+    sections = {"data": config.data} | {f"tasks.{name}.data": task.data for name, task in config.tasks.items()}
     for section, data in sections.items():
         yield from ((f"{section}.train", path) for path in data.train)
         yield from ((f"{section}.eval", path) for path in data.eval)
@@ -152,6 +169,7 @@ def _is_on_workers(path: str, target: Target) -> bool:
 
 
 def _check_place(key: str, path: str, target: Target) -> None:
+    """Refuse a path that the machines of the run could not open."""
     if is_remote(path) and not re.match(rf"({TFDS_PREFIX})?gs://[^/]", path):
         raise UserError(f"{path} is neither a local path nor on gs://. Download it, or mount its storage.")
     is_shared = is_remote(path) or path == PYTHON_DOCS or _is_on_hub(key, path) or _is_on_workers(path, target)
@@ -161,30 +179,42 @@ def _check_place(key: str, path: str, target: Target) -> None:
             f"{key}={path} is on this machine's disk, which the workers do not see. Copy it to a bucket and pass "
             f"{form}; or if they have such a folder themselves, name it with --on-workers=FOLDER."
         )
+    if not target.elsewhere and is_remote(path):
+        check_extra("gcsfs", "gcs", path)
+    if not target.elsewhere and path.startswith(TFDS_PREFIX):
+        check_extra("tensorflow_datasets", "tfds", path)
 
 
 def _why_unseen(key: str, path: str, target: Target) -> str | None:
+    """Return why the path cannot be looked at from this machine, or None if it can."""
     if _is_on_workers(path, target):
         return f"only the workers have {path}"
     if target.offline and (is_remote(path) or _is_on_hub(key, path)):
         return f"{path} needs the network"
-    if target.elsewhere and path.startswith(TFDS_PREFIX) and not importlib.util.find_spec(_MODULES["tfds"]):
+    if target.elsewhere and path.startswith(TFDS_PREFIX) and not importlib.util.find_spec("tensorflow_datasets"):
         return f"{path} needs the `tfds` extra here too"
     return None
 
 
-def _extras(paths: Sequence[str], target: Target) -> list[str]:
-    needs = {"gcs": [path for path in paths if is_remote(path)]}
-    needs["tfds"] = [path for path in paths if path.startswith(TFDS_PREFIX)]
-    for extra, own in needs.items():
-        if own and not target.elsewhere and not importlib.util.find_spec(_MODULES[extra]):
-            raise UserError(f"{own[0]} needs the `{extra}` extra. Run `uv sync --extra {extra}` in the checkout.")
-    return [extra for extra, own in needs.items() if own]
+def _extras(config: Config, paths: Sequence[str], target: Target) -> list[str]:
+    """Return the extras that the run needs. Crawls and web pages are told by the names of their files."""
+    names = list(paths)
+    for path in _visible_data_paths(config, target):
+        with contextlib.suppress(UserError), silenced():  # the prefix of aligned files is no file itself
+            names += [file.path for file in find_files([path])]
+    is_needed = {
+        "gcs": any(map(is_remote, paths)),
+        "tfds": any(path.startswith(TFDS_PREFIX) for path in paths),
+        "clean": any(map(_CRAWL_NAME.search, names)),
+        "metrics": issubclass(task_of(config), Seq2Seq | Contrastive | Rerank),
+        **{name: getattr(config.train, name) for name in TRACKERS},
+    }
+    return [extra for extra in is_needed if is_needed[extra]]
 
 
 def _check_writable(workdir: Path) -> None:
-    """Leaves nothing behind, not even the folder."""
-    folder = workdir if is_remote(workdir) else next(own for own in (workdir, *workdir.parents) if own.exists())
+    """Write a file and remove it, without making the work directory."""
+    folder = workdir if is_remote(workdir) else next(path for path in (workdir, *workdir.parents) if path.exists())
     probe = folder / f".check-{uuid.uuid4().hex}"
     try:
         write_bytes(probe, b"")

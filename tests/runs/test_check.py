@@ -102,6 +102,19 @@ def test_the_data_is_looked_into(tmp_path, small_flags, monkeypatch):
     assert "uv sync --extra tfds" in refusal("train", "--check", *small_flags, "--config.data.train=tfds:notes")
 
 
+def test_the_extras_for_crawls_and_for_metrics_are_listed(tmp_path, small_flags):
+    write_files(tmp_path / "pages", {"a.html": "<html><body><p>It has rained all day.</p></body></html>"})
+    commands = {
+        "clean\n": ["train", "--check", *small_flags, f"--config.data.train={tmp_path}/pages"],
+        "gcs\nclean\n": [*DRY, "--config.data.train=gs://nowhere/*.warc.gz"],
+        "gcs\nmetrics\n": [*DRY, "--config=finetune/embed", "--config.init=gs://nowhere/model"],
+    }
+    for extras, command in commands.items():
+        outcome = jbert(*command, f"--emit={tmp_path}/out")
+        assert outcome.status == 0, outcome.err
+        assert (tmp_path / "out/extras.txt").read_text() == extras
+
+
 def test_the_emitted_config_stands_alone(tmp_path):
     source = "import jbert, json, pathlib\ndef get_config():\n    config = jbert.load_config('large')\n"
     source += (
