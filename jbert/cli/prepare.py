@@ -63,7 +63,7 @@ def run(flags: argparse.Namespace) -> None:
         print(json.dumps({"complete": False}) if flags.json else waiting)
         return
     counts = store.manifest | {"held_out_documents": store.manifest["documents"] - store.manifest["train_documents"]}
-    if "near_twins" not in counts:  # an earlier release made it
+    if "near_twins" not in counts:  # the manifest need not have this count
         counts |= {"near_twins": _count_twins(store), "kept_from_held_out": 0}
     if counts["near_twins"]:
         log.warning(twin_warning(counts["near_twins"]))
@@ -72,12 +72,12 @@ def run(flags: argparse.Namespace) -> None:
     print(json.dumps({"complete": True, **report}) if flags.json else text)
 
 
-def _count_twins(header: Any) -> int | None:
-    """None in a bucket, as it would read the whole store."""
+def _count_twins(store: object) -> int | None:
+    """Count the near twins across a store's split. Return None in a bucket, as that would read the whole store."""
     from jbert.data.corpus.held_out import count_twins, documents_in, joined
     from jbert.data.corpus.store import TokenStore
 
-    if not isinstance(store := header, TokenStore):
+    if not isinstance(store, TokenStore):
         return None
     (train, held_out), cut = store.split(), store.manifest["train_documents"]
     if not held_out.document_count:
@@ -91,6 +91,7 @@ def _as_text(report: dict[str, Any], store: str, tokenizer: str, unknown_token: 
         return f"{character} {code}" if character.isprintable() else code
 
     unknown = [f"{shown(character)} ({count:,})" for character, count in report["unknown_characters"].items()]
+    skipped = [f"{reason} ({count:,})" for reason, count in report["skipped"].items()]
     twins, kept = report["near_twins"], report["kept_from_held_out"]
     avoided = f"; {kept:,} document(s) were not held out, as they have one" if kept else ""
     rows = [
@@ -104,10 +105,7 @@ def _as_text(report: dict[str, Any], store: str, tokenizer: str, unknown_token: 
         ("pieces per word", f"{report['pieces_per_word']:.2f}"),
         (f"{unknown_token} rate", f"{report['unk_rate']:.3%}"),
         ("unknown", ", ".join(unknown[:8]) or "nothing"),
-        *(
-            [("skipped", f"{reason} ({count:,})") for reason, count in report["skipped"].items()]
-            or [("skipped", "nothing")]
-        ),
+        *(("skipped", reason) for reason in skipped or ["nothing"]),
         *(("notice", notice) for notice in report["notices"]),
     ]
     return table(rows)

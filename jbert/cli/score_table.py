@@ -13,7 +13,7 @@ _ONLY_IN_JSON = ("_precision", "_recall")  # ROUGE's, which would make nine rows
 
 
 def as_text(reports: Sequence[Report], score_names: Mapping[str, Sequence[str]]) -> str:
-    """A row for each of a metric's `score_names` and each system; then any layers; then the settings."""
+    """Return a row for each of a metric's `score_names` and each system, then any layers, then the settings."""
     short = _short_names([report["system"] for report in reports])
     rows = [
         (_label(metric, name), short[report["system"]] if len(short) > 1 else "", _cells(report, name))
@@ -26,7 +26,9 @@ def as_text(reports: Sequence[Report], score_names: Mapping[str, Sequence[str]])
     labels = table([(label, system) for label, system, _ in rows]).split("\n")
     body = [[label, *(row[2].get(name, "") for name in headings)] for label, row in zip(labels, rows, strict=True)]
     parts = [grid([[f"{reports[0]['segments']:,} segment(s)", *headings], *body])]
-    parts += [f"bertscore f1 of {short[each['system']]}\n{_layers(each)}" for each in reports if "layers" in each]
+    parts += [
+        f"bertscore f1 of {short[report['system']]}\n{_layers(report)}" for report in reports if "layers" in report
+    ]
     notes = {report["metric"]: _settings(report["settings"]) for report in reports}
     if "p" in headings:
         notes["p"] = f"paired test against {short[reports[0]['system']]}, with {reports[0]['resamples']:,} random swaps"
@@ -34,7 +36,7 @@ def as_text(reports: Sequence[Report], score_names: Mapping[str, Sequence[str]])
 
 
 def _short_names(paths: Sequence[str]) -> dict[str, str]:
-    """Without the folder that all share."""
+    """Map each path to its name without the folder that all share."""
     folder = os.path.dirname(paths[0])
     while folder.strip("/") and not all(path.startswith(f"{folder}/") for path in paths):
         folder = os.path.dirname(folder)
@@ -57,7 +59,7 @@ def _cells(report: Report, name: str) -> dict[str, str]:
 
 
 def _layers(report: Report) -> str:
-    rows = [[str(each["layer"]), *_cells(each, "f1").values()] for each in report["layers"]]
+    rows = [[str(layer["layer"]), *_cells(layer, "f1").values()] for layer in report["layers"]]
     return grid([["layer", "score", *_CORRELATIONS], *rows])
 
 

@@ -26,8 +26,8 @@ def run(flags: argparse.Namespace) -> None:
     from jbert.tokenizer import load_tokenizer
     from jbert.tokenizer.learning import extend_tokenizer, learn_tokenizer
 
-    given = {name: value for name, value in vars(flags).items() if value is not None}
-    config, output = to_section(VocabConfig, given), to_path(flags.output)
+    settings = {name: value for name, value in vars(flags).items() if value is not None}
+    config, output = to_section(VocabConfig, settings), to_path(flags.output)
     require_vacant(output, "--output")
     files, _ = training_text(find_files(input_paths(flags)))
     base = load_tokenizer(flags.extend) if flags.extend else None

@@ -1,4 +1,4 @@
-"""A line from every host to host 0, for the little that hosts say to each other outside the compiled step.
+"""A connection from every host to host 0, for the little that hosts tell each other outside the compiled step.
 
 JAX's runtime carries the training. But when a host is missing it aborts, late and without saying which, so the hosts
 meet here first. They use the coordinator's port, which JAX takes over once they are all connected.
@@ -59,7 +59,7 @@ class _Line:
             self._connection.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self, timeout: float | None = None) -> dict[str, Any]:
-        """The next message, or nothing if the line is broken."""
+        """Return the next message, or an empty one if the connection is broken."""
         try:
             self._connection.settimeout(timeout)
             message = json.loads(self._reader.readline(_LONGEST_MESSAGE))
@@ -69,10 +69,10 @@ class _Line:
 
 
 class ControlChannel:
-    """Carries JSON values between the hosts, and news of a failure."""
+    """A channel that carries JSON values, and news of a failure, between the hosts."""
 
     def __init__(self, place: Place, timeout: float, on_failure: Callable[[str, int], None]) -> None:
-        """Returns when all hosts are there. `on_failure` gets the news and an exit status, in another thread."""
+        """Wait until all hosts are there. `on_failure` is called in another thread, with the news and a status."""
         self.place, self._on_failure = place, on_failure
         self.name = f"host {place.number} ({socket.gethostname()})"
         deadline = time.monotonic() + timeout
@@ -88,7 +88,7 @@ class ControlChannel:
             threading.Thread(target=self._listen, args=(line,), name="jbert-control", daemon=True).start()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every host's value, once all have given one."""
+        """Return every host's value, once all have given one."""
         if self.place.number:
             self._send(value=value)
             return list(self._lines[0].next_value())

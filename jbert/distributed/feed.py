@@ -18,10 +18,10 @@ _AHEAD = 2
 
 
 def place(mesh: Mesh, read: Callable[[np.ndarray], Batch], rows: np.ndarray) -> Batch:
-    """The global batch of these rows, of which this host reads only its own."""
+    """Return the global batch of these rows on the devices. Each host reads only its share."""
     layout = sharding.rows_sharding(mesh)
     return jax.tree.map(
-        lambda own: jax.make_array_from_process_local_data(layout, own, (len(rows), *own.shape[1:])),
+        lambda local: jax.make_array_from_process_local_data(layout, local, (len(rows), *local.shape[1:])),
         read(rows[sharding.own_rows(mesh, len(rows))]),
     )
 

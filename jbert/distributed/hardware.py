@@ -7,8 +7,8 @@ from typing import NamedTuple
 GIB = 2**30
 GPUS_PER_NODE = 8
 
-# A weight costs 6 operations for each token, and 6 bytes of traffic between chips in each step. These chips do about so
-# many operations in the time that their links take for a byte.
+# The tokens that a chip needs in a step to hide its traffic. A weight costs 6 operations for each token and 6 bytes of
+# traffic for each step, and these chips do about this many operations while their links carry one byte.
 BUSY_TOKENS = 2048
 
 Options = dict[str, bool | int]
@@ -39,7 +39,7 @@ _GPU_OPTIONS: Options = {
 
 
 class Gpu(NamedTuple):
-    """What XLA asks the driver, and what the cost model needs."""
+    """The figures of a GPU that XLA asks the driver for, and that the cost model needs."""
 
     name: str
     compute_capability: int
@@ -79,7 +79,7 @@ def chip_of(device_kind: str) -> Chip | None:
 
 
 def compiler_options(device_kind: str, devices: int = 1) -> Options:
-    """Options for the train step. Those that the user has set as XLA flags are left to the user."""
+    """Return the train step's compiler options, without those that the user has set as XLA flags."""
     chip = chip_of(device_kind)
     options = chip.options if chip else {}
     if device_kind.startswith("NVIDIA"):

@@ -43,7 +43,7 @@ def place_from_flags(coordinator: str | None, hosts: int | None, index: int | No
 
 
 def detect_place(timeout: int) -> Place:
-    """What Slurm or a TPU VM says. JAX asks the cloud's metadata server only on a machine that has TPU chips."""
+    """Return the place that Slurm or a TPU VM gives. JAX asks the metadata server only if there are TPU chips."""
     from jax._src import clusters
 
     # An interactive shell inside an allocation inherits the job's count of tasks, but not a step's.
@@ -85,7 +85,7 @@ def _reporting_metadata_outages() -> Iterator[None]:
 
 
 def slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
-    """This task's share of the GPUs that it sees. JAX alone would give it one, and leave the others idle."""
+    """Return this task's share of the GPUs that it sees. JAX alone would give it one, and leave the others idle."""
     visible = [name for name in environment.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
     if not visible or "SLURM_STEP_TASKS_PER_NODE" not in environment:
         return None
@@ -93,8 +93,8 @@ def slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
     tasks = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))][int(environment["SLURM_NODEID"])]
     if len(visible) < tasks or "SLURM_GPUS_PER_TASK" in environment:  # Slurm has already assigned them
         return None
-    each, task = len(visible) // tasks, int(environment["SLURM_LOCALID"])
-    return list(range(task * each, (task + 1) * each))
+    per_task, task = len(visible) // tasks, int(environment["SLURM_LOCALID"])
+    return list(range(task * per_task, (task + 1) * per_task))
 
 
 def join(place: Place | None, timeout: int) -> None:
@@ -120,12 +120,12 @@ def join(place: Place | None, timeout: int) -> None:
 
 
 def is_first() -> bool:
-    """Whether this is the host that writes the logs and records."""
+    """Return True on the host that writes the logs and records."""
     return jax.process_index() == 0
 
 
 def gather(value: Any) -> list[Any]:
-    """Every host's JSON value, the first host's first. It waits for them all."""
+    """Wait for all hosts, and return each one's JSON value, the first host's first."""
     if not _channel:
         if jax.process_count() > 1:
             raise UserError("JAX spans several hosts, which jbert has not met. Run `jbert train` on each of them.")
@@ -153,7 +153,7 @@ def require_same(what: str, facts: Mapping[str, Any], fix: str) -> None:
 
 @contextlib.contextmanager
 def ending_together() -> Iterator[None]:
-    """If the block fails on one host, the others hear why and exit, where they would otherwise wait for it."""
+    """Tell the other hosts to exit, and why, if the block fails on this one. They would otherwise wait for it."""
     try:
         yield
     except BaseException as error:
@@ -165,7 +165,7 @@ def ending_together() -> Iterator[None]:
             message, status = message_and_status(error) or unexpected
             _ending.acquire()
             _channel.report(f"{message} [from {name()}]", status)
-            atexit.register(_exit, status)  # ahead of JAX's farewell, which the others will not attend
+            atexit.register(_exit, status)  # before JAX's shutdown, which would wait for the other hosts
         raise
 
 
@@ -177,7 +177,7 @@ def end_all(news: str, status: int) -> None:
 
 
 def _end_with_news(news: str, status: int) -> None:
-    """The main thread may be inside a collective that will never end, so it cannot be asked."""
+    """Print the news and exit at once, as the main thread may be inside a collective that will never end."""
     with _ending:
         print(news, file=sys.stderr)
         _exit(status)

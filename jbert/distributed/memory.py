@@ -21,8 +21,11 @@ _ADVICE = (
 
 
 def reuse_freed_memory() -> None:
-    """On a CPU, glibc hands a step's scratch memory back to the system, and paging it in again can take a third of
-    the next step. This changes the whole process, so only the commands call it."""
+    """Keep glibc from handing a step's scratch memory back to the system.
+
+    On a CPU, paging it in again can take a third of the next step. This changes the whole process, so only the commands
+    call it.
+    """
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # only the main thread's heap can hold large blocks
     if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
         for setting in _MALLOC_SETTINGS:
@@ -37,7 +40,7 @@ def device_capacity() -> int:
 
 
 def peak_bytes() -> int:
-    """The most that one of this host's devices has held. On a CPU, that is the whole process."""
+    """Return the most memory that one of this host's devices has held, or on a CPU that the process has."""
     # A TPU counts a step's scratch memory as reserved, and only the arrays as in use.
     keys = ["peak_bytes_in_use", "peak_bytes_reserved"] if jax.default_backend() == "tpu" else ["peak_bytes_in_use"]
     stats = [device.memory_stats() or {} for device in jax.local_devices()]
@@ -46,7 +49,7 @@ def peak_bytes() -> int:
 
 
 def bytes_needed(step: jax.stages.Compiled) -> int:
-    """On each device. The state is donated, so the result takes no more."""
+    """Return the memory that the step takes on each device. The state is donated, so the result takes no more."""
     usage = step.memory_analysis()
     return 0 if usage is None else int(usage.argument_size_in_bytes + usage.temp_size_in_bytes)
 
@@ -60,10 +63,10 @@ def require_fit(step: jax.stages.Compiled | None, capacity: int, what: str) -> j
 
 
 def is_exhaustion(error: Exception) -> bool:
-    """Of the device's main memory. A TPU reports a kernel that overflows its vector memory in the same words."""
+    """Return True if the device's main memory ran out. A TPU uses the same words for a kernel's vector memory."""
     if "vmem" in first_line(error).lower():
         return False
-    return any(sign in str(error).lower() for sign in ("resource_exhausted", "out of memory", "hbmoom"))
+    return any(phrase in str(error).lower() for phrase in ("resource_exhausted", "out of memory", "hbmoom"))
 
 
 @contextlib.contextmanager

@@ -20,17 +20,18 @@ _STATE_SHARE = 1 / 8  # of a device's memory, which leaves the rest to activatio
 
 
 def choose_mesh(devices: Sequence[Any], parameters: int, heads: int, rows: int, capacity: int) -> MeshConfig:
-    """As little splitting as will do, since copies of the weights need the least traffic, and all of it in one slice.
+    """Return the mesh that splits the model least, and only within a slice, since copies need the least traffic.
 
     Heads are split only if there are more devices than rows, and weights only as far as memory asks.
     """
-    count, island = len(devices), len(devices) // slice_count(devices)
+    count, per_slice = len(devices), len(devices) // slice_count(devices)
     tensor = 1
     if rows < count and devices[0].platform != "cpu":
-        tensor = next((n for n in divisors(math.gcd(island, heads)) if rows % (count // n) == 0), 1)
-    ways = divisors(island // tensor)
+        tensor = next((n for n in divisors(math.gcd(per_slice, heads)) if rows % (count // n) == 0), 1)
+    fsdp_sizes = divisors(per_slice // tensor)
     fsdp = next(
-        (n for n in ways if _BYTES_PER_PARAMETER * parameters <= _STATE_SHARE * capacity * n * tensor), ways[-1]
+        (n for n in fsdp_sizes if _BYTES_PER_PARAMETER * parameters <= _STATE_SHARE * capacity * n * tensor),
+        fsdp_sizes[-1],
     )
     return MeshConfig(count // fsdp // tensor, fsdp, tensor)
 
@@ -40,7 +41,7 @@ def divisors(number: int) -> list[int]:
 
 
 def slice_count(devices: Sequence[Any]) -> int:
-    """TPU slices, or GPU nodes: groups with fast links inside and a network between."""
+    """Return the number of TPU slices or GPU nodes, which have fast links inside and a network between them."""
     attribute = "process_index" if _are_unnumbered_nodes(devices) else "slice_index"
     return len({getattr(device, attribute, 0) for device in devices})
 
@@ -56,7 +57,7 @@ def _are_unnumbered_nodes(devices: Sequence[Any]) -> bool:
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
-    """A mesh over all devices. Those that the config leaves over go to `data`, or to `fsdp` if `data` is set."""
+    """Return a mesh over all devices. Those that the config leaves over go to `data`, or to `fsdp` if `data` is set."""
     devices = jax.devices() if devices is None else devices
     sizes = mesh_sizes(config, len(devices))
     return Mesh(_arrange(list(sizes.values()), devices), tuple(sizes))
@@ -64,21 +65,21 @@ def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
 
 def mesh_sizes(config: MeshConfig, count: int) -> dict[str, int]:
     sizes = dataclasses.asdict(config)
-    given = math.prod(size or 1 for size in sizes.values())
+    assigned = math.prod(size or 1 for size in sizes.values())
     free_axis = next((axis for axis in ROW_AXES if sizes[axis] is None), None)
-    if count % given or (free_axis is None and given != count):
+    if count % assigned or (free_axis is None and assigned != count):
         settings = " x ".join(f"mesh.{axis}={size}" for axis, size in sizes.items() if size)
         raise UserError(
             f"{settings} does not fit the {count} device(s). "
             f"Make the mesh sizes multiply to {count}, or leave them unset."
         )
     if free_axis:
-        sizes[free_axis] = count // given
+        sizes[free_axis] = count // assigned
     return {axis: size or 1 for axis, size in sizes.items()}
 
 
 def _arrange(shape: list[int], devices: Sequence[Any]) -> np.ndarray:
-    """The slow links between slices go to the first axes, which talk least."""
+    """Lay the devices out so that the slow links between slices go to the first axes, which communicate least."""
     if (slices := slice_count(devices)) == 1:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     across: list[int] = []

@@ -24,8 +24,8 @@ _NO_TELEMETRY = "--enable_runtime_uptime_telemetry=false"
 
 _FLAT = ["1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16"]
 _CUBIC = ["2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16", "8x16x16"]
-_TWO_CORES = ("v4", "v5p", "tpu7x")  # whose names count cores, two to a chip
-_MEGACORE = ("v4", "v5p")  # whose two cores make one device
+_TWO_CORES = ("v4", "v5p", "tpu7x")  # their names count cores, two to a chip
+_MEGACORE = ("v4", "v5p")  # their two cores make one device
 _TPU_SIZES = {
     "v2": (8, 32, 128, 256, 512),
     "v3": (8, 32, 64, 128, 256, 512, 1024, 2048),
@@ -48,14 +48,14 @@ class Topology(NamedTuple):
 
 
 class NamedDevice(NamedTuple):
-    """All that the choice of a mesh needs to know of a device."""
+    """The part of a device that choosing a mesh looks at."""
 
     platform: str
     slice_index: int
 
 
 def named_devices(name: str, slices: int) -> list[NamedDevice]:
-    """For any TPU that can be rented, a GPU that jbert knows, or `devices-N`. It needs no compiler."""
+    """Return stand-ins for any TPU type, a GPU that jbert knows, or `devices-N`. This needs no compiler."""
     kind, _, number = name.lower().replace("v5litepod", "v5e").rpartition("-")
     gpus = [kind for kind, chip in CHIPS.items() if chip.gpu]
     if not re.fullmatch(r"[1-9]\d{0,5}", number) or kind not in (*_TPU_SIZES, *gpus, "devices"):
@@ -87,40 +87,36 @@ def _tpus(kind: str, size: int, slices: int) -> Topology:
     from jax.experimental import topologies
 
     cores, known_shapes = (2, _CUBIC) if kind in _TWO_CORES else (1, _FLAT)
-    shapes = {_product(shape) * cores: shape for shape in known_shapes}
+    shapes = {math.prod(map(int, shape.split("x"))) * cores: shape for shape in known_shapes}
     if size not in shapes:
         raise UserError(f"jbert knows no {kind}-{size}. Choose from: {', '.join(f'{kind}-{n}' for n in shapes)}.")
     os.environ.update(_OFFLINE, LIBTPU_INIT_ARGS=f"{os.environ.get('LIBTPU_INIT_ARGS', '')} {_NO_TELEMETRY}")
     options: dict[str, Any] = {"chip_config_name": "megacore"} if kind in _MEGACORE else {}
     options |= {"chips_per_host_bounds": (1, 1, 1)} if size == 1 else {}
     try:
-        found = topologies.get_topology_desc(f"{kind}:{shapes[size]}", "tpu", num_slices=slices, **options)
+        description = topologies.get_topology_desc(f"{kind}:{shapes[size]}", "tpu", num_slices=slices, **options)
     except RuntimeError as error:
         raise _no_compiler(kind, "tpu", error) from None
-    return Topology(CHIPS[kind], "tpu", found.devices, int(CHIPS[kind].memory_gib * GIB))
-
-
-def _product(shape: str) -> int:
-    return math.prod(map(int, shape.split("x")))
+    return Topology(CHIPS[kind], "tpu", description.devices, int(CHIPS[kind].memory_gib * GIB))
 
 
 def _gpus(kind: str, gpu: Gpu, count: int, slices: int) -> Topology:
     from jax.experimental import topologies
 
-    nodes, each = -(-count // GPUS_PER_NODE), min(count, GPUS_PER_NODE)
-    if nodes * each != count or slices > 1:
+    nodes, per_node = -(-count // GPUS_PER_NODE), min(count, GPUS_PER_NODE)
+    if nodes * per_node != count or slices > 1:
         raise UserError(
-            f"GPUs come in nodes of {GPUS_PER_NODE}. Pass --topology={kind}-{nodes * each} and no --slices."
+            f"GPUs come in nodes of {GPUS_PER_NODE}. Pass --topology={kind}-{nodes * per_node} and no --slices."
         )
     memory = int(CHIPS[kind].memory_gib * GIB)
     try:
-        found = topologies.get_topology_desc(
-            kind, "cuda", target_config=_target_config(gpu, memory), topology=f"{nodes}x1x{each}"
+        description = topologies.get_topology_desc(
+            kind, "cuda", target_config=_target_config(gpu, memory), topology=f"{nodes}x1x{per_node}"
         )
     except RuntimeError as error:
         raise _no_compiler(kind, "cuda", error) from None
     share = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", _GPU_MEMORY_SHARE))
-    return Topology(CHIPS[kind], "gpu", found.devices, int(share * memory))
+    return Topology(CHIPS[kind], "gpu", description.devices, int(share * memory))
 
 
 def _no_compiler(kind: str, extra: str, error: Exception) -> UserError:
@@ -131,7 +127,7 @@ def _no_compiler(kind: str, extra: str, error: Exception) -> UserError:
 
 
 def _target_config(gpu: Gpu, memory: int) -> str:
-    """What XLA would ask the driver, as a GpuTargetConfigProto."""
+    """Return a GpuTargetConfigProto, as text, with what XLA would otherwise ask the driver."""
     facts = {
         "threads_per_warp": 32,
         "threads_per_block_limit": 1024,
@@ -154,9 +150,6 @@ def _target_config(gpu: Gpu, memory: int) -> str:
     }
     device = " ".join(f"{name}: {value}" for name, value in facts.items())
     # Without a version, XLA takes CUDA to be 0.0 and leaves out the calls that need a later one.
-    cuda = (
-        "runtime_version { major: 13 }"
-        if importlib.util.find_spec("jax_cuda13_plugin")
-        else "runtime_version { major: 12 minor: 9 }"
-    )
+    version = "major: 13" if importlib.util.find_spec("jax_cuda13_plugin") else "major: 12 minor: 9"
+    cuda = f"runtime_version {{ {version} }}"
     return f'gpu_device_info {{ {device} }} platform_name: "CUDA" device_description_str: "{gpu.name}" {cuda}'

@@ -39,12 +39,12 @@ _STDERR = 2
 class _Work:
     kind: Kind
     allowance: float
-    is_known: bool  # its like has been timed
+    is_known: bool  # enough work of its kind has been timed
     seconds: float = 0.0
 
 
 class _Watchdog:
-    """A thread that counts the time of the work in hand, in ticks, so that a suspended process loses one at most."""
+    """A thread that times the current work. It counts ticks, so that a suspended process loses one at most."""
 
     def __init__(self, step_seconds: float) -> None:
         self.step_seconds, self.is_over = step_seconds, threading.Event()
@@ -92,7 +92,7 @@ _watchdog: _Watchdog | None = None
 
 @contextlib.contextmanager
 def running(step_seconds: float | None) -> Iterator[None]:
-    """Enforce the allowances of `watching` until the block ends. `step_seconds` is a step's least; None is no limit."""
+    """Enforce the allowances of `watching` during the block. A step gets at least `step_seconds`; None is no limit."""
     global _watchdog
     if step_seconds is None:
         yield
@@ -114,9 +114,9 @@ def watching(kind: Kind, like: Hashable = None) -> Iterator[None]:
         return
     durations, started = watchdog.durations[kind, like], time.monotonic()
     is_known = len(durations) >= _KNOWN_AFTER
-    least = watchdog.step_seconds * _ALLOWANCES[kind] * (1 if is_known else _TIMES_WHILE_UNKNOWN)
+    min_seconds = watchdog.step_seconds * _ALLOWANCES[kind] * (1 if is_known else _TIMES_WHILE_UNKNOWN)
     outer = watchdog.work
-    watchdog.work = _Work(kind, max(least, _TIMES_THE_LONGEST * max(durations, default=0)), is_known)
+    watchdog.work = _Work(kind, max(min_seconds, _TIMES_THE_LONGEST * max(durations, default=0)), is_known)
     try:
         yield
     finally:

@@ -29,16 +29,16 @@ def bertscores(
     idf: bool,
     baseline: Baseline | None,
 ) -> list[list[Scores]]:
-    """For each system, its scores at each layer."""
+    """Return each system's scores at each layer."""
     weights = TokenWeights(model.tokenizer, groups, idf)
     floors, unrelated = np.zeros((len(layers), len(PARTS))), []
     if isinstance(baseline, Mapping):
         floors += _given_baseline(baseline)
     elif baseline is not None:
         unrelated = _unrelated_pairs(baseline)
-    found = measure_pairs(model, [*unrelated, *pairs_of(systems, groups)], layers, functools.partial(_match, weights))
+    by_pair = measure_pairs(model, [*unrelated, *pairs_of(systems, groups)], layers, functools.partial(_match, weights))
     if unrelated:
-        floors = np.mean([found[pair] for pair in unrelated], axis=0)
+        floors = np.mean([by_pair[pair] for pair in unrelated], axis=0)
     if floors.max() > 1 - 1e-6:
         raise UserError("The baseline is 1, which leaves nothing to rescale. Pass a corpus of texts that differ.")
 
@@ -52,7 +52,7 @@ def bertscores(
             "baseline": None if baseline is None else dict(zip(PARTS, floor.tolist(), strict=True)),
         }
 
-    rescaled = ((best_of_references(found, texts, groups) - floors) / (1 - floors) for texts in systems)
+    rescaled = ((best_of_references(by_pair, texts, groups) - floors) / (1 - floors) for texts in systems)
     return [
         [Scores(settings(layer, floors[place]), PARTS, table[:, place]) for place, layer in enumerate(layers)]
         for table in rescaled
@@ -60,7 +60,7 @@ def bertscores(
 
 
 def _match(weights: TokenWeights, candidate: Encoded, reference: Encoded) -> np.ndarray:
-    """[layers, parts]. As in bert-score, the special tokens weigh nothing, but can be another token's best match."""
+    """Return [layers, PARTS]. As in bert-score, special tokens weigh nothing, but can be another token's best match."""
     layers, count, _ = reference.vectors.shape
     if not len(candidate.ids) or not len(reference.ids):
         return np.zeros((layers, len(PARTS)))
@@ -83,7 +83,7 @@ def _given_baseline(baseline: Mapping[str, float]) -> list[float]:
 
 
 def _unrelated_pairs(corpus: Iterable[str]) -> list[Pair]:
-    """Neighbours in a ring of the texts with the smallest hashes: a sample that no order or repetition changes."""
+    """Pair up the texts with the smallest hashes, a sample that the corpus's order and repeats do not change."""
     sample: list[tuple[bytes, str]] = []
     for text in [corpus] if isinstance(corpus, str) else corpus:
         entry = hashlib.blake2b(text.strip().encode(), digest_size=8).digest(), text.strip()

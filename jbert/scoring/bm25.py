@@ -9,15 +9,15 @@ import regex
 import scipy  # which imports `sparse` only when it is used
 
 from jbert.scoring.nearest import BLOCK
+from jbert.scoring.word_tokenizers import UNSPACED_SCRIPTS
 
 K1, B = 0.9, 0.4  # BEIR's
 
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
-_RUN = regex.compile(rf"([{_UNSPACED}]+)|([^\W{_UNSPACED}]+)")
+_RUN = regex.compile(rf"([{UNSPACED_SCRIPTS}]+)|([^\W{UNSPACED_SCRIPTS}]+)")
 
 
 def terms_of(text: str) -> list[str]:
-    """Words; and in a script without spaces, each character and each two in a row."""
+    """Return the text's words, and in a script without spaces each character and each pair of neighbours."""
     terms = []
     for unspaced, word in _RUN.findall(unicodedata.normalize("NFKC", text).casefold()):
         terms += [word] if word else [*unspaced, *(unspaced[n : n + 2] for n in range(len(unspaced) - 1))]
@@ -25,18 +25,19 @@ def terms_of(text: str) -> list[str]:
 
 
 class Bm25:
-    """A `Scorer`. Making it reads the corpus once, and keeps counts of the queries' terms alone."""
+    """A `Scorer` that reads the corpus once when it is made, and keeps counts of the queries' terms alone."""
 
     def __init__(self, queries: Sequence[str], corpus: Iterable[str]) -> None:
-        self._numbers = {term: n for n, term in enumerate(dict.fromkeys(t for own in queries for t in terms_of(own)))}
+        query_terms = dict.fromkeys(term for query in queries for term in terms_of(query))
+        self._numbers = {term: number for number, term in enumerate(query_terms)}
         frequencies, documents, length = Counter[str](), 0, 0
         for terms in map(terms_of, corpus):
             frequencies.update(self._numbers.keys() & terms)
             documents, length = documents + 1, length + len(terms)
-        found_in = np.array([frequencies[term] for term in self._numbers])
+        containing = np.array([frequencies[term] for term in self._numbers])
         self._mean_length = max(length / documents, 1)
         self._queries = self._counts(queries)[0]
-        self._queries.data *= np.log1p((documents - found_in + 0.5) / (found_in + 0.5))[self._queries.indices]
+        self._queries.data *= np.log1p((documents - containing + 0.5) / (containing + 0.5))[self._queries.indices]
 
     def __call__(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
         counts, lengths = self._counts(texts)
@@ -45,7 +46,7 @@ class Bm25:
             yield (self._queries[first : first + BLOCK] @ counts.T).toarray().astype(np.float32)
 
     def _counts(self, texts: Sequence[str]) -> tuple["scipy.sparse.csr_array", np.ndarray]:
-        """[texts, the queries' terms], and each text's length."""
+        """Return the counts as [texts, the queries' terms], and each text's length."""
         columns, ends, lengths = [], [0], []
         for terms in map(terms_of, texts):
             columns += [self._numbers[term] for term in terms if term in self._numbers]

@@ -25,7 +25,7 @@ class _Vector(NamedTuple):
 def cider(
     candidates: Candidates, references: References, *, tokenize: str | None = None, lowercase: bool = False
 ) -> Scores:
-    """`cider` is CIDEr-D, which COCO's scorer reports as CIDEr. `cider_plain` has no clipping and no length penalty."""
+    """Return `cider`, which is CIDEr-D as COCO reports it, and `cider_plain`, without clipping or length penalty."""
     texts, groups = lined_up(candidates, references)
     if len(set(map(frozenset, groups))) == 1:
         raise UserError(
@@ -47,13 +47,13 @@ def cider(
 
     segments = []
     for words, group in zip(map(split, texts), groups, strict=True):
-        own, cosines = vectors(words), []
+        candidate_vectors, cosines = vectors(words), []
         for reference in map(split, group):
             penalty = math.exp(-((len(words) - len(reference)) ** 2) / (2 * _SIGMA**2))
-            for ours, theirs in zip(own, vectors(reference), strict=True):
-                shared = [(weight, theirs.weights.get(gram, 0)) for gram, weight in ours.weights.items()]
+            for candidate, gold in zip(candidate_vectors, vectors(reference), strict=True):
+                shared = [(weight, gold.weights.get(gram, 0)) for gram, weight in candidate.weights.items()]
                 products = penalty * sum(min(a, b) * b for a, b in shared), sum(a * b for a, b in shared)
-                cosines.append([ratio(product, ours.norm * theirs.norm) for product in products])
+                cosines.append([ratio(product, candidate.norm * gold.norm) for product in products])
         segments.append(_SCALE * np.mean(cosines, axis=0))
     settings = {"metric": "cider", "references": reference_count(groups), "tokenize": tokenize, "lowercase": lowercase}
     return Scores(settings, ["cider", "cider_plain"], segments)

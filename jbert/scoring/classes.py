@@ -27,20 +27,20 @@ def row_from_counts(name: str, right: int, predicted: int, true: int) -> ClassRo
 
 
 def confusion(truth: ArrayLike, predicted: ArrayLike, classes: int) -> np.ndarray:
-    """Counts, with a row for each true class and a column for each predicted one."""
+    """Return the counts, with a row for each true class and a column for each predicted one."""
     cells = np.ravel_multi_index(_alike(truth, predicted, np.int64), (classes, classes))
     return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
 
 
 def _class_counts(truth: ArrayLike, predicted: ArrayLike, classes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """How often each class is rightly predicted, predicted, and true."""
+    """Return how often each class is rightly predicted, predicted, and true."""
     true, chosen = _alike(truth, predicted, np.int64)
-    right, chosen, true = (np.bincount(own, minlength=classes) for own in (true[true == chosen], chosen, true))
+    right, chosen, true = (np.bincount(labels, minlength=classes) for labels in (true[true == chosen], chosen, true))
     return right, chosen, true
 
 
 def class_rows(truth: ArrayLike, predicted: ArrayLike, names: Sequence[str]) -> list[ClassRow]:
-    """A row for each name, from class numbers or from boolean [examples, classes] arrays."""
+    """Return a row for each name, from class numbers or from boolean [examples, classes] arrays."""
     if np.ndim(truth) == 2:
         true, chosen = _alike(truth, predicted, bool)
         counts = (true & chosen).sum(0), chosen.sum(0), true.sum(0)
@@ -52,7 +52,10 @@ def class_rows(truth: ArrayLike, predicted: ArrayLike, names: Sequence[str]) -> 
 def class_scores(
     truth: ArrayLike, predicted: ArrayLike, names: Sequence[str], positive: int | None = None
 ) -> dict[str, float]:
-    """F1 is the positive class's, or else the mean over the classes that are true or predicted at least once."""
+    """Return accuracy, F1 and Matthews' correlation.
+
+    F1 is the positive class's, or else the mean over the classes that are true or predicted at least once.
+    """
     right, chosen, true = (counts.astype(np.float64) for counts in _class_counts(truth, predicted, len(names)))
     total = true.sum()
     f1 = 2 * right / np.maximum(chosen + true, 1)
@@ -65,7 +68,7 @@ def class_scores(
 
 
 def multi_label_scores(truth: ArrayLike, predicted: ArrayLike) -> dict[str, float]:
-    """The share of examples whose whole set is right, and F1 over every decision."""
+    """Return the share of examples whose whole set of labels is right, and F1 over every decision."""
     true, chosen = _alike(truth, predicted, bool)
     return {
         "accuracy": ratio(np.sum((true == chosen).all(-1)), len(true)),
@@ -74,7 +77,7 @@ def multi_label_scores(truth: ArrayLike, predicted: ArrayLike) -> dict[str, floa
 
 
 def number_scores(truth: ArrayLike, predicted: ArrayLike) -> dict[str, float]:
-    """Correlations, which are 0 where they are undefined: for constant or non-finite values."""
+    """Return Pearson's and Spearman's correlations, or 0 for constant or non-finite values, which have none."""
     from scipy.stats import rankdata  # takes a second to import
 
     sides = _alike(truth, predicted, np.float64)

@@ -13,7 +13,7 @@ _TEXTS_AT_ONCE = 2048
 
 
 class TokenWeights:
-    """Equal, or each token's inverse document frequency among the references."""
+    """Equal weights, or each token's inverse document frequency among the references."""
 
     def __init__(self, tokenizer: Tokenizer, groups: Sequence[Sequence[str]], idf: bool) -> None:
         references = [reference for group in groups for reference in group]
@@ -29,7 +29,7 @@ class TokenWeights:
         self._weights[[tokenizer.cls_id, tokenizer.sep_id]] = 0
 
     def shares(self, ids: np.ndarray) -> np.ndarray:
-        """The weights of a text's tokens, which sum to 1."""
+        """Return the weights of a text's tokens, scaled to sum to 1."""
         weights = self._weights[ids]
         if weights.any():
             return weights / weights.sum()

@@ -14,17 +14,22 @@ Intervals = dict[str, tuple[float, float]]
 
 
 def with_intervals(score: Resampled, count: int, resamples: int) -> dict[str, Intervals]:
-    """For a report: each metric's 95% confidence interval, by the percentile bootstrap. One example has none."""
+    """Return the `intervals` entry of a report, or nothing if there is one example or no resampling."""
     if count < 2 or not resamples:
         return {}
-    draw = np.random.default_rng(0)
+    return {"intervals": bootstrap(score, count, resamples)}
+
+
+def bootstrap(score: Resampled, count: int, resamples: int, seed: int = 0) -> Intervals:
+    """Return each metric's 95% confidence interval, by the percentile bootstrap."""
+    draw = np.random.default_rng(seed)
     samples = [score(draw.integers(count, size=count)) for _ in range(resamples)]
-    ends = {name: np.nanquantile([own[name] for own in samples], [0.025, 0.975]) for name in samples[0]}
-    return {"intervals": {name: (float(low), float(high)) for name, (low, high) in ends.items()}}
+    ends = {name: np.nanquantile([sample[name] for sample in samples], [0.025, 0.975]) for name in samples[0]}
+    return {name: (float(low), float(high)) for name, (low, high) in ends.items()}
 
 
 def means_of(columns: Mapping[str, ArrayLike]) -> Resampled:
-    """For metrics that are a mean over the examples."""
+    """Return a `Resampled` for metrics that are a mean over the examples."""
     arrays = {name: np.asarray(values, np.float64) for name, values in columns.items()}
     return lambda rows: {name: float(values[rows].mean()) for name, values in arrays.items()}
 
@@ -38,7 +43,7 @@ class Difference(NamedTuple):
 
 
 def paired_difference(first: Sequence[float], second: Sequence[float]) -> Difference:
-    """The second less the first, by Student's paired t-test."""
+    """Return the mean of the second less the first, with Student's paired t-test."""
     from scipy import stats  # takes a second to import
 
     differences = np.subtract(second, first)
@@ -47,5 +52,5 @@ def paired_difference(first: Sequence[float], second: Sequence[float]) -> Differ
         # There is no t without any spread. What is left is the chance that all pairs agree in their sign.
         return Difference(mean, (mean, mean), 2.0 ** (1 - count) if abs(mean) > 1e-12 else 1.0)
     error = differences.std(ddof=1) / math.sqrt(count)
-    reach = float(stats.t.ppf(0.975, count - 1) * error)
-    return Difference(mean, (mean - reach, mean + reach), float(2 * stats.t.sf(abs(mean) / error, count - 1)))
+    margin = float(stats.t.ppf(0.975, count - 1) * error)
+    return Difference(mean, (mean - margin, mean + margin), float(2 * stats.t.sf(abs(mean) / error, count - 1)))

@@ -19,7 +19,7 @@ _BYTES_IN_A_TOKEN = 4  # roughly, in any script
 
 
 class ScoringModel(Protocol):
-    """What the metrics that use a model ask of it."""
+    """The interface that a model needs for the metrics that use one."""
 
     name: str
     tokenizer: Tokenizer
@@ -29,20 +29,20 @@ class ScoringModel(Protocol):
 
     @property
     def given_tokens(self) -> int:
-        """At a text's start, which the model has nothing to predict from."""
+        """The number of tokens at a text's start that are not predicted, as nothing comes before them."""
 
     def vectors(self, texts: Sequence[Sequence[int]], layers: Sequence[int]) -> list[np.ndarray]:
-        """For each text, unit vectors of [layers, tokens, hidden], with the special token at each end."""
+        """Return each text's unit vectors as [layers, tokens, hidden], with the special token at each end."""
 
     def log_likelihoods(self, texts: Sequence[Sequence[int]]) -> np.ndarray:
-        """For each text, the sum over its tokens of the log probability given those before it, or given all others."""
+        """Return each text's summed log probabilities, each token's given those before it, or given all others."""
 
 
 class Encoded(NamedTuple):
     """A text's tokens and their vectors."""
 
     ids: np.ndarray  # without the special token at each end
-    vectors: np.ndarray  # [layers, tokens, hidden], with them
+    vectors: np.ndarray  # [layers, tokens, hidden], with the special tokens
 
 
 def pairs_of(systems: Sequence[Sequence[str]], groups: Sequence[Sequence[str]]) -> Iterator[Pair]:
@@ -51,57 +51,59 @@ def pairs_of(systems: Sequence[Sequence[str]], groups: Sequence[Sequence[str]]) 
             yield from ((text, reference) for reference in group)
 
 
-def best_of_references(found: dict[Pair, Any], texts: Sequence[str], groups: Sequence[Sequence[str]]) -> np.ndarray:
-    """For each segment, each score's best over its references."""
+def best_of_references(by_pair: dict[Pair, Any], texts: Sequence[str], groups: Sequence[Sequence[str]]) -> np.ndarray:
+    """Return, for each segment, the best value of each score over its references."""
     rows = zip(texts, groups, strict=True)
-    return np.array([np.max([found[text, reference] for reference in group], axis=0) for text, group in rows])
+    return np.array([np.max([by_pair[text, reference] for reference in group], axis=0) for text, group in rows])
 
 
 def measure_pairs(
     model: ScoringModel, pairs: Iterable[Pair], layers: Sequence[int], measure: Callable[[Encoded, Encoded], np.ndarray]
 ) -> dict[Pair, np.ndarray]:
-    """Each distinct text is encoded once, and its vectors are dropped after its last pair."""
+    """Measure every pair. Each distinct text is encoded once, and its vectors are dropped after its last pair."""
     by_reference: dict[str, list[str]] = {}
     for candidate, reference in dict.fromkeys(pairs):
         by_reference.setdefault(reference, []).append(candidate)
     ordered = [(candidate, reference) for reference, candidates in by_reference.items() for candidate in candidates]
     uses = Counter(text for pair in ordered for text in pair)
-    room = min(_TOKENS_AT_ONCE, _FLOATS_AT_ONCE // (len(layers) * model.hidden))
-    found: dict[Pair, np.ndarray] = {}
-    held: dict[str, Encoded] = {}
-    unread = 0
+    max_tokens = min(_TOKENS_AT_ONCE, _FLOATS_AT_ONCE // (len(layers) * model.hidden))
+    by_pair: dict[Pair, np.ndarray] = {}
+    encoded: dict[str, Encoded] = {}
+    unreadable = 0
     with Progress("Scoring", len(ordered)) as progress:
-        for some in _in_chunks(ordered, room):
-            new = list(dict.fromkeys(text for pair in some for text in pair if text not in held))
-            held.update(zip(new, encode(model, new, layers), strict=True))
-            unread += sum(bool(text) and not len(held[text].ids) for text in new)
-            for pair in some:
-                found[pair] = measure(held[pair[0]], held[pair[1]])
+        for chunk in _in_chunks(ordered, max_tokens):
+            new = list(dict.fromkeys(text for pair in chunk for text in pair if text not in encoded))
+            encoded.update(zip(new, encode(model, new, layers), strict=True))
+            unreadable += sum(bool(text) and not len(encoded[text].ids) for text in new)
+            for pair in chunk:
+                by_pair[pair] = measure(encoded[pair[0]], encoded[pair[1]])
                 for text in pair:
                     uses[text] -= 1
                     if not uses[text]:
-                        del held[text]
-            if len(some) < len(ordered):
-                progress.advance(len(some), f"{len(found):,}/{len(ordered):,} pairs")
-    if unread:
-        log.warning(f"{unread:,} text(s) have nothing that the model reads, such as control characters, and score 0.")
-    return found
+                        del encoded[text]
+            if len(chunk) < len(ordered):
+                progress.advance(len(chunk), f"{len(by_pair):,}/{len(ordered):,} pairs")
+    if unreadable:
+        log.warning(
+            f"{unreadable:,} text(s) have nothing that the model reads, such as control characters, and score 0."
+        )
+    return by_pair
 
 
 def encode(model: ScoringModel, texts: Sequence[str], layers: Sequence[int]) -> list[Encoded]:
     ids = model.tokenizer.ids_of(texts)
     vectors = model.vectors(ids, layers)
-    return [Encoded(np.array(own, np.int64), values) for own, values in zip(ids, vectors, strict=True)]
+    return [Encoded(np.array(text_ids, np.int64), values) for text_ids, values in zip(ids, vectors, strict=True)]
 
 
-def _in_chunks(pairs: Sequence[Pair], room: int) -> Iterator[list[Pair]]:
-    some: list[Pair] = []
-    pieces = 0
+def _in_chunks(pairs: Sequence[Pair], max_tokens: int) -> Iterator[list[Pair]]:
+    chunk: list[Pair] = []
+    tokens = 0
     for pair in pairs:
-        some.append(pair)
-        pieces += sum(len(text.encode()) // _BYTES_IN_A_TOKEN + 2 for text in pair)
-        if pieces >= room:
-            yield some
-            some, pieces = [], 0
-    if some:
-        yield some
+        chunk.append(pair)
+        tokens += sum(len(text.encode()) // _BYTES_IN_A_TOKEN + 2 for text in pair)
+        if tokens >= max_tokens:
+            yield chunk
+            chunk, tokens = [], 0
+    if chunk:
+        yield chunk

@@ -26,21 +26,21 @@ Item = TypeVar("Item", bound=_HasText)
 
 
 class Hit(NamedTuple, Generic[Item]):
-    """A document that was found."""
+    """A document that a query found, with its score."""
 
     document: Item
     score: float
 
 
 def nearest(scorer: Scorer, documents: Iterable[Item], top: int) -> list[list[Hit[Item]]]:
-    """The best first, and of equals the earlier. Only the documents that lead for some query stay in memory."""
+    """Return each query's best documents, with ties in order. Only those that lead for some query stay in memory."""
     best: dict[int, tuple[Array, Array]] = {}  # the scores and the documents' numbers, for each block of queries
     kept: dict[int, Item] = {}
     remaining, first = iter(documents), 0
     while block := list(itertools.islice(remaining, BLOCK)):
         for number, scores in enumerate(scorer([document.text for document in block])):
-            none = np.zeros((len(scores), 0), np.float32), np.zeros((len(scores), 0), np.int32)
-            best[number] = _merged(*best.get(number, none), scores, first, top)
+            empty = np.zeros((len(scores), 0), np.float32), np.zeros((len(scores), 0), np.int32)
+            best[number] = _merged(*best.get(number, empty), scores, first, top)
         kept.update(enumerate(block, first))
         leading = np.unique(np.concatenate([np.ravel(numbers) for _, numbers in best.values()]))
         kept, first = {number: kept[number] for number in leading.tolist()}, first + len(block)
@@ -68,17 +68,18 @@ def vector_scorer(queries: np.ndarray, encode: Callable[[Sequence[str]], np.ndar
 
 
 def paired_similarities(first: np.ndarray, second: np.ndarray, similarity: str) -> np.ndarray:
-    each = jax.vmap(functools.partial(_similarities, similarity=similarity))
-    return np.asarray(each(first[:, None], second[:, None])).ravel()
+    by_row = jax.vmap(functools.partial(_similarities, similarity=similarity))
+    return np.asarray(by_row(first[:, None], second[:, None])).ravel()
 
 
 @functools.partial(jax.jit, static_argnames="similarity")
 def _similarities(queries: Array, documents: Array, similarity: str) -> jax.Array:
-    """A distance is negated, so that higher is always nearer."""
+    """Return [queries, documents]. A distance is negated, so that higher is always nearer."""
     if similarity in ("euclidean", "manhattan"):
         return -jnp.linalg.norm(queries[:, None] - documents, 2 if similarity == "euclidean" else 1, axis=-1)
     if similarity == "cosine":
         queries, documents = (
-            own / jnp.maximum(jnp.linalg.norm(own, axis=1, keepdims=True), 1e-12) for own in (queries, documents)
+            vectors / jnp.maximum(jnp.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+            for vectors in (queries, documents)
         )
     return jnp.matmul(queries, documents.T, precision="highest")

@@ -27,28 +27,28 @@ def pseudo_perplexity(texts: Candidates, model: ScoringModel) -> Scores:
 
 
 def log_likelihoods(texts: Sequence[str], model: ScoringModel) -> dict[str, tuple[float, int]]:
-    """Each text's, with the number of tokens that it is over."""
+    """Return each text's log likelihood, and the number of tokens that it is summed over."""
     distinct, step = list(dict.fromkeys(texts)), _TEXTS_AT_ONCE if model.is_decoder else _MASKED_TEXTS_AT_ONCE
-    found: dict[str, tuple[float, int]] = {}
+    by_text: dict[str, tuple[float, int]] = {}
     with Progress("Scoring", len(distinct)) as progress:
         for first in range(0, len(distinct), step):
-            ids = model.tokenizer.ids_of(some := distinct[first : first + step])
-            counts = [max(len(own) - model.given_tokens, 0) for own in ids]
-            found.update(zip(some, zip(model.log_likelihoods(ids), counts, strict=True), strict=True))
-            if len(some) < len(distinct):
-                progress.advance(len(some), f"{len(found):,}/{len(distinct):,} texts")
-    return found
+            ids = model.tokenizer.ids_of(chunk := distinct[first : first + step])
+            counts = [max(len(text_ids) - model.given_tokens, 0) for text_ids in ids]
+            by_text.update(zip(chunk, zip(model.log_likelihoods(ids), counts, strict=True), strict=True))
+            if len(chunk) < len(distinct):
+                progress.advance(len(chunk), f"{len(by_text):,}/{len(distinct):,} texts")
+    return by_text
 
 
 def _scores(metric: str, texts: Candidates, model: ScoringModel) -> Scores:
     listed = checked_texts(texts, "texts")
-    found, uniform_perplexity = log_likelihoods(listed, model), model.tokenizer.size
-    warn_of([not found[text][1] for text in listed], "an empty text, whose perplexity is the vocabulary's size")
+    by_text, uniform_perplexity = log_likelihoods(listed, model), model.tokenizer.size
+    warn_of([not by_text[text][1] for text in listed], "an empty text, whose perplexity is the vocabulary's size")
 
     def scores(counts: np.ndarray) -> list[float]:
-        total, pieces, segments = counts
-        return [math.exp(-total / pieces) if pieces else uniform_perplexity, total / segments]
+        total, tokens, segments = counts
+        return [math.exp(-total / tokens) if tokens else uniform_perplexity, total / segments]
 
-    counts = np.array([(*found[text], 1) for text in listed], np.float64)
+    counts = np.array([(*by_text[text], 1) for text in listed], np.float64)
     settings = {"metric": metric, "model": model.name} | ({"first_token": "given"} if model.given_tokens else {})
     return Scores(settings, [metric.replace("-", "_"), "log_likelihood"], list(map(scores, counts)), (counts, scores))

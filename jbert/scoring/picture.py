@@ -32,8 +32,8 @@ def similarity_picture(candidate: str, reference: str, model: ScoringModel, laye
             f"The texts have {len(rows):,} and {len(columns):,} pieces, and a picture shows 1 to {_MOST_TOKENS}. "
             "Choose another pair."
         )
-    ours, theirs = (text.vectors[0, 1:-1] for text in encode(model, texts, [layer]))
-    cosines = ours @ theirs.T
+    row_vectors, column_vectors = (text.vectors[0, 1:-1] for text in encode(model, texts, [layer]))
+    cosines = row_vectors @ column_vectors.T
 
     size = 3 + _INCHES_FOR_A_TOKEN * len(columns), 2 + _INCHES_FOR_A_TOKEN * len(rows)
     figure = Picture(figsize=size, layout="constrained")

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from jbert.errors import UserError
 from jbert.scoring.classes import number_scores
-from jbert.scoring.intervals import RESAMPLES
+from jbert.scoring.intervals import RESAMPLES, bootstrap
 
 Pooling = tuple[np.ndarray, Callable[[np.ndarray], Sequence[float]]]  # each segment's counts; from their sum to scores
 
@@ -39,29 +39,32 @@ class Scores(Mapping[str, float]):
         return f"<Scores of {len(self._counts):,} segment(s): {scores}; {self.settings}>"
 
     def intervals(self, resamples: int = RESAMPLES, seed: int = 0) -> dict[str, tuple[float, float]]:
-        """Each score's 95% confidence interval, by the percentile bootstrap over segments."""
-        draw, count = np.random.default_rng(seed), len(self._counts)
-        samples = (np.bincount(draw.integers(count, size=count), minlength=count) for _ in _rounds(resamples))
-        low, high = np.quantile([self._pool(times @ self._counts) for times in samples], [0.025, 0.975], axis=0)
-        return dict(zip(self, zip(low.tolist(), high.tolist(), strict=True), strict=True))
+        """Return each score's 95% confidence interval, by the percentile bootstrap over segments."""
+        count = len(self._counts)
+
+        def score(rows: np.ndarray) -> dict[str, float]:
+            return self._named(self._pool(np.bincount(rows, minlength=count) @ self._counts))
+
+        return bootstrap(score, count, _checked_resamples(resamples), seed)
 
     def p_values(self, other: "Scores", resamples: int = RESAMPLES, seed: int = 0) -> dict[str, float]:
-        """How often the two systems differ as much as they do, either way, when each segment is swapped at random."""
+        """Return how often the systems differ this much, either way, when each segment is swapped at random."""
         if self.settings != other.settings or self._counts.shape != other._counts.shape:
             raise UserError(f"{self} and {other} cannot be paired. Score the same segments with the same settings.")
         draw, change = np.random.default_rng(seed), other._counts - self._counts
-        ours, theirs = self._counts.sum(0), other._counts.sum(0)
+        totals, other_totals = self._counts.sum(0), other._counts.sum(0)
 
         def gap(swapped: np.ndarray) -> np.ndarray:
             moved = swapped @ change
-            return np.abs(np.subtract(self._pool(ours + moved), self._pool(theirs - moved)))
+            return np.abs(np.subtract(self._pool(totals + moved), self._pool(other_totals - moved)))
 
         observed = gap(np.zeros(len(change))) * (1 - 1e-9) - 1e-12  # a tie must survive rounding
-        as_large = np.sum([gap(draw.integers(2, size=len(change))) >= observed for _ in _rounds(resamples)], axis=0)
+        swaps = (draw.integers(2, size=len(change)) for _ in range(_checked_resamples(resamples)))
+        as_large = np.sum([gap(swapped) >= observed for swapped in swaps], axis=0)
         return self._named((as_large + 1) / (resamples + 1))
 
     def correlations(self, ratings: Sequence[float | None]) -> dict[str, dict[str, float]]:
-        """Each score's Pearson, Spearman and Kendall (tau-b) with people's ratings. None or NaN is not rated."""
+        """Return each score's Pearson, Spearman and Kendall (tau-b) with human ratings. None or NaN is unrated."""
         from scipy.stats import kendalltau
 
         rated, human = checked_ratings(ratings, len(self._counts))
@@ -76,7 +79,7 @@ class Scores(Mapping[str, float]):
 
 
 def checked_ratings(ratings: Sequence[float | None], count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which segments are rated, and their ratings."""
+    """Return a mask of the segments that are rated, and their ratings."""
     try:
         human = np.array(ratings, np.float64)
     except (TypeError, ValueError):
@@ -93,7 +96,7 @@ def _means(sums: np.ndarray) -> Sequence[float]:
     return list(sums[:-1] / sums[-1])
 
 
-def _rounds(resamples: int) -> range:
+def _checked_resamples(resamples: int) -> int:
     if resamples < 1:
         raise UserError(f"resamples cannot be {resamples}. Pass a number such as {RESAMPLES}.")
-    return range(resamples)
+    return resamples

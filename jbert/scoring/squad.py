@@ -8,15 +8,16 @@ from collections.abc import Sequence
 import regex
 
 from jbert.scoring.classes import ratio
+from jbert.scoring.word_tokenizers import UNSPACED_SCRIPTS
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー]")
+_UNSPACED = regex.compile(f"[{UNSPACED_SCRIPTS}ー]")
 _UNSPACED_SHARE = 0.05  # of the questions; SQuAD itself quotes a Chinese name here and there
 _ARTICLE = re.compile(r"\b(?:the|an?)\b")
 
 
 def answer_scores(truth: Sequence[Sequence[str]], predicted: Sequence[str]) -> dict[str, float]:
-    """Each prediction against the true answer that suits it best. With no true answer, the empty one is right."""
+    """Return the mean scores, each against the best true answer. Where there is none, the empty one is right."""
     return {name: ratio(sum(values), len(values)) for name, values in each_answers_scores(truth, predicted).items()}
 
 
@@ -31,12 +32,12 @@ def each_answers_scores(truth: Sequence[Sequence[str]], predicted: Sequence[str]
 
 
 def is_scored_by_character(truth: Sequence[Sequence[str]]) -> bool:
-    """Whether the answers are in a script that puts no spaces between words, where a whole answer is one "word"."""
+    """Return True if the answers' script has no spaces between words, so that an answer would be one word."""
     return sum(any(map(_UNSPACED.search, answers)) for answers in truth) > _UNSPACED_SHARE * len(truth)
 
 
 def _characters(text: str) -> list[str]:
-    """Those of such a script, and any other words whole. All punctuation goes, full-width too."""
+    """Split a script without spaces into characters, and any other into words. Full-width punctuation goes too."""
     return _words(_UNSPACED.sub(r" \g<0> ", regex.sub(r"\p{P}", "", text)))
 
 

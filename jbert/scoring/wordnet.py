@@ -22,7 +22,7 @@ _ADVICE = (
 
 
 class _Reader(WordNetCorpusReader):
-    """Does without two things that synonyms do not need, and that only NLTK's own copy of WordNet has."""
+    """A reader that needs neither `lexnames` nor a map between versions, which only NLTK's copy of WordNet has."""
 
     def open(self, file: str) -> Any:
         if file == "lexnames":

@@ -34,9 +34,9 @@ def test_search_in_blocks_is_exact_and_of_equals_takes_the_earlier(similarity):
     expected = SimilarityFunction.to_similarity_fn(similarity)(queries, vectors[:16]).numpy()
     expected = np.tile(expected, 2)
     order = np.argsort(-expected, axis=1, kind="stable")[:, :11]
-    assert [[int(hit.document.text) for hit in own] for own in hits] == order.tolist()
+    assert [[int(hit.document.text) for hit in query_hits] for query_hits in hits] == order.tolist()
     np.testing.assert_allclose(
-        [[hit.score for hit in own] for own in hits], np.take_along_axis(expected, order, 1), atol=1e-5
+        [[hit.score for hit in query_hits] for query_hits in hits], np.take_along_axis(expected, order, 1), atol=1e-5
     )
     np.testing.assert_allclose(
         nearest.paired_similarities(queries, vectors[:16], similarity), np.diag(expected), atol=1e-5
@@ -71,8 +71,8 @@ def test_the_metrics_against_scikit_learn_and_by_hand():
     draw = np.random.default_rng(0)
     grades, scores = draw.choice(4, (9, 150), p=[0.9, 0.05, 0.03, 0.02]), draw.random((9, 150))
     order = np.argsort(-scores, axis=1)
-    relevance = [{f"é\0{n}": int(grade) for n, grade in enumerate(own) if grade} for own in grades]
-    rankings = [[f"é\0{n}" for n in own] for own in order]
+    relevance = [{f"é\0{n}": int(grade) for n, grade in enumerate(query_grades) if grade} for query_grades in grades]
+    rankings = [[f"é\0{n}" for n in ranking] for ranking in order]
     is_hit = np.take_along_axis(grades, order, 1) > 0
     expected = {
         "ndcg@10": sklearn.metrics.ndcg_score(grades, scores, k=10),

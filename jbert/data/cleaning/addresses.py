@@ -14,14 +14,14 @@ _IP = re.compile(
 
 
 def masked(text: str, counts: Counter[str]) -> str:
-    """Only a public IP address says who someone is. A version number such as 1.2.3.4 cannot be told from one."""
+    """Replace and count the e-mail and public IP addresses. A version such as 1.2.3.4 cannot be told from one."""
 
-    def example(found: re.Match[str]) -> str:
+    def example(match: re.Match[str]) -> str:
         with contextlib.suppress(ValueError):
-            if (address := ipaddress.ip_address(found[0])).is_global:
+            if (address := ipaddress.ip_address(match[0])).is_global:
                 counts["ip"] += 1
                 return "192.0.2.1" if address.version == 4 else "2001:db8::1"
-        return found[0]
+        return match[0]
 
     if "@" in text:
         text, count = _EMAIL.subn("email@example.com", text)

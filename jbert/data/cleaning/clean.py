@@ -1,6 +1,5 @@
 """Take a corpus's shards through the stages of cleaning, from wherever an earlier command left off."""
 
-import dataclasses
 import functools
 import hashlib
 import itertools
@@ -14,7 +13,7 @@ from jbert.data.cleaning import stages
 from jbert.data.cleaning.duplicates import bucket_ranges
 from jbert.data.cleaning.report import Account, shortened
 from jbert.data.cleaning.stages import Settings
-from jbert.data.corpus.shards import Shard, shards_of
+from jbert.data.corpus.shards import Shard, shards_of, total_size
 from jbert.data.corpus.workers import Pool, Workers
 from jbert.data.sources.bookkeeping import UNFINISHED_CLEANING
 from jbert.data.sources.file import SourceFile
@@ -31,22 +30,24 @@ _OUTPUT_NAME = re.compile(r"part-(\d+)\.jsonl")
 
 
 def clean(files: Sequence[SourceFile], folder: Path, settings: Settings, pool: Pool) -> dict[str, Any]:
-    """Gives the report."""
+    """Filter and deduplicate the files into the folder, and return the report."""
     shards = shards_of(files, settings.reading, _digest(_described(settings)), GROUP_BYTES)
     # The output names each document's file.
-    shards = [own._replace(name=f"{own.name}-{_digest([file.name for file in own.files])[:8]}") for own in shards]
-    key, sign = _digest([shard.name for shard in shards]), folder / UNFINISHED_CLEANING
-    if not (sign.is_file() or (folder / REPORT).is_file()):
+    shards = [
+        shard._replace(name=f"{shard.name}-{_digest([file.name for file in shard.files])[:8]}") for shard in shards
+    ]
+    key, unfinished_marker = _digest([shard.name for shard in shards]), folder / UNFINISHED_CLEANING
+    if not (unfinished_marker.is_file() or (folder / REPORT).is_file()):
         require_vacant(folder, "--output")
     with writing(folder, folder / ".lock"):
         if not (folder / REPORT).is_file():
-            write_json(sign, {})
+            write_json(unfinished_marker, {})
             (folder / _PARTS).mkdir(exist_ok=True)
-            with pool.started(sum(shard.size for shard in shards), sign) as workers:
+            with pool.started(total_size(shards), unfinished_marker) as workers:
                 account = _run_stages(shards, folder / _PARTS, key, settings, workers)
-            for found in filter(None, map(_OUTPUT_NAME.fullmatch, files_in(folder))):
-                if int(found[1]) >= len(shards):  # from an unfinished command that had more input
-                    (folder / found[0]).unlink()
+            for match in filter(None, map(_OUTPUT_NAME.fullmatch, files_in(folder))):
+                if int(match[1]) >= len(shards):  # from an unfinished command that had more input
+                    (folder / match[0]).unlink()
             write_bytes(folder / SAMPLES, account.samples_as_text().encode(errors="replace"))
             report = {"source": key, "files": len(files), **account.report(settings.rules)}
             _require_text(report, folder)
@@ -54,29 +55,29 @@ def clean(files: Sequence[SourceFile], folder: Path, settings: Settings, pool: P
         if (report := read_json(folder / REPORT)).get("source") != key:
             raise UserError(f"{folder} was cleaned from other files or with other flags. Pass another --output.")
         remove_folder(folder / _PARTS)
-        sign.unlink(missing_ok=True)
+        unfinished_marker.unlink(missing_ok=True)
     return {name: value for name, value in report.items() if name != "source"}
 
 
 def _run_stages(shards: Sequence[Shard], parts: Path, key: str, settings: Settings, workers: Workers) -> Account:
     present, account, passed = set(files_in(parts)), Account(), 0
-    _filter([own for own in shards if f"{own.name}.json" not in present], shards, parts, settings, workers)
+    _filter([shard for shard in shards if f"{shard.name}.json" not in present], shards, parts, settings, workers)
     for shard in shards:
-        account.merge(receipt := read_json(parts / f"{shard.name}.json"))
-        passed += receipt["passed"]
+        account.merge(shard_report := read_json(parts / f"{shard.name}.json"))
+        passed += shard_report["passed"]
 
     ranges = {f"{key}-{buckets.start}.duplicates": buckets for buckets in bucket_ranges(passed)}
     job = functools.partial(stages.find_duplicates, str(parts), [shard.name for shard in shards])
     _with_progress("Finding duplicates", workers, job, [task for task in ranges.items() if task[0] not in present])
 
-    # A receipt stands for a file of the output, which a command with other input may have written over since.
+    # Each of these reports vouches for an output file, which a command with other input may have overwritten since.
     for stale in (name for name in present if name.endswith(".done") and not name.startswith(key)):
         (parts / stale).unlink()
     tasks = [(shard.number, shard.name, f"{key}-{shard.number}.done") for shard in shards]
     job = functools.partial(stages.finish_shard, settings, str(parts), list(ranges), len(shards))
     _with_progress("Writing", workers, job, [task for task in tasks if task[2] not in present])
-    for _, _, receipt_name in tasks:
-        account.merge(read_json(parts / receipt_name))
+    for _, _, report_name in tasks:
+        account.merge(read_json(parts / report_name))
 
     for sample in account.samples.get("near_duplicate", ()):
         number, place = sample["twin"]
@@ -90,11 +91,12 @@ def _filter(
     unfinished: Sequence[Shard], shards: Sequence[Shard], parts: Path, settings: Settings, workers: Workers
 ) -> None:
     job = functools.partial(stages.filter_shard, settings, str(parts))
-    total, left = (sum(shard.size for shard in own) for own in (shards, unfinished))
+    total, left = total_size(shards), total_size(unfinished)
     with Progress("Filtering", total, total - left) as progress:
+        portable = [shard for shard in unfinished if shard.is_portable]
         # Only this process has an archive or a data set open.
         here = ((shard, job(shard)) for shard in unfinished if not shard.is_portable)
-        for shard, _ in itertools.chain(workers.run(job, [own for own in unfinished if own.is_portable]), here):
+        for shard, _ in itertools.chain(workers.run(job, portable), here):
             progress.advance(shard.size, os.path.basename(shard.files[0].path))
 
 
@@ -117,8 +119,8 @@ def _require_text(report: dict[str, Any], folder: Path) -> None:
 
 
 def _described(settings: Settings) -> list[Any]:
-    hashes = {weight: hashlib.sha256(own.tobytes()).hexdigest() for weight, own in settings.quotations.hashes.items()}
-    return [hashes, *(getattr(settings, own.name) for own in dataclasses.fields(settings) if own.name != "quotations")]
+    hashes = {weight: hashlib.sha256(runs.tobytes()).hexdigest() for weight, runs in settings.quotations.hashes.items()}
+    return [hashes, *(value for name, value in vars(settings).items() if name != "quotations")]
 
 
 def _digest(value: Any) -> str:

@@ -20,12 +20,12 @@ NGRAM, BANDS, ROWS = 5, 14, 8
 BANDS_IN_A_TASK = 2**26  # which take 1 GiB, and twice that to sort
 
 _BUCKET_BITS = 12
-_PAIR = np.dtype([("key", "<u8"), ("document", "<u8")])  # a document is its shard's number, and its own within that
+_PAIR = np.dtype([("key", "<u8"), ("document", "<u8")])  # a document is its shard's number << 32 | its place
 _READERS = 16
 
 
 def bands_of(word_hashes: Sequence[np.ndarray]) -> np.ndarray:
-    """[documents, BANDS]."""
+    """Return the documents' MinHash bands, as [documents, BANDS]."""
     table = signatures(np.concatenate(word_hashes), np.array(list(map(len, word_hashes))), NGRAM, BANDS * ROWS)
     return random_bits(np.arange(BANDS), *table.reshape(-1, ROWS, BANDS).swapaxes(0, 1))
 
@@ -36,7 +36,7 @@ def write_bands(path: Path, shard: int, bands: np.ndarray) -> None:
 
 
 def bucket_ranges(documents: int) -> list[range]:
-    """One for each task."""
+    """Return one range of buckets for each task."""
     count = min(max(-(-documents * BANDS // BANDS_IN_A_TASK), 1), 2**_BUCKET_BITS)
     return [range(2**_BUCKET_BITS * task // count, 2**_BUCKET_BITS * (task + 1) // count) for task in range(count)]
 
@@ -51,14 +51,14 @@ def write_duplicates(path: Path, band_files: Sequence[Path], buckets: range) -> 
 
 
 def duplicates_in(shard: int, shards: int, duplicate_files: Sequence[Path]) -> dict[int, tuple[int, int]]:
-    """For each of a shard's duplicates, the shard and the number of the earliest document that it repeats."""
+    """Map each of a shard's duplicates to the shard and the place of the earliest document that it repeats."""
     pairs = np.sort(_read_buckets(duplicate_files, range(shard, shard + 1), shards), order=["key", "document"])
     pairs = pairs[np.unique(pairs["key"], return_index=True)[1]]
-    return {own % 2**32: divmod(earlier, 2**32) for own, earlier in pairs.tolist()}
+    return {copy % 2**32: divmod(earlier, 2**32) for copy, earlier in pairs.tolist()}
 
 
 def _write_sorted(path: Path, keys: np.ndarray, documents: np.ndarray, shift: int, buckets: int) -> None:
-    """After a table of where each bucket starts. A key's bucket is its upper bits."""
+    """Write a table of where each bucket starts, and then the sorted pairs. A key's bucket is its upper bits."""
     order = np.argsort(keys, kind="stable")
     pairs = np.empty(len(order), _PAIR)
     pairs["key"], pairs["document"] = keys[order], documents[order]
@@ -66,14 +66,14 @@ def _write_sorted(path: Path, keys: np.ndarray, documents: np.ndarray, shift: in
     write_bytes(path, starts.astype("<i8").tobytes() + pairs.tobytes())
 
 
-def _read_buckets(paths: Sequence[Path], wanted: range, buckets: int) -> np.ndarray:
+def _read_buckets(paths: Sequence[Path], bucket_range: range, buckets: int) -> np.ndarray:
     def exactly(path: Path, start: int, stop: int) -> bytes:
         if len(content := read_range(path, start, stop)) != stop - start:
             raise UserError(f"{path} is damaged. Remove {path.parents[1]}, and run this again.")
         return content
 
     def read(path: Path) -> np.ndarray:
-        starts = np.frombuffer(exactly(path, 8 * wanted.start, 8 * (wanted.stop + 1)), "<i8")
+        starts = np.frombuffer(exactly(path, 8 * bucket_range.start, 8 * (bucket_range.stop + 1)), "<i8")
         return np.frombuffer(exactly(path, *(8 * (buckets + 1) + _PAIR.itemsize * starts[[0, -1]]).tolist()), _PAIR)
 
     with ThreadPoolExecutor(_READERS) as pool:

@@ -27,7 +27,7 @@ class Quotations(NamedTuple):
     hashes: dict[int, np.ndarray]
 
     def found_in(self, words: Words) -> str | None:
-        """The first quotation."""
+        """Return the first quotation among the words, or None."""
         for weight, known in self.hashes.items():
             runs, ends = words.runs(weight)
             if len(starts := np.flatnonzero(known[known.searchsorted(runs).clip(max=len(known) - 1)] == runs)):
@@ -36,7 +36,7 @@ class Quotations(NamedTuple):
 
 
 def read_quotations(files: Sequence[SourceFile]) -> Quotations:
-    found: dict[int, list[np.ndarray]] = {}
+    by_weight: dict[int, list[np.ndarray]] = {}
     too_short = 0
     for file in files:
         texts = 0
@@ -44,28 +44,30 @@ def read_quotations(files: Sequence[SourceFile]) -> Quotations:
             words = words_of(text)
             if words.count >= QUOTED_WORDS or (words.count >= _FEWEST_WORDS and len(text.split()) >= QUOTED_WORDS):
                 weight = min(QUOTED_WORDS * WORD, int(words.weights.sum()))
-                found.setdefault(weight, []).append(words.runs(weight)[0])
+                by_weight.setdefault(weight, []).append(words.runs(weight)[0])
                 texts += 1
             else:
                 too_short += words.count >= _FEWEST_WORDS
         if not texts and not file.in_folder:
             raise UserError(f"{file.path} has no text of {QUOTED_WORDS} words to exclude. Pass another --exclude.")
         log.info(f"Excluding {texts:,} text(s) of {file.path}.")
-    if files and not found:
+    if files and not by_weight:
         raise UserError(f"The files to exclude have no text of {QUOTED_WORDS} words. Pass another --exclude.")
     if too_short:
         log.info(f"{too_short:,} of their texts have under {QUOTED_WORDS} words, and are not looked for.")
-    return Quotations({weight: np.unique(np.concatenate(own)) for weight, own in sorted(found.items(), reverse=True)})
+    return Quotations(
+        {weight: np.unique(np.concatenate(runs)) for weight, runs in sorted(by_weight.items(), reverse=True)}
+    )
 
 
 def _texts(source: Source) -> Iterator[str]:
-    """Every text in a file, in whichever column or field."""
+    """Yield every text in a file, in whichever column or field."""
     text = source.text
     if text and _has_a_word_to_a_line(text, source.file.path):
         return (" ".join(sentence.words) for sentence in conll_sentences(source, text))
     if text and text.kind == "other":
         return (cell for _, line in source.lines(text) for cell in line.split("\t"))
-    return (own for _, row in source.records() for own in _strings(row))
+    return (string for _, row in source.records() for string in _strings(row))
 
 
 def _has_a_word_to_a_line(text: Text, path: str) -> bool:

@@ -9,12 +9,12 @@ import regex
 from jbert.data.cleaning.words import WORD, Words, word_count
 from jbert.data.sentences import ENDS_SENTENCE
 
-_MENU_WORDS, _MENU_LINES = 6, 4  # so many lines in a row, each of fewer words and with no sentence's end
+_MENU_WORDS, _MENU_LINES = 6, 4  # a menu is 4 lines in a row, each under 6 words and with no sentence's end
 _LONGEST_MENU_LINE = 120  # characters, which only saves counting words
 _BYTES_IN_A_WORD = 8
 _LEAST_LETTERS = 0.5
 _MOST_GARBLED = 0.01
-# These follow Rae et al. (2021), but for the runs, where theirs take treaties and the Universal Declaration for spam.
+# These follow Rae et al. (2021), except for the runs: their limit takes treaties and other legal text for spam.
 _MOST_IN_REPEATED_LINES, _MOST_IN_ONE_PAIR, _MOST_IN_REPEATED_RUNS, _MOST_CUT_LINES = 0.2, 0.2, 0.3, 0.3
 _RUN_WORDS, _FEWEST_REPEATS, _FEWEST_CUT_LINES = 10, 5, 3
 
@@ -23,7 +23,7 @@ _CUT_LINE = regex.compile(r"(?r)(\.\.\.|…)[\p{Pe}\s]*$")
 
 
 def without_menus(lines: list[str]) -> tuple[list[str], list[str]]:
-    """The lines that stay, and those of menus, lists of links and tables."""
+    """Return the lines that stay, and the lines of menus, lists of links and tables."""
 
     def is_label(line: str) -> bool:
         return len(line) < _LONGEST_MENU_LINE and not ENDS_SENTENCE.match(line) and word_count(line) < _MENU_WORDS
@@ -37,7 +37,7 @@ def without_menus(lines: list[str]) -> tuple[list[str], list[str]]:
 
 
 def is_short(text: str, words: float, fewest: int) -> bool:
-    """Some languages say in one long word what others say in five, so a text may also be long enough by its bytes."""
+    """Return True if the text is short both in words and in bytes, as some languages have few, long words."""
     return words < fewest and len(text.encode()) < _BYTES_IN_A_WORD * fewest
 
 
@@ -46,7 +46,7 @@ def is_garbled(text: str, words: Words) -> bool:
 
 
 def has_few_letters(text: str, words: Words) -> bool:
-    """As tables of numbers and most code have."""
+    """Return True if most of the text is not letters, as in tables of numbers and most code."""
     others = len(_NOT_LETTERS.findall(text))
     return others > (1 - _LEAST_LETTERS) * (len(text) - text.count(" ") - text.count("\n"))
 
@@ -57,7 +57,7 @@ def has_repeated_lines(text: str, words: Words) -> bool:
 
 
 def has_repeated_words(text: str, words: Words) -> bool:
-    """One pair of words makes up much of it, or long runs do that it has had before."""
+    """Return True if much of the text is one pair of words, or long runs of words that it has had before."""
     pairs, _ = words.runs(2 * WORD)
     most = np.unique(pairs, return_counts=True)[1].max(initial=0)
     if most >= _FEWEST_REPEATS and 2 * most > _MOST_IN_ONE_PAIR * words.count:
@@ -70,7 +70,7 @@ def has_repeated_words(text: str, words: Words) -> bool:
 
 
 def has_cut_lines(text: str, words: Words) -> bool:
-    """As a list of teasers has."""
+    """Return True if many lines end in an ellipsis, as in a list of teasers."""
     lines = text.split("\n")
     cut = sum(bool(_CUT_LINE.match(line)) for line in lines)
     return cut >= _FEWEST_CUT_LINES and cut > _MOST_CUT_LINES * len(lines)

@@ -21,7 +21,7 @@ Sample = dict[str, Any]  # its `text` and `source`, and perhaps a `url` and a `n
 
 @dataclasses.dataclass
 class Account:
-    """Of one shard, or of many."""
+    """The counts and samples of one shard, or of many."""
 
     documents: Counter[str] = dataclasses.field(default_factory=Counter)  # by rule; for a rule on lines, those changed
     characters: Counter[str] = dataclasses.field(default_factory=Counter)
@@ -41,7 +41,7 @@ class Account:
             self._offer(rule, [{**record, **more, "text": shortened(record["text"]), "lot": lot}])
 
     def merge(self, other: dict[str, Any]) -> None:
-        """With what `vars` gave of a later account."""
+        """Add a later account, in the form that `vars` gives."""
         for name in ("documents", "characters", "languages", "masked", "skipped"):
             getattr(self, name).update(other[name])
         self.notices = other["notices"] | self.notices

@@ -30,10 +30,10 @@ _LONG_DOCUMENT = 200_000  # characters
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """All that bears on the output, beside the files."""
+    """Everything besides the files that affects the output."""
 
     reading: ReadConfig
-    rules: tuple[str, ...]  # that apply
+    rules: tuple[str, ...]  # the rules that apply
     languages: Sequence[Language]
     identifies: bool  # whether there is an identifier, to name each document's language
     min_words: int
@@ -42,9 +42,9 @@ class Settings:
 
 
 def filter_shard(settings: Settings, parts: str, shard: Shard) -> None:
-    """The first stage: all that can be told from a document by itself."""
+    """Run the first stage, which applies the rules that look at one document alone."""
     folder, reader, account = to_path(parts), Reader(settings.reading), Account()
-    bands, waiting, size, count = [np.zeros((0, duplicates.BANDS), np.uint64)], [], 0, 0
+    bands, pending, size, count = [np.zeros((0, duplicates.BANDS), np.uint64)], [], 0, 0
     with new_file(folder / f"{shard.name}.jsonl") as output:
         for file in shard.files:
             source = file.name or PurePosixPath(file.path).name
@@ -55,20 +55,20 @@ def filter_shard(settings: Settings, parts: str, shard: Shard) -> None:
                 output.write(_as_line(record))
                 count += 1
                 if "near_duplicate" in settings.rules:
-                    # A document without words is told by its characters.
-                    waiting.append(words.hashes if words.units else np.array(list(map(ord, record["text"])), np.uint64))
-                    if (size := size + len(waiting[-1])) > _WORDS_AT_ONCE:
-                        bands.append(duplicates.bands_of(waiting))
-                        waiting, size = [], 0
-    bands += [duplicates.bands_of(waiting)] if waiting else []
+                    # A document without words is hashed by its characters.
+                    pending.append(words.hashes if words.units else np.array(list(map(ord, record["text"])), np.uint64))
+                    if (size := size + len(pending[-1])) > _WORDS_AT_ONCE:
+                        bands.append(duplicates.bands_of(pending))
+                        pending, size = [], 0
+    bands += [duplicates.bands_of(pending)] if pending else []
     duplicates.write_bands(folder / f"{shard.name}.bands", shard.number, np.concatenate(bands))
     account.skipped, account.notices = reader.skipped, reader.notices | account.notices
     write_json(folder / f"{shard.name}.json", vars(account) | {"passed": count})
 
 
 def _filter(record: Record, settings: Settings, account: Account) -> Words | None:
-    """Brings the record to its clean form and gives its words, or counts it as dropped."""
-    lines, found = list(filter(None, map(str.strip, record["text"].split("\n")))), Counter[str]()
+    """Clean the record in place and return its words, or count it as dropped and return None."""
+    lines, addresses = list(filter(None, map(str.strip, record["text"].split("\n")))), Counter[str]()
     lines, menus = without_menus(lines) if "menus" in settings.rules else (lines, [])
     text, menu = "\n".join(lines), "\n".join(menus)
     words = words_of(text)
@@ -76,14 +76,14 @@ def _filter(record: Record, settings: Settings, account: Account) -> Words | Non
         record["language"] = identify(text)
     rule, note = _failed_rule(text, words, record.get("language", UNKNOWN), settings)
     if settings.masks:  # in the samples too
-        text, menu = masked(text, found), masked(menu, Counter())
+        text, menu = masked(text, addresses), masked(menu, Counter())
     if text and menu:
         account.add("menus", record | {"text": menu})
     record["text"] = text or menu
     if not rule:
-        account.masked += found
+        account.masked += addresses
         return words
-    account.add(rule, record, note=None if found else note)
+    account.add(rule, record, note=None if addresses else note)
     if len(text) > _LONG_DOCUMENT:
         notice = "a very long document was dropped whole; if each line is a text by itself, pass --layout=lines"
         account.notices.setdefault(notice, record["source"])
@@ -91,11 +91,11 @@ def _filter(record: Record, settings: Settings, account: Account) -> Words | Non
 
 
 def _failed_rule(text: str, words: Words, language: str, settings: Settings) -> tuple[str | None, str | None]:
-    """The first, and what there is to say of it."""
+    """Return the first rule that the text fails, and a note for its sample."""
     rules = settings.rules
     if not text or ("too_short" in rules and is_short(text, words.count, settings.min_words)):
         return "too_short", None
-    if "language" in rules and not any(own.fits(text, language) for own in settings.languages):
+    if "language" in rules and not any(choice.fits(text, language) for choice in settings.languages):
         return "language", f"identified as {language}"
     if failed := next((rule for rule, applies in FILTERS.items() if rule in rules and applies(text, words)), None):
         return failed, None
@@ -105,21 +105,21 @@ def _failed_rule(text: str, words: Words, language: str, settings: Settings) -> 
 
 
 def find_duplicates(parts: str, shard_names: Sequence[str], task: tuple[str, range]) -> None:
-    """The second stage, for one range of the bands' values."""
+    """Run the second stage, for one range of the bands' values."""
     folder, (name, buckets) = to_path(parts), task
-    duplicates.write_duplicates(folder / name, [folder / f"{own}.bands" for own in shard_names], buckets)
+    duplicates.write_duplicates(folder / name, [folder / f"{shard_name}.bands" for shard_name in shard_names], buckets)
 
 
 def finish_shard(
     settings: Settings, parts: str, duplicate_names: Sequence[str], shards: int, task: tuple[int, str, str]
 ) -> None:
-    """The third stage: drop the duplicates, and then the lines that many of the remaining documents have."""
-    folder, account, (number, name, receipt) = to_path(parts), Account(), task
-    copies = duplicates.duplicates_in(number, shards, [folder / own for own in duplicate_names])
+    """Run the third stage, which drops the duplicates, and then the lines that many remaining documents have."""
+    folder, account, (number, name, report_name) = to_path(parts), Account(), task
+    copies = duplicates.duplicates_in(number, shards, [folder / file_name for file_name in duplicate_names])
     common: set[int] = set()
     if "common_lines" in settings.rules:
-        originals = (own for place, own in enumerate(records_in(folder / f"{name}.jsonl")) if place not in copies)
-        counts = Counter(hash(line) for own in originals for line in set(own["text"].split("\n")))
+        originals = (record for place, record in enumerate(records_in(folder / f"{name}.jsonl")) if place not in copies)
+        counts = Counter(hash(line) for record in originals for line in set(record["text"].split("\n")))
         common = {line for line, count in counts.items() if count >= _COMMON_IN_DOCUMENTS}
 
     def kept() -> Iterator[Record]:
@@ -135,11 +135,11 @@ def finish_shard(
         output.writelines(map(_as_line, kept()))
     if not account.documents[KEPT]:
         path.unlink(missing_ok=True)
-    write_json(folder / receipt, vars(account))
+    write_json(folder / report_name, vars(account))
 
 
 def _trim(record: Record, common: set[int], settings: Settings, account: Account) -> bool:
-    """Takes the common lines out of the record, and says whether enough is left."""
+    """Take the common lines out of the record, and return True if enough text is left."""
     lines = record["text"].split("\n")
     if not (dropped := [line for line in lines if hash(line) in common]):
         return True

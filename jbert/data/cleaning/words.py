@@ -21,7 +21,7 @@ _BASE, _INVERSE = 0x9E3779B97F4A7C15, pow(0x9E3779B97F4A7C15, -1, 2**64)
 
 
 class Words(NamedTuple):
-    """Without case, punctuation or spacing."""
+    """A text's words, without case, punctuation or spacing."""
 
     units: list[str]
     hashes: np.ndarray
@@ -32,11 +32,11 @@ class Words(NamedTuple):
         return float(self.weights.sum()) / WORD
 
     def runs(self, weight: int) -> tuple[np.ndarray, np.ndarray]:
-        """From each unit on that has so much weight left, the hash of the shortest run that has it, and its end."""
+        """Return the hash and the end of the shortest run of this weight from each unit, as far as there is one."""
         totals = np.append(0, np.cumsum(self.weights))
         ends = totals.searchsorted(totals[:-1] + weight)
         ends = ends[ends < len(totals)]
-        powers, inverses = (np.cumprod(np.full(len(self.hashes), own, np.uint64)) for own in (_BASE, _INVERSE))
+        powers, inverses = (np.cumprod(np.full(len(self.hashes), base, np.uint64)) for base in (_BASE, _INVERSE))
         sums = np.append(np.uint64(0), np.cumsum(self.hashes * powers))
         return (sums[ends] - sums[: len(ends)]) * inverses[: len(ends)], ends
 
@@ -51,7 +51,7 @@ def words_of(text: str) -> Words:
 
 
 def word_count(line: str) -> float:
-    """As `words_of(line).count`, but quick for a short text."""
+    """Return `words_of(line).count`, more quickly for a short text."""
     if line.isascii() or not _UNSPACED.search(line):
         return len(_SPACED_UNIT.findall(line))
     return sum(map(_weight, _UNIT.findall(line))) / WORD

@@ -31,22 +31,22 @@ _READ_AHEAD = 16  # chunks, which in a bucket each take a request
 def assemble_store(
     folder: Path,
     chunks: Sequence[Path],
-    receipts: Sequence[dict[str, Any]],
+    shard_reports: Sequence[dict[str, Any]],
     tokenizer: Tokenizer,
     config: ReadConfig,
     source_key: str,
 ) -> None:
     split = choose_split(lambda: map(Chunk.documents, _loaded(chunks)))
-    skipped = sum((Counter(receipt["skipped"]) for receipt in receipts), Counter[str]())
+    skipped = sum((Counter(shard_report["skipped"]) for shard_report in shard_reports), Counter[str]())
     unknown: Counter[str] = Counter()
     with _as_disk_error(), _Writer(folder, tokenizer) as writer, _Duplicates(folder) as duplicates:
 
-        def write(chunk: Chunk, wanted: np.ndarray) -> None:
+        def write(chunk: Chunk, selected: np.ndarray) -> None:
             if config.drop_duplicates:
-                repeated = duplicates.among(chunk.hashes[wanted])
+                repeated = duplicates.among(chunk.hashes[selected])
                 skipped["duplicate document"] += int(repeated.sum())
-                wanted[np.flatnonzero(wanted)[repeated]] = False
-            writer.append(chunk.select(wanted))
+                selected[np.flatnonzero(selected)[repeated]] = False
+            writer.append(chunk.select(selected))
 
         held_out = []
         for chunk in _loaded(chunks):
@@ -65,9 +65,11 @@ def assemble_store(
     tokenizer.save(folder / TOKENIZER_FOLDER)
     write_bytes(folder / "counts.bin", writer.counts.tobytes())
     write_bytes(folder / INDEX, index.tobytes())
-    notices = {message: path for receipt in reversed(receipts) for message, path in receipt["notices"].items()}
+    notices = {
+        message: path for shard_report in reversed(shard_reports) for message, path in shard_report["notices"].items()
+    }
     report = {
-        "files": sum(receipt["files"] for receipt in receipts),
+        "files": sum(shard_report["files"] for shard_report in shard_reports),
         "documents": writer.documents,
         "sentences": writer.sentences,
         "tokens": writer.tokens,
@@ -148,7 +150,7 @@ class _Writer(contextlib.AbstractContextManager["_Writer"]):
         self.documents += len(chunk.document_lengths)
 
     def index(self) -> np.ndarray:
-        """Of the documents so far."""
+        """Return the index of the documents written so far."""
         return self._index.finished()
 
     def digest(self) -> str:
@@ -168,5 +170,5 @@ class _Writer(contextlib.AbstractContextManager["_Writer"]):
 
 
 def _open_to_write(path: Path) -> Any:
-    """In a bucket, the file is sent as it is written, and needs no disk."""
+    """Open a file to write. In a bucket, it is sent as it is written, and needs no disk."""
     return file_system(path).open(str(path), "wb") if is_remote(path) else path.open("wb")

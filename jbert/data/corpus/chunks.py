@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
     sentence_lengths: np.ndarray  # in tokens
     document_lengths: np.ndarray  # in sentences
     hashes: np.ndarray  # of each document's ids
-    sketches: np.ndarray  # of the same, by which near twins are found
+    sketches: np.ndarray  # of each document's ids, to find near twins by
     unknown: np.ndarray  # rows of a code point that the vocabulary lacks and its count
     without_tokens: np.ndarray  # how many documents were left out because they gave no ids
 
@@ -42,7 +42,7 @@ class Chunk(NamedTuple):
         return Documents(self.hashes, self.document_sizes(), self.sketches)
 
     def select(self, documents: np.ndarray) -> "Chunk":
-        """The documents where a boolean mask is true."""
+        """Return the documents where a boolean mask is true."""
         sentences = np.repeat(documents, self.document_lengths)
         return self._replace(
             tokens=self.tokens[np.repeat(sentences, self.sentence_lengths)],
@@ -102,7 +102,7 @@ def encode_chunk(documents: list[str], tokenizer: Tokenizer) -> Chunk:
 
 
 def _with_spaces(document: str, sentences: list[str]) -> list[str]:
-    """One space before each sentence that white space parts from the one before, so that they join up as text does."""
+    """Put a space before each sentence that followed white space, so that the sentences join up as the text did."""
     spaced, end = [], 0
     for sentence in sentences:
         start = document.index(sentence, end)

@@ -12,13 +12,13 @@ HELD_OUT_SHARE = 0.05
 HELD_OUT_TOKENS = 500_000
 _MOST_CANDIDATES = 20_000
 _MIN_DOCUMENTS = 2  # on each side, for next-sentence negatives
-# Twins share about half of their runs of three tokens, or more. Two places of a sketch that agree make a suspect.
+# Twins share about half of their runs of three tokens, or more. Sketches that share a band are compared in full.
 _NGRAM, _SKETCH_SIZE, _LEAST_AGREEMENT = 3, 32, 16
 _TOKENS_AT_ONCE = 2**20
 
 
 class Documents(NamedTuple):
-    """What choosing needs to know of some documents."""
+    """What the choice of a split needs to know of some documents."""
 
     hashes: np.ndarray
     sizes: np.ndarray  # in tokens
@@ -29,7 +29,7 @@ class Documents(NamedTuple):
 
 
 class Split(NamedTuple):
-    """The choice. Identical documents have one hash, and so one side."""
+    """The documents to hold out. Identical documents have one hash, and so are on the same side."""
 
     held_out: np.ndarray  # hashes
     near_twins: int  # distinct held-out documents that have one in training, where that could not be avoided
@@ -62,7 +62,7 @@ def choose_split(chunks: Callable[[], Iterable[Documents]]) -> Split:
 
 
 def count_twins(held_out: Documents, chunks: Iterable[Documents]) -> int:
-    """How many of the held-out documents have a near twin among the others."""
+    """Return how many of the held-out documents have a near twin among the others."""
     finder, has_twin = _TwinFinder(held_out.sketches), np.zeros(len(held_out.hashes), bool)
     for chunk in chunks:
         has_twin[finder.all_twins_of(chunk.sketches[~np.isin(chunk.hashes, held_out.hashes)])] = True
@@ -70,7 +70,7 @@ def count_twins(held_out: Documents, chunks: Iterable[Documents]) -> int:
 
 
 def documents_in(corpus: Corpus, hashes: np.ndarray) -> Iterator[Documents]:
-    """Of a store that is already written. `hashes` has one for each of these documents."""
+    """Yield the documents of a written store, in chunks. `hashes` has one entry for each of them."""
     first = 0
     while first < corpus.document_count:
         bounds = corpus.sentences[corpus.documents[first : first + _TOKENS_AT_ONCE // 16 + 1]]
@@ -83,26 +83,26 @@ def documents_in(corpus: Corpus, hashes: np.ndarray) -> Iterator[Documents]:
 
 
 def joined(chunks: Iterable[Documents]) -> Documents:
-    """Each distinct document once, in the order of their hashes."""
+    """Return each distinct document once, in the order of their hashes."""
     documents = Documents(*map(np.concatenate, zip(*chunks, strict=True)))
     return documents.take(np.unique(documents.hashes, return_index=True)[1])
 
 
 def _lowest(chunks: Iterable[Documents]) -> tuple[Documents, int]:
-    """With the number of all tokens."""
-    found, total = Documents(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros((0, _SKETCH_SIZE), "<u2")), 0
+    """Return the documents with the lowest hashes, and the number of tokens in all documents."""
+    lowest, total = Documents(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros((0, _SKETCH_SIZE), "<u2")), 0
     for chunk in chunks:
         total += int(chunk.sizes.sum())
-        if len(found.hashes) == _MOST_CANDIDATES:
-            chunk = chunk.take(chunk.hashes < found.hashes[-1])
+        if len(lowest.hashes) == _MOST_CANDIDATES:
+            chunk = chunk.take(chunk.hashes < lowest.hashes[-1])
         if len(chunk.hashes):
-            found = joined([found, chunk])
-            found = found.take(np.arange(min(len(found.hashes), _MOST_CANDIDATES)))
-    return found, total
+            lowest = joined([lowest, chunk])
+            lowest = lowest.take(np.arange(min(len(lowest.hashes), _MOST_CANDIDATES)))
+    return lowest, total
 
 
 def _groups(candidates: Documents, chunks: Iterable[Documents]) -> tuple[np.ndarray, np.ndarray]:
-    """For each candidate, the first of those that twins link it to; and whether it has a twin that is no candidate."""
+    """Return the first candidate that twins link each one to, and whether it has a twin that is no candidate."""
     finder, has_twin_outside = _TwinFinder(candidates.sketches), np.zeros(len(candidates.hashes), bool)
     for chunk in chunks:
         has_twin_outside[finder.pairs(chunk.sketches[chunk.hashes > candidates.hashes[-1]])[0]] = True
@@ -116,24 +116,24 @@ def _groups(candidates: Documents, chunks: Iterable[Documents]) -> tuple[np.ndar
 
 
 class _TwinFinder:
-    """An index of some sketches, by each pair of their places."""
+    """An index of some sketches by their bands, each of which is a pair of places."""
 
     def __init__(self, sketches: np.ndarray) -> None:
         self._sketches = sketches
         self._bands = [np.unique(band, return_index=True) for band in sketches.view("<u4").T]
 
     def pairs(self, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The numbers of twins here and there. Of those here that have a band in common, the first stands for all."""
+        """Return the numbers of twins in the index and in `others`. Of indexed ones with one band, only the first."""
         suspects = []
         for (keys, owners), band in zip(self._bands, others.view("<u4").T, strict=True):
             places = np.searchsorted(keys, band).clip(max=len(keys) - 1)
-            found = np.flatnonzero(keys[places] == band)
-            suspects.append((owners[places[found]], found))
-        ours, theirs = map(np.concatenate, zip(*suspects, strict=True))
-        are_twins = (self._sketches[ours] == others[theirs]).sum(axis=1) >= _LEAST_AGREEMENT
-        return ours[are_twins], theirs[are_twins]
+            matched = np.flatnonzero(keys[places] == band)
+            suspects.append((owners[places[matched]], matched))
+        indexed, queried = map(np.concatenate, zip(*suspects, strict=True))
+        are_twins = (self._sketches[indexed] == others[queried]).sum(axis=1) >= _LEAST_AGREEMENT
+        return indexed[are_twins], queried[are_twins]
 
     def all_twins_of(self, others: np.ndarray) -> np.ndarray:
-        """The numbers of all those here that have a twin there."""
+        """Return the numbers of all the indexed sketches that have a twin in `others`."""
         twins = others[np.unique(self.pairs(others)[1])]
         return _TwinFinder(twins).pairs(self._sketches)[1] if len(twins) else np.zeros(0, int)

@@ -21,12 +21,12 @@ def document_hash(ids: np.ndarray) -> bytes:
 
 
 def content_digest(digests: Iterable[bytes]) -> str:
-    """From the SHA-256 of each of the `ARRAYS`."""
+    """Return a store's digest, from the SHA-256 of each of the `ARRAYS`."""
     return hashlib.sha256(b"".join(digests)).hexdigest()[:24]
 
 
 def has_its_content(folder: Path, manifest: Mapping[str, Any]) -> bool:
-    """This reads the whole store, but only once for as long as its files are untouched."""
+    """Return True if the arrays match the digest. This reads them whole, but only again once they have changed."""
     files = with_checksums([SourceFile(str(folder / f"{name}.bin"), 0) for name in ARRAYS])
     return bool(content_digest(bytes.fromhex(str(file.checksum)) for file in files) == manifest["content"])
 

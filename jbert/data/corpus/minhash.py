@@ -9,7 +9,7 @@ _EMPTY = np.iinfo(np.uint64).max
 
 
 def signatures(values: np.ndarray, lengths: np.ndarray, ngram: int, size: int) -> np.ndarray:
-    """[documents, size], for documents of these lengths whose tokens or words lie end to end in `values`.
+    """Return [documents, size], for documents of these lengths whose tokens or words lie end to end in `values`.
 
     This is the fast sketch of Dahlgaard et al. (2017). An n-gram's hash picks one place, which keeps its smallest, so
     the cost does not grow with `size`. Places that stay empty are filled by further rounds with other hashes.
@@ -27,7 +27,7 @@ def signatures(values: np.ndarray, lengths: np.ndarray, ngram: int, size: int) -
 
 
 def _ngram_hashes(values: np.ndarray, lengths: np.ndarray, ngram: int) -> tuple[np.ndarray, np.ndarray]:
-    """With the document of each. One that is shorter than an n-gram is one by itself."""
+    """Return each n-gram's hash and its document. A document that is shorter than an n-gram counts as one."""
     owners = np.repeat(np.arange(len(lengths)), lengths)
     # With a gap after each document, no n-gram reaches into the next.
     places = np.arange(len(values)) + owners * (ngram - 1)

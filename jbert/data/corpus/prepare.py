@@ -12,7 +12,7 @@ from typing import Any
 from jbert.config import ReadConfig
 from jbert.data.corpus.assemble import assemble_store
 from jbert.data.corpus.chunks import batch_documents, encode_chunk
-from jbert.data.corpus.shards import Shard, shards_of, source_key
+from jbert.data.corpus.shards import Shard, shards_of, source_key, total_size
 from jbert.data.corpus.store import (
     FORMAT,
     MANIFEST,
@@ -46,7 +46,7 @@ def prepare_store(
     share: tuple[int, int] = (1, 1),
     pool: Pool = Pool(in_threads=True),  # noqa: B008, as it is a tuple
 ) -> StoreHeader | None:
-    """Do share I of N. Returns the store if that completes it, and None if other shares are still out."""
+    """Tokenize share I of N. Return the store if that completes it, and None if other shares are unfinished."""
     if not is_store(folder):
         require_vacant(folder, "--output")
     files, (number, shares), parts = with_checksums(files), share, folder / PARTS_FOLDER
@@ -75,17 +75,17 @@ def prepare_store(
 
 
 def _unfinished(shards: Sequence[Shard], parts: Path) -> list[Shard]:
-    """A shard's receipt is written once all its chunks are."""
+    """Return the shards that have no report yet. A shard's report is written once all its chunks are."""
     present = set(files_in(parts))
     return [shard for shard in shards if f"{shard.name}.json" not in present]
 
 
 def _encode(shards: Sequence[Shard], parts: Path, tokenizer: Tokenizer, config: ReadConfig, pool: Pool) -> None:
     unfinished = _unfinished(shards, parts)
-    total, left = (sum(shard.size for shard in own) for own in (shards, unfinished))
+    total, left = total_size(shards), total_size(unfinished)
     progress = Progress("Tokenizing", total, total - left)
     with pool.started(left, parts.parent / UNFINISHED) as workers, progress:
-        # One worker would be busy with such a shard long after the others had finished.
+        # A larger shard would keep one worker busy long after the others had finished.
         largest = 0 if pool.in_threads else max(left // (2 * workers.size()), GROUP_BYTES)
         handed_out = [shard for shard in unfinished if shard.is_portable and shard.size <= largest]
         for shard, _ in workers.run(functools.partial(encode_shard, tokenizer, config, str(parts)), handed_out):
@@ -98,20 +98,20 @@ def encode_shard(tokenizer: Tokenizer, config: ReadConfig, parts: str, shard: Sh
     reader, count = Reader(config), 0
     for count, (path, documents) in enumerate(_chunks_of(shard, reader, to_path(parts)), 1):  # noqa: B007
         _save_chunk(tokenizer, (str(path), documents))
-    _write_receipt(shard, to_path(parts), reader, count)
+    _write_report(shard, to_path(parts), reader, count)
 
 
 def _read_here(
     shards: Sequence[Shard], parts: Path, tokenizer: Tokenizer, config: ReadConfig, workers: Workers, progress: Progress
 ) -> None:
-    """This process reads the shards, and the workers encode their chunks."""
+    """Read the shards in this process, and have the workers encode their chunks."""
     unsaved: set[str] = set()
     read: collections.deque[tuple[Shard, Reader, list[str]]] = collections.deque()
 
-    def write_receipts() -> None:
+    def write_reports() -> None:
         while read and unsaved.isdisjoint(read[0][2]):
             shard, reader, paths = read.popleft()
-            _write_receipt(shard, parts, reader, len(paths))
+            _write_report(shard, parts, reader, len(paths))
 
     def chunks() -> Iterator[tuple[str, list[str]]]:
         for shard in shards:
@@ -128,8 +128,8 @@ def _read_here(
 
     for (path, _), _ in workers.run(functools.partial(_save_chunk, tokenizer), chunks()):
         unsaved.remove(path)
-        write_receipts()
-    write_receipts()
+        write_reports()
+    write_reports()
 
 
 def _chunks_of(shard: Shard, reader: Reader, parts: Path) -> Iterator[tuple[Path, list[str]]]:
@@ -142,24 +142,24 @@ def _save_chunk(tokenizer: Tokenizer, chunk: tuple[str, list[str]]) -> None:
         encode_chunk(chunk[1], tokenizer).save(path)
 
 
-def _write_receipt(shard: Shard, parts: Path, reader: Reader, chunks: int) -> None:
-    account = {"files": shard.file_count, "skipped": reader.skipped, "notices": reader.notices, "chunks": chunks}
-    write_json(parts / f"{shard.name}.json", account)
+def _write_report(shard: Shard, parts: Path, reader: Reader, chunks: int) -> None:
+    report = {"files": shard.file_count, "skipped": reader.skipped, "notices": reader.notices, "chunks": chunks}
+    write_json(parts / f"{shard.name}.json", report)
 
 
-def _read_receipt(path: Path) -> dict[str, Any]:
+def _read_report(path: Path) -> dict[str, Any]:
     with contextlib.suppress(UserError):
-        if isinstance(receipt := read_json(path), dict) and receipt.keys() >= {"chunks", "files", "skipped", "notices"}:
-            return receipt
+        if isinstance(report := read_json(path), dict) and report.keys() >= {"chunks", "files", "skipped", "notices"}:
+            return report
     raise DamagedStoreError(f"{path} is damaged. Remove {path.parents[1]}, and run this again.")
 
 
 def _assemble(shards: Sequence[Shard], folder: Path, tokenizer: Tokenizer, config: ReadConfig, key: str) -> None:
     parts = folder / PARTS_FOLDER
-    receipts = [_read_receipt(parts / f"{shard.name}.json") for shard in shards]
+    reports = [_read_report(parts / f"{shard.name}.json") for shard in shards]
     chunks = [
         parts / f"{shard.name}.{number}.npz"
-        for shard, receipt in zip(shards, receipts, strict=True)
-        for number in range(receipt["chunks"])
+        for shard, report in zip(shards, reports, strict=True)
+        for number in range(report["chunks"])
     ]
-    assemble_store(folder, chunks, receipts, tokenizer, config, key)
+    assemble_store(folder, chunks, reports, tokenizer, config, key)

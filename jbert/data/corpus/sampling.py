@@ -20,12 +20,12 @@ def _passages(document: str) -> Iterator[str]:
 
 
 def sample_of(documents: Iterable[str], characters: int) -> list[str]:
-    """Up to so many characters, in passages that each had the same chance."""
-    lots, size = random.Random(0), 0
+    """Return passages of up to this many characters in all, each of which had the same chance."""
+    draw, size = random.Random(0), 0
     kept: list[tuple[float, str]] = []  # a heap, with the next passage to go on top
     for document in documents:
         for passage in _passages(document):
-            heapq.heappush(kept, (lots.random(), passage))
+            heapq.heappush(kept, (draw.random(), passage))
             size += len(passage)
         while size > characters:
             size -= len(heapq.heappop(kept)[1])
@@ -33,7 +33,7 @@ def sample_of(documents: Iterable[str], characters: int) -> list[str]:
 
 
 def sample_passages(files: Sequence[SourceFile], config: ReadConfig, characters: int) -> tuple[list[str], Reader]:
-    """A sample of the files, and the reader's account of them."""
+    """Return a sample of the files, and the reader, which has counted what it skipped."""
     reader = Reader(config)
 
     def documents(progress: Progress) -> Iterator[str]:

@@ -22,14 +22,14 @@ _DOCUMENTS_AT_ONCE = 2**18
 
 
 class IndexBuilder:
-    """For each segment, and for the end: the document, the sentence and the token at which it starts."""
+    """A builder of the index, which has the first document, sentence and token of each segment, and the ends."""
 
     def __init__(self) -> None:
         self._rows: list[np.ndarray] = []
         self._end, self._last_multiple = np.zeros(3, np.int64), -1
 
     def add(self, sentences: np.ndarray, tokens: np.ndarray) -> None:
-        """More documents, by their sizes."""
+        """Add documents, given the number of sentences and of tokens in each."""
         if not len(tokens):
             return
         sizes = np.column_stack([np.ones_like(tokens), sentences, tokens])
@@ -66,7 +66,7 @@ class Segments:
         return int(self.index[-1, 2] - self.index[0, 2])
 
     def read(self, number: int) -> Corpus:
-        """With offsets that count from its own start, and each document checked."""
+        """Read a segment and check each of its documents. The offsets count from the segment's start."""
         (document, sentence, token), (last_document, last_sentence, last_token) = self.index[
             number : number + 2
         ].tolist()
@@ -86,7 +86,7 @@ class Segments:
 
 
 def concatenated(parts: Sequence[Corpus]) -> Corpus:
-    """Of corpora whose offsets count from their own starts."""
+    """Join corpora whose offsets count from their own starts."""
     return Corpus(
         np.concatenate([part.tokens for part in parts]),
         np.cumsum(np.concatenate([[0], *(np.diff(part.sentences) for part in parts)])),
@@ -109,7 +109,7 @@ def hashes_of(store: StoreHeader) -> Iterator[np.ndarray]:
 
 
 def split_in_segments(store: StoreHeader) -> tuple[Segments, Segments]:
-    """All the documents; and by themselves, as the last segment if there are any, those that the store holds out."""
+    """Return all the documents, and the held-out ones alone. Those are the last segment, if there are any."""
     index, end = _training_index(store), [store.manifest[name] for name in ("documents", "sentences", "tokens")]
     if index[-1].tolist() != end:
         index = np.vstack([index, end])
@@ -122,7 +122,7 @@ def _training_index(store: StoreHeader) -> np.ndarray:
         if hashlib.sha256(content).hexdigest()[:24] != store.manifest["index"]:
             raise damaged(store.folder, f"{INDEX} has changed")
         return np.frombuffer(content, OFFSET_TYPE).reshape(-1, 3)
-    # A store from an earlier release has none.
+    # The index is optional, and one that a store lacks is built in the cache.
     path = cache_folder() / "indices" / f"{store.manifest['content']}-{store.manifest['train_documents']}.bin"
     if not path.is_file():
         log.info(f"Indexing {store.folder}, which reads its offsets once.")

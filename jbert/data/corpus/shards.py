@@ -38,12 +38,16 @@ class Shard(NamedTuple):
 
     @property
     def file_count(self) -> int:
-        """Of the files that begin in it."""
+        """The number of files that begin in this shard."""
         return sum(not file.part[0] for file in self.files)
 
 
+def total_size(shards: Sequence[Shard]) -> int:
+    return sum(shard.size for shard in shards)
+
+
 def source_key(files: Sequence[SourceFile], config: ReadConfig, purpose: str) -> str:
-    """Changes with the files' content and with how they are read, and not with where they lie."""
+    """Return a key that changes with the files' content and with how they are read, and not with their paths."""
 
     def kind(path: str) -> str:
         return ".html" if HTML_NAME.search(path) else format_suffix(path)
@@ -54,7 +58,7 @@ def source_key(files: Sequence[SourceFile], config: ReadConfig, purpose: str) ->
 
 
 def shards_of(files: Sequence[SourceFile], config: ReadConfig, purpose: str, group_bytes: int) -> list[Shard]:
-    """Small files go into groups of about `group_bytes`."""
+    """Split large files into parts, and gather small ones into groups of about `group_bytes`."""
     groups: list[list[SourceFile]] = []
     room = 0
     for file in with_checksums(files):
@@ -69,6 +73,6 @@ def shards_of(files: Sequence[SourceFile], config: ReadConfig, purpose: str, gro
         groups[-1].append(file)
         room -= file.size
     return [
-        Shard(number, own, f"{number}-{source_key(own, config, f'{purpose} {READING} {own[0].part}')}")
-        for number, own in enumerate(groups)
+        Shard(number, group, f"{number}-{source_key(group, config, f'{purpose} {READING} {group[0].part}')}")
+        for number, group in enumerate(groups)
     ]

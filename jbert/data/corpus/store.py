@@ -54,7 +54,7 @@ class Corpus(NamedTuple):
         return self.tokens[self.sentences[self.documents[0]] : self.sentences[self.documents[-1]]]
 
     def select(self, documents: np.ndarray) -> "Corpus":
-        """Some of the documents, copied into memory."""
+        """Return some of the documents, copied into memory."""
         bounds = [self.sentences[self.documents[index] : self.documents[index + 1] + 1] for index in documents]
         return Corpus(
             np.concatenate([self.tokens[offsets[0] : offsets[-1]] for offsets in bounds]),
@@ -100,13 +100,13 @@ class TokenStore(StoreHeader):
         self.check_documents(np.unique(documents.clip(0, len(self.hashes) - 1)))
 
     def split(self) -> tuple[Corpus, Corpus]:
-        """The documents to train on, and those held out, which the store keeps at its end."""
+        """Return the documents to train on, and the held-out ones, which the store keeps at its end."""
         documents, cut = self.corpus.documents, self.manifest["train_documents"]
         return self.corpus._replace(documents=documents[: cut + 1]), self.corpus._replace(documents=documents[cut:])
 
 
 def is_store(folder: Path) -> bool:
-    """Whether the folder holds a store, whole or not."""
+    """Return True if the folder holds a store, whole or not."""
     return (folder / MANIFEST).is_file() or (folder / UNFINISHED).is_file()
 
 

@@ -23,7 +23,7 @@ SAMPLE_CHARACTERS = 50_000_000
 
 
 def sample_corpora(corpora: Sequence[Sequence[SourceFile]], weights: Sequence[float], reading: ReadConfig) -> list[str]:
-    """Passages to learn from. Each corpus supplies up to its weight's share."""
+    """Return passages to learn from, of which each corpus supplies up to its weight's share."""
     passages = []
     for files, weight in zip(corpora, weights, strict=True):
         sample, reader = sample_passages(files, reading, round(SAMPLE_CHARACTERS * weight / sum(weights)))

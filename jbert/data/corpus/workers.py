@@ -43,8 +43,8 @@ class Workers(NamedTuple):
     submitter: Callable[[Job], Submit]
 
     def run(self, job: Job, items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
-        """Each item with its result, as they end. Only a few more are under way than there are workers."""
-        submit, most = self.submitter(job), 0
+        """Yield each item with its result, as they finish. Only a few more are under way than there are workers."""
+        submit, max_pending = self.submitter(job), 0
         pending: dict[Future[Any], Item] = {}
 
         def next_results() -> Iterator[tuple[Item, Any]]:
@@ -56,9 +56,9 @@ class Workers(NamedTuple):
         try:
             for item in items:
                 pending[submit(item)] = item
-                while len(pending) >= most and len(pending) >= (most := 2 * self.size()):
+                while len(pending) >= max_pending and len(pending) >= (max_pending := 2 * self.size()):
                     yield from next_results()
-        except UserError:  # in making the items: what is under way is worth keeping
+        except UserError:  # from making the items; let the work under way finish, as it is kept
             concurrent.futures.wait(pending)
             raise
         while pending:
@@ -70,14 +70,14 @@ class Pool(NamedTuple):
 
     workers: int | None = None  # on this machine; by default one for each core
     cluster: str | None = None
-    in_threads: bool = False  # for a caller's own script, which a new process would run again
+    in_threads: bool = False  # for a Python caller, whose script a new process would run again
 
     @contextlib.contextmanager
-    def started(self, size: int, sign: Path) -> Iterator[Workers]:
-        """For so many bytes. `sign` is a file in the output, which every worker must see."""
+    def started(self, size: int, marker: Path) -> Iterator[Workers]:
+        """Start workers for `size` bytes of input. `marker` is a file in the output, which every worker must see."""
         count = self.workers or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())
         if self.cluster:
-            pool = _ray(self.cluster, sign)
+            pool = _ray(self.cluster, marker)
         elif self.in_threads or count == 1 or size < SMALLEST_FOR_PROCESSES:
             pool = _threads(count or 1)
         else:
@@ -95,7 +95,7 @@ class _Refusal(NamedTuple):
 
 @functools.lru_cache(maxsize=1)
 def _unpacked(job: bytes) -> Job:
-    """Once for each worker, as a job may hold a tokenizer. These are this command's own bytes, and no user's file."""
+    """Unpickle a job once for each worker, as it may hold a tokenizer. The bytes come from this command only."""
     unpacked: Job = pickle.loads(job)
     return unpacked
 
@@ -126,8 +126,8 @@ def _threads(count: int) -> Iterator[Workers]:
 @contextlib.contextmanager
 def _processes(count: int) -> Iterator[Workers]:
     context = multiprocessing.get_context("spawn")
-    theirs, ours = context.Pipe(duplex=False)
-    pool = concurrent.futures.ProcessPoolExecutor(count, context, _end_with, (theirs,))
+    reading_end, writing_end = context.Pipe(duplex=False)
+    pool = concurrent.futures.ProcessPoolExecutor(count, context, _end_with, (reading_end,))
 
     def submitter(job: Job) -> Submit:
         packed = pickle.dumps(job)
@@ -140,12 +140,12 @@ def _processes(count: int) -> Iterator[Workers]:
             "A worker was killed, perhaps for want of memory. The same command resumes, also with fewer --workers."
         ) from None
     finally:
-        ours.close()
+        writing_end.close()
         pool.shutdown(cancel_futures=True)
 
 
 def _end_with(pipe: multiprocessing.connection.Connection) -> None:
-    """The command closes the pipe when it ends, and the system does so if it is killed."""
+    """Make this worker exit when the pipe closes, which happens when the command ends or is killed."""
 
     def wait() -> None:
         pipe.poll(None)
@@ -156,7 +156,7 @@ def _end_with(pipe: multiprocessing.connection.Connection) -> None:
 
 
 @contextlib.contextmanager
-def _ray(address: str, sign: Path) -> Iterator[Workers]:
+def _ray(address: str, marker: Path) -> Iterator[Workers]:
     os.environ.update(_RAY_SETTINGS | {name: os.environ[name] for name in _RAY_SETTINGS if name in os.environ})
     ray = require_extra("ray", "ray", "--cluster, on every machine,")
     try:
@@ -169,7 +169,7 @@ def _ray(address: str, sign: Path) -> Iterator[Workers]:
             f"Cannot join a Ray cluster at {address} ({first_line(error)}). "
             "Run this on one of its machines, with --cluster=auto or the head's HOST:PORT."
         ) from None
-    remote, origin = ray.remote(_work_on_cluster), (VERSION, os.getcwd(), str(sign))
+    remote, origin = ray.remote(_work_on_cluster), (VERSION, os.getcwd(), str(marker))
 
     def count() -> int:
         return max(int(ray.cluster_resources().get("CPU", 0)), 1)
@@ -192,11 +192,11 @@ def _ray(address: str, sign: Path) -> Iterator[Workers]:
 def _work_on_cluster(origin: tuple[str, str, str], job: bytes, item: Any) -> Any:
     from jbert.storage.files import to_path
 
-    (version, folder, sign), host = origin, socket.gethostname()
+    (version, folder, marker), host = origin, socket.gethostname()
     if version != VERSION:
         return _Refusal(UserError, f"{host} has jbert {VERSION}, and this machine {version}. Install the same on all.")
     with contextlib.suppress(FileNotFoundError):  # it is not needed if all paths are in buckets
         os.chdir(folder)
-    if not to_path(sign).exists():
-        return _Refusal(UserError, f"{host} does not see {sign}. Pass an --output on gs://, or one that all mount.")
+    if not to_path(marker).exists():
+        return _Refusal(UserError, f"{host} does not see {marker}. Pass an --output on gs://, or one that all mount.")
     return _work(job, item)

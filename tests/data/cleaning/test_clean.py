@@ -39,7 +39,7 @@ def test_each_rule_drops_its_own_and_the_report_adds_up(tmp_path):
     texts = [menu + TEXTS[0], *(f"A title {n}\n{text}{footer}" for n, text in enumerate(TEXTS[1:6])), *bad.values()]
     report, kept = cleaned(tmp_path, texts)
     assert kept == {0: TEXTS[0]} | {n + 1: f"A title {n}\n{text}" for n, text in enumerate(TEXTS[1:6])}
-    counts = {rule: own["documents"] for rule, own in report["dropped"].items()}
+    counts = {rule: dropped["documents"] for rule, dropped in report["dropped"].items()}
     assert counts == dict.fromkeys(bad, 1) | {"menus": 1, "common_lines": 5}
     assert (report["documents"], report["kept_characters"]) == (len(texts), sum(map(len, kept.values())))
     assert report["characters"] == pytest.approx(sum(map(len, texts)), abs=1)

@@ -23,8 +23,8 @@ def alone(tmp_path_factory):
     folder, texts = tmp_path_factory.mktemp("alone"), distinct_texts(1100 * SHARDS, words=150)
     (folder / "in").mkdir()
     for number in range(SHARDS):
-        own = json_lines(texts[number * 1000 : number * 1000 + 1200])
-        (folder / "in" / f"{number:02}.jsonl").write_text(own + (" " * 10**6 + "\n") * 3)
+        lines = json_lines(texts[number * 1000 : number * 1000 + 1200])
+        (folder / "in" / f"{number:02}.jsonl").write_text(lines + (" " * 10**6 + "\n") * 3)
     tokenizer_of([*SPECIALS, ".", *WORDS]).save(folder / "vocab")
     succeeds("clean", f"--input={folder / 'in'}", f"--output={folder / 'clean'}", "--workers=1")
     succeeds(*preparing(folder, folder / "store"), "--workers=1")
@@ -37,7 +37,7 @@ def preparing(alone, output):
 
 def workers_of(process):
     children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-    return [int(own) for own in children if b"spawn_main" in Path(f"/proc/{own}/cmdline").read_bytes()]
+    return [int(pid) for pid in children if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
 
 
 def is_alive(number):
