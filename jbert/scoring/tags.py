@@ -76,5 +76,5 @@ def tag_rows(truth: Sentences, predicted: Sentences) -> list[ClassRow]:
             raise ValueError("A sentence's true and predicted tags differ in length.")
         gold, guessed = (set(entities(tags) if has_entities else zip(tags, itertools.count())) for tags in sides)
         for counts, spans in ((right, gold & guessed), (chosen, guessed), (true, gold)):
-            counts.update(span[0] for span in spans)
+            counts.update(str(kind) for kind, *_ in spans)
     return [row_from_counts(name, right[name], chosen[name], true[name]) for name in sorted(true | chosen)]

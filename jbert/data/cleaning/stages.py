@@ -11,9 +11,8 @@ import numpy as np
 
 from jbert.config import ReadConfig
 from jbert.data.cleaning import duplicates
-from jbert.data.cleaning.addresses import masked
 from jbert.data.cleaning.exclusion import Quotations
-from jbert.data.cleaning.filters import FILTERS, is_short, without_menus
+from jbert.data.cleaning.filters import FILTERS, is_short, masked, without_menus
 from jbert.data.cleaning.language import UNKNOWN, Language, identify
 from jbert.data.cleaning.report import KEPT, Account
 from jbert.data.cleaning.words import Words, word_count, words_of
