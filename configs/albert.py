@@ -1,8 +1,9 @@
-"""ALBERT-base as published (Lan et al., 2020), without dropout as in its second version.
+"""ALBERT-base as published (Lan et al., 2020), without dropout, as in its second version.
 
-    python -m jbert.train --config=configs/albert.py --config.data.train=CORPUS
+    python -m jbert.train --config=configs/albert.py --config.data.train=corpus/
 
-It needs accelerators. The authors' script predicts at most 20 tokens of a sequence by default; this has no such limit.
+It needs accelerators. By default the authors' script predicts at most 20 tokens of a sequence, and this config has no
+such limit.
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,6 @@
-"""BERT-base as published (Devlin et al., 2019): 109,482,240 parameters in the encoder and pooler.
+"""BERT-base as published (Devlin et al., 2019), with 109,482,240 parameters in the encoder and pooler.
 
-    python -m jbert.train --config=configs/base.py --config.data.train=CORPUS --workdir=runs/base
+    python -m jbert.train --config=configs/base.py --config.data.train=corpus/ --workdir=runs/base
 
 It needs accelerators. On English Wikipedia and books, the recipe ends near a held-out MLM loss of 1.4.
 """

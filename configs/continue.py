@@ -1,9 +1,9 @@
-"""Go on pre-training a model that is already trained, on your own text.
+"""Continue the pre-training of an existing model on your own text.
 
-    python -m jbert.train --config=configs/continue.py --config.init=MODEL --config.data.train=CORPUS
+    python -m jbert.train --config=configs/continue.py --config.init=runs/mine --config.data.train=corpus/
 
-The model brings its shape and tokenizer. To add a domain's words, also pass as data.tokenizer what
-`jbert vocab --extend=MODEL` makes.
+The run takes the architecture and tokenizer of the model in `init`. To add a domain's words, extend that tokenizer with
+`jbert vocab --extend`, and pass the result as data.tokenizer.
 """
 
 from ml_collections import ConfigDict

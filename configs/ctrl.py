@@ -1,9 +1,9 @@
-"""CTRL as published (Keskar et al., 2019): 1.6 billion parameters, with a control code for each corpus.
+"""CTRL as published (Keskar et al., 2019), with 1.6 billion parameters and a control code for each corpus.
 
     python -m jbert.train --config=configs/ctrl.py --config.data.train=wikipedia/,books/ --config.data.codes=Wiki,Books
 
-It needs many accelerators. The authors' vocabulary is BPE over words; this learns one of its size over bytes. For
-theirs, pass --config.data.tokenizer=Salesforce/ctrl.
+It needs many accelerators. The authors' vocabulary is BPE over words, and this config learns a byte-level BPE of the
+same size. To use theirs, pass --config.data.tokenizer=Salesforce/ctrl.
 """
 
 from ml_collections import ConfigDict

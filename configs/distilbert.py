@@ -1,10 +1,11 @@
-"""DistilBERT (Sanh et al., 2019), with the settings of its authors' script. Any MODEL can be the teacher.
+"""DistilBERT (Sanh et al., 2019), with the settings of its authors' script.
 
-    python -m jbert.train --config=configs/distilbert.py --config.data.train=CORPUS --config.pretrain.teacher=MODEL
+    python -m jbert.train --config=configs/distilbert.py --config.data.train=corpus/
 
-It needs accelerators. The student has the teacher's width and tokenizer, and half of its layers. The authors train for
-three epochs, in batches of up to 4,000 examples: the steps below are that for 4 billion tokens. They also mask rare
-pieces more often, which this does not.
+It needs accelerators. The teacher is BERT-base, and pretrain.teacher can name any other model with an MLM head. The
+student has the teacher's width and tokenizer, and half of its layers. The authors train for three epochs in batches of
+up to 4,000 examples, and the steps below correspond to that on 4 billion tokens. They also mask rare pieces more often,
+which this config does not.
 """
 
 from ml_collections import ConfigDict

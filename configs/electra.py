@@ -1,9 +1,9 @@
 """ELECTRA-base as published (Clark et al., 2020).
 
-    python -m jbert.train --config=configs/electra.py --config.data.train=CORPUS
+    python -m jbert.train --config=configs/electra.py --config.data.train=corpus/
 
-Nine examples in ten are parted into two segments near their middle, as the authors' build_pretraining_dataset.py does.
-It needs accelerators. `jbert export` writes the discriminator, or with --part=generator the generator.
+It needs accelerators. Nine examples in ten are split into two segments near their middle, as in the authors'
+build_pretraining_dataset.py. `jbert export` writes the discriminator, or the generator if you pass --part=generator.
 """
 
 from ml_collections import ConfigDict

@@ -1,9 +1,10 @@
-"""The recipe that we recommend for a new encoder, at ModernBERT-base's size. docs/recipe.md has its rules and evidence.
+"""The recommended recipe for a new encoder, at ModernBERT-base's size. docs/recipe.md has its rules and evidence.
 
-    python -m jbert.train --config=configs/fast.py --config.data.train=CORPUS
+    python -m jbert.train --config=configs/fast.py --config.data.train=corpus/
 
-It needs accelerators, and reads 26 billion tokens. Set model.hidden, model.layers and train.steps to your budget, as
-`jbert plan --hours` suggests, and the rest follows. It has been trained only at a sixtieth of this size or less.
+It needs accelerators, and trains on 26 billion tokens. Set model.hidden, model.layers and train.steps to suit your
+budget, as `jbert plan --hours` suggests; the other settings follow from the size. So far, the recipe has been trained
+only at a sixtieth of this size or less.
 """
 
 from ml_collections import ConfigDict

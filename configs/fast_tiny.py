@@ -1,8 +1,8 @@
-"""fast.py at its smallest, two layers of 128, for a laptop.
+"""The recommended recipe at its smallest size: two layers of 128, for a laptop.
 
     python -m jbert.train --config=configs/fast_tiny.py
 
-As it stands, it trains on Python's own documentation. Pass --config.data.train=CORPUS for your text.
+By default it trains on Python's own documentation. To train on your text, pass --config.data.train=corpus/.
 """
 
 from ml_collections import ConfigDict

@@ -1,10 +1,10 @@
-"""GPT as published (Radford et al., 2018): 117 million parameters.
+"""GPT as published (Radford et al., 2018), with 117 million parameters.
 
-    python -m jbert.train --config=configs/gpt.py --config.data.train=CORPUS
+    python -m jbert.train --config=configs/gpt.py --config.data.train=corpus/
 
-It needs accelerators. The authors made 100 passes over about a billion tokens of books, which at their batch is some
-three million steps. Their vocabulary is lower-cased BPE over words; this learns one of its size over bytes. For theirs,
-pass --config.data.tokenizer=openai-community/openai-gpt.
+It needs accelerators. The authors trained for 100 epochs on about a billion tokens of books, which is about three
+million steps at their batch size. Their vocabulary is lower-cased BPE over words, and this config learns a byte-level
+BPE of the same size. To use theirs, pass --config.data.tokenizer=openai-community/openai-gpt.
 """
 
 from ml_collections import ConfigDict

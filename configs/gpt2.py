@@ -1,10 +1,10 @@
-"""The smallest GPT-2 as published (Radford et al., 2019): 124,439,808 parameters.
+"""The smallest GPT-2 as published (Radford et al., 2019), with 124,439,808 parameters.
 
-    python -m jbert.train --config=configs/gpt2.py --config.data.train=CORPUS
+    python -m jbert.train --config=configs/gpt2.py --config.data.train=corpus/
 
-It needs accelerators. The paper gives the model, the vocabulary and batches of 512 x 1,024, but no optimizer or length.
-The rate, Adam's betas and the weight decay are those that Brown et al. (2020) give for this size, and the run is
-their 300 billion tokens; the cosine here falls to 0, and theirs to a tenth.
+It needs accelerators. The paper gives the model, the vocabulary and batches of 512 x 1,024, but not the optimizer or
+the length of the run. The learning rate, Adam's betas, the weight decay and the 300 billion training tokens are those
+that Brown et al. (2020) give for this size. Their cosine decay ends at a tenth of the peak, and this one ends at 0.
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,8 @@
-"""fast.py at the size that two cores train in an hour: four layers of 128. docs/recipe.md has its scores.
+"""The recommended recipe at a size that two cores train in an hour: four layers of 128.
 
-python -m jbert.train --config=configs/laptop.py --config.data.train=CORPUS
+    python -m jbert.train --config=configs/laptop.py --config.data.train=corpus/
+
+docs/recipe.md has its scores.
 """
 
 from ml_collections import ConfigDict

@@ -1,8 +1,8 @@
-"""BERT-large as published (Devlin et al., 2019): base's recipe, and 335,141,888 parameters in the encoder and pooler.
+"""BERT-large as published (Devlin et al., 2019), with 335,141,888 parameters in the encoder and pooler.
 
-    python -m jbert.train --config=configs/large.py --config.data.train=CORPUS --workdir=runs/large
+    python -m jbert.train --config=configs/large.py --config.data.train=corpus/ --workdir=runs/large
 
-It needs accelerators.
+It needs accelerators. The recipe is the same as in base.py.
 """
 
 from ml_collections import ConfigDict

@@ -1,8 +1,9 @@
-"""BERT-large in few, very large steps with LAMB: 7,038 at length 128, then 1,563 at 512 with a warm-up of their own.
+"""BERT-large with LAMB and very large batches: 7,038 steps at length 128, then 1,563 steps at length 512.
 
-    python -m jbert.train --config=configs/large_lamb.py --config.data.train=CORPUS --workdir=runs/large_lamb
+    python -m jbert.train --config=configs/large_lamb.py --config.data.train=corpus/ --workdir=runs/large_lamb
 
-It needs accelerators. The schedule is that of NVIDIA's PyTorch BERT: each phase decays as sqrt(1 - progress).
+It needs accelerators. The schedule is that of NVIDIA's PyTorch BERT: each stage has its own warm-up, and its learning
+rate decays as sqrt(1 - progress).
 """
 
 from ml_collections import ConfigDict

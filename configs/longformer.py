@@ -1,8 +1,8 @@
-"""Longformer-base as published (Beltagy et al., 2020): RoBERTa, grown to read 4,096 tokens.
+"""Longformer-base as published (Beltagy et al., 2020), which extends RoBERTa to 4,096 tokens.
 
-    python -m jbert.train --config=configs/longformer.py --config.data.train=CORPUS
+    python -m jbert.train --config=configs/longformer.py --config.data.train=corpus/
 
-It needs accelerators. To grow another RoBERTa or a BERT, pass --config.init=MODEL.
+It needs accelerators. To extend another RoBERTa or a BERT, name it with --config.init.
 """
 
 from ml_collections import ConfigDict

@@ -1,9 +1,9 @@
-"""ModernBERT-base's first stage (Warner et al., 2024): 1.7 trillion tokens at length 1,024.
+"""The first part of ModernBERT-base's training (Warner et al., 2024): 1.7 trillion tokens at length 1,024.
 
-    python -m jbert.train --config=configs/modernbert.py --config.data.train=CORPUS
+    python -m jbert.train --config=configs/modernbert.py --config.data.train=corpus/
 
-It needs accelerators. Its rate does not decay: modernbert_long.py finishes the model. The authors also start with
-smaller batches, and drop 10% of the attention's output; this does neither.
+It needs accelerators. The learning rate does not decay here, so finish the model with modernbert_long.py. The authors
+also start with smaller batches, and apply 10% dropout to the attention's output. This config does neither.
 """
 
 from ml_collections import ConfigDict

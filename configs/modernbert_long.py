@@ -1,9 +1,10 @@
-"""ModernBERT-base's second stage: 250 billion tokens at length 8,192, then 50 billion as the rate decays.
+"""The second part of ModernBERT-base's training: 250 billion tokens at length 8,192, then 50 billion with decay.
 
-    python -m jbert.train --config=configs/modernbert_long.py --config.data.train=CORPUS --config.init=runs/modernbert
+    python -m jbert.train --config=configs/modernbert_long.py --config.data.train=corpus/ --config.init=runs/modernbert
 
-It needs accelerators. A batch has as many tokens as in the first stage. The authors keep their optimizer's state and
-need no warm-up. Here the optimizer starts anew, so it warms up for 500 steps: ten times the memory of its beta2.
+It needs accelerators. A batch has as many tokens as in modernbert.py. The authors keep their optimizer state, and so
+need no warm-up. Here the optimizer starts anew, so the learning rate warms up for 500 steps, which is ten times
+1 / (1 - beta2).
 """
 
 from ml_collections import ConfigDict

@@ -1,9 +1,10 @@
-"""Reformer on bytes, as its authors' Trax config for enwik8 has it (Kitaev et al., 2020).
+"""Reformer on bytes (Kitaev et al., 2020), following its authors' Trax config for enwik8.
 
-    python -m jbert.train --config=configs/reformer.py --config.data.train=CORPUS
+    python -m jbert.train --config=configs/reformer.py --config.data.train=corpus/
 
-It needs accelerators: a row has 65,536 bytes. The authors give each device one row, and this has eight. Their 512
-buckets are found as 16 x 32, and the feed-forward chunk, which changes no result, is this config's own.
+It needs accelerators, as a row has 65,536 bytes. The authors give each device one row, and this config has eight rows
+in a batch. Their 512 buckets are factorised here as 16 x 32. The feed-forward chunk size is not the authors', and does
+not change the result.
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,6 @@
 """RoBERTa-base as published (Liu et al., 2019, table 9).
 
-    python -m jbert.train --config=configs/roberta.py --config.data.train=CORPUS
+    python -m jbert.train --config=configs/roberta.py --config.data.train=corpus/
 
 It needs accelerators.
 """

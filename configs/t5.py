@@ -1,9 +1,9 @@
-"""T5-base as published (Raffel et al., 2020), pre-trained by span corruption: 220 million parameters.
+"""T5-base as published (Raffel et al., 2020), with 220 million parameters, pre-trained by span corruption.
 
-    python -m jbert.train --config=configs/t5.py --config.data.train=CORPUS
+    python -m jbert.train --config=configs/t5.py --config.data.train=corpus/
 
-It needs accelerators. The model, objective, batch and length are those of the paper's baseline. Its Adafactor is
-replaced by AdamW, at a rate of this config's own. mini/t5.py shows the keys of the gated T5 1.1.
+It needs accelerators. The model, objective, batch and length are those of the paper's baseline. This config uses AdamW
+instead of Adafactor, so the learning rate is not the paper's. mini/t5.py shows the keys for the gated T5 1.1.
 """
 
 from ml_collections import ConfigDict

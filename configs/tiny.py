@@ -1,9 +1,9 @@
-"""Two layers of 128 for a laptop, with a vocabulary learnt from the corpus.
+"""BERT with two layers of 128, for a laptop, with a vocabulary that is learnt from the corpus.
 
     python -m jbert.train --config=configs/tiny.py
 
-As it stands, it trains on Python's own documentation, and stops before BERT's recipe leaves its first plateau;
-fast_tiny.py learns far more in as little time. Pass --config.data.train=CORPUS for your text.
+By default it trains on Python's own documentation. To train on your text, pass --config.data.train=corpus/. The run
+ends before the loss leaves its first plateau; fast_tiny.py learns far more in the same time.
 """
 
 from ml_collections import ConfigDict

@@ -4,8 +4,8 @@
         --config.data.directions=en-de
 
 It needs accelerators. A batch has 24,576 positions for the sources and as many for the targets, where the authors had
-about 25,000 tokens of each. Their checkpoints were ten minutes, or 1,500 steps, apart. The vocabulary is BPE over
-bytes, and the length penalty is Transformers' and not GNMT's.
+about 25,000 tokens of each. They saved a checkpoint every ten minutes, which is 1,500 steps. Unlike theirs, the
+vocabulary is byte-level BPE, and the length penalty is that of Transformers and not of GNMT.
 """
 
 from ml_collections import ConfigDict

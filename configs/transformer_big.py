@@ -3,8 +3,8 @@
     python -m jbert.train --config=configs/transformer_big.py --config.data.train=wmt/train \\
         --config.data.eval=wmt/dev --config.data.directions=en-de
 
-It needs accelerators, and departs from the authors' as transformer.py does. For English to French they set the dropout
-to 0.1.
+It needs accelerators, and differs from the authors' set-up in the same ways as transformer.py. For English to French,
+they set the dropout to 0.1.
 """
 
 from ml_collections import ConfigDict

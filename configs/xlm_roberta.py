@@ -1,9 +1,9 @@
-"""XLM-R base (Conneau et al., 2020): RoBERTa's model and objective, for many languages.
+"""XLM-R base (Conneau et al., 2020), which is RoBERTa's model and objective for many languages.
 
-    python -m jbert.train --config=configs/xlm_roberta.py --config.data.train=A,B --config.data.weights=1,1
+    python -m jbert.train --config=configs/xlm_roberta.py --config.data.train=en/,sw/ --config.data.weights=1,1
 
-It needs accelerators. The paper weighs each language by its size to the power of 0.3. It gives the steps and the batch
-for the large model only, and no optimizer settings, so those are RoBERTa's.
+It needs accelerators. The paper weights each language by its size to the power of 0.3. It gives the steps and the batch
+only for the large model. It gives no optimizer settings, so this config uses RoBERTa's.
 """
 
 from ml_collections import ConfigDict

@@ -1,10 +1,10 @@
-"""XLNet-base, with the settings that its authors give for the large one (Yang et al., 2019).
+"""XLNet-base, with the settings that its authors give for XLNet-large (Yang et al., 2019).
 
-    python -m jbert.train --config=configs/xlnet.py --config.data.train=CORPUS
+    python -m jbert.train --config=configs/xlnet.py --config.data.train=corpus/
 
-It needs accelerators. The authors carry the memory over from the step before and reverse half of their rows; here each
-step computes its memory, and no row is reversed. This learns a vocabulary of their kind and size. For theirs, pass
---config.data.tokenizer=xlnet/xlnet-base-cased.
+It needs accelerators. The authors carry the memory over from the previous step, and reverse half of their rows. Here
+each step computes its own memory, and no row is reversed. This config learns a vocabulary of the same kind and size as
+theirs. To use theirs, pass --config.data.tokenizer=xlnet/xlnet-base-cased.
 """
 
 from ml_collections import ConfigDict

@@ -1,12 +1,9 @@
 import dataclasses
 import re
-from pathlib import Path
 
 import pytest
 
 import jbert
-from jbert.config import Config
-from jbert.config.convert import flatten
 from jbert.config.loading import read_config
 
 
@@ -74,8 +71,3 @@ def test_mistakes_in_a_config_file_are_named(tmp_path, line, expected):
 def test_a_missing_config_lists_the_shipped_ones():
     with pytest.raises(jbert.UserError, match=r"albert, base, continue, .* finetune/choice"):
         jbert.load_config("huge")
-
-
-def test_the_manual_lists_every_key_and_no_other():
-    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    assert set(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE)) == set(flatten(dataclasses.asdict(Config())))

@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 from markdown_it import MarkdownIt
 
+import jbert
 from jbert import cli
 from jbert.cli.flags import Parser
 from jbert.config import Config
@@ -47,25 +48,29 @@ FILE_SUFFIXES = ("py", "md", "json", "jsonl", "csv", "tsv", "txt", "zip", "onnx"
 
 
 @functools.cache
-def main_parser():
-    """Return the parser that `jbert` builds, by stopping it where it would parse its arguments."""
-    with mock.patch.object(Parser, "parse_args", autospec=True, side_effect=SystemExit) as parse_args:
-        with mock.patch("logging.getLogger"), mock.patch("gc.set_threshold"), pytest.raises(SystemExit):
-            cli.main([])
-        return parse_args.call_args.args[0]
+def parsers():
+    """Return the parsers that `jbert` builds: the main one, and then one for each command."""
+    with (
+        mock.patch.object(Parser, "__init__", autospec=True, side_effect=Parser.__init__) as constructor,
+        mock.patch.object(Parser, "parse_args", side_effect=SystemExit),
+        mock.patch("logging.getLogger"),  # `main` would configure logging and the collector for the whole process
+        mock.patch("gc.set_threshold"),
+        pytest.raises(SystemExit),
+    ):
+        cli.main([])
+    return [call.args[0] for call in constructor.call_args_list]
 
 
+def command_parsers():
+    return {parser.prog.split()[-1]: parser for parser in parsers()[1:]}
+
+
+@functools.cache
 def help_of(parser):
     """Return the parser's help, with each paragraph and each flag's description on one line."""
     formatter = functools.partial(argparse.HelpFormatter, width=10_000, max_help_position=1_000)
     with mock.patch.object(parser, "formatter_class", formatter), mock.patch.dict("os.environ", NO_COLOR="1"):
         return parser.format_help()
-
-
-@functools.cache
-def command_parsers():
-    (commands,) = (action for action in main_parser()._actions if action.dest == "command")
-    return commands.choices
 
 
 def command_section(name, parser):
@@ -90,9 +95,9 @@ def command_section(name, parser):
 
 
 def commands_page():
-    parsers = command_parsers()
-    overview = [f"| [`{name}`](#{name}) | {parser.description} |" for name, parser in parsers.items()]
-    sections = [command_section(name, parser) for name, parser in parsers.items()]
+    commands = command_parsers()
+    overview = [f"| [`{name}`](#{name}) | {parser.description} |" for name, parser in commands.items()]
+    sections = [command_section(name, parser) for name, parser in commands.items()]
     table = "\n".join(["| command | what it does |", "|---|---|", *overview])
     return "\n\n".join([COMMANDS_INTRODUCTION.strip(), table, *sections]) + "\n"
 
@@ -191,7 +196,7 @@ def unknown_flags(line):
     if not line.startswith("--") and line.partition(" ")[0] not in command_parsers():
         return set()
     programs = [*command_parsers(), "launch/*.sh", "benchmarks/*.py"]
-    return flags_in(line).difference(flags_in(help_of(main_parser())), FOREIGN_FLAGS, *map(flags_of, programs))
+    return flags_in(line).difference(flags_in(help_of(parsers()[0])), FOREIGN_FLAGS, *map(flags_of, programs))
 
 
 @pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
@@ -209,8 +214,6 @@ def mentioned_keys(line):
 
 def key_exists(key):
     """Return True for a key or a section. The manual also calls a loaded model `model`, so its attributes count."""
-    import jbert
-
     section, _, name = key.partition(".")
     if section == "model" and hasattr(jbert.Model, name.partition(".")[0]):
         return True
