@@ -44,7 +44,8 @@ FOREIGN_FLAGS = {
     "--build-arg",  # docker
     "--xla_gpu_deterministic_ops",
 }
-FILE_SUFFIXES = ("py", "md", "json", "jsonl", "csv", "tsv", "txt", "zip", "onnx", "safetensors")
+# Names such as `train.csv` and `model.onnx` look like config keys, and are files.
+FILE_SUFFIXES = "py md json jsonl csv tsv txt zip onnx mlirbc safetensors en de source target".split()
 
 
 @functools.cache
@@ -215,7 +216,7 @@ def mentioned_keys(line):
 def key_exists(key):
     """Return True for a key or a section. The manual also calls a loaded model `model`, so its attributes count."""
     section, _, name = key.partition(".")
-    if section == "model" and hasattr(jbert.Model, name.partition(".")[0]):
+    if section == "model" and name.partition(".")[0] in {*dir(jbert.Model), "module", "tokenizer", "labels"}:
         return True
     key = re.sub(r"^tasks\.\w+", "tasks.NAME", key)
     return any(f"{known}.".startswith(f"{key}.") for known in config_defaults())
