@@ -45,7 +45,7 @@ FOREIGN_FLAGS = {
     "--xla_gpu_deterministic_ops",
 }
 # Names such as `train.csv` and `model.onnx` look like config keys, and are files.
-FILE_SUFFIXES = "py md json jsonl csv tsv txt zip onnx mlirbc safetensors en de source target".split()
+FILE_SUFFIXES = "py md json jsonl csv tsv txt zip gz onnx jax mlirbc safetensors en de source target".split()
 
 
 @functools.cache
