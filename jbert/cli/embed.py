@@ -26,10 +26,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default="mean",
         help="default: mean; `model` follows an embedding model's own recipe",
     )
-    own = parser.add_argument_group("with --pooling=model")
-    own.add_argument("--role", metavar="query|document", help="whose prompt the texts get")
-    own.add_argument("--prompt", metavar="TEXT", help="to put before each text in place of that")
-    add_size_flag(own)
+    recipe = parser.add_argument_group("with --pooling=model")
+    recipe.add_argument("--role", metavar="query|document", help="whose prompt the texts get")
+    recipe.add_argument("--prompt", metavar="TEXT", help="to put before each text in place of that")
+    add_size_flag(recipe)
     add_precision_flag(parser)
     add_field_flags(parser)
 

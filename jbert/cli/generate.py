@@ -44,9 +44,6 @@ def run(flags: argparse.Namespace) -> None:
 
     request = Request(*(getattr(flags, name) for name in Request._fields))
     records = generate_files(flags.model, files, field_config(flags), flags.precision, request)
-    count = (
-        write_lines(output, (own["text"] for own in records))
-        if output.suffix in plain
-        else write_records(output, records)
-    )
+    texts = (record["text"] for record in records)
+    count = write_lines(output, texts) if output.suffix in plain else write_records(output, records)
     print(f"Wrote {count:,} texts to {output}.")

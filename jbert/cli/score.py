@@ -97,7 +97,7 @@ def run(flags: argparse.Namespace) -> None:
     if flags.json:
         print(json.dumps(reports if len(reports) > 1 else reports[0]))
     else:
-        print(as_text(reports, {name: list(own[0].scores) for name, own in results.items()}))
+        print(as_text(reports, {name: list(by_system[0].scores) for name, by_system in results.items()}))
     if output:
         log.info(
             f"Wrote {write_records(output, scoring.segment_records(results, systems, segments)):,} rows to {output}."
@@ -118,14 +118,14 @@ def _options(flags: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
             raise UserError(f"{name} needs a model. Pass one, such as --model={example}.")
         if METRICS[name].needs_references and not flags.references:
             raise UserError(f"{name} needs references. Pass them as --references=FILE.")
-    given = {option: vars(flags)[option] for metric in METRICS.values() for option in metric.options}
+    values = {option: vars(flags)[option] for metric in METRICS.values() for option in metric.options}
     heeded = {option for name in names for option in METRICS[name].options}
-    for option, value in given.items():
+    for option, value in values.items():
         if value is not None and option not in heeded:
             log.warning(f"--{option.replace('_', '-')} has no effect on {', '.join(names)}.")
     if flags.precision and "model" not in heeded:
         log.warning(f"--precision has no effect on {', '.join(names)}.")
-    return {option: value for option, value in given.items() if value is not None and option in heeded}
+    return {option: value for option, value in values.items() if value is not None and option in heeded}
 
 
 def _picture_file(flags: argparse.Namespace, names: Sequence[str]) -> Path | None:

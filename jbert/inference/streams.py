@@ -1,4 +1,4 @@
-"""Embed or predict for files of any size, a chunk at a time."""
+"""Embed, predict or generate for files of any size, a chunk at a time."""
 
 import functools
 import logging
@@ -50,8 +50,8 @@ def embed_files(
         log.warning(f"{model.name} has a recipe of its own for sentence vectors. For those, pass --pooling=model.")
 
     def embedded(texts: list[str]) -> Any:
-        found = vectors.pooled(texts, mix, pooling)
-        return found if pooling == "none" else np.array(found, np.float32)
+        pooled = vectors.pooled(texts, mix, pooling)
+        return pooled if pooling == "none" else np.array(pooled, np.float32)
 
     return _write_embeddings(files, fields, output, embedded, model.network.architecture.output_size)
 
@@ -77,12 +77,10 @@ def _write_embeddings(
     files: Sequence[SourceFile], fields: FieldConfig, output: Path, embed: Callable[[list[str]], Any], width: int
 ) -> int:
     def embedded(examples: list[TextExample]) -> tuple[list[str | None], list[str], Any]:
-        if examples[0].pair is not None:
-            raise UserError(f"{examples[0].place} holds two texts. Name the one to embed with --text-field.")
         texts = [example.text for example in examples]
         return [example.id for example in examples], texts, embed(texts)
 
-    blocks = map(embedded, chunks(_counted(read_texts(files, fields, False, TEXT_ALONE), files)))
+    blocks = map(embedded, chunks(_single_texts(files, fields, "to embed")))
     if output.suffix == ".npy":
         return write_vectors(output, (vectors for _, _, vectors in blocks), width)
     if output.suffix == ".parquet":
@@ -102,15 +100,18 @@ def predict_files(
     weights = list(map(load_weights, sources))
     if len(weights) == 1 and "lm" in weights[0].network.head_names:
         likelihoods = Likelihoods(PlacedModel(weights[0], precision))
-        for some in chunks(_single_texts(files, fields)):
-            found = likelihoods.attribute([example.text for example in some], codes, top)
-            yield from ({"id": example.id} | own for example, own in zip(some, found, strict=True))
+        for chunk in chunks(_single_texts(files, fields)):
+            results = likelihoods.attribute([example.text for example in chunk], codes, top)
+            yield from ({"id": example.id} | result for example, result in zip(chunk, results, strict=True))
         return
     if codes:
         raise UserError("Only a decoder that is not fine-tuned attributes texts to codes. Leave out --codes.")
     if len(weights) == 1 and not weights[0].finetune.task:
-        examples = _counted(read_texts(files, fields, False, TEXT_ALONE), files)
-        yield from _fill_masks(MaskFiller(PlacedModel(weights[0], precision)), examples, top or _PREDICTIONS)
+        fill = MaskFiller(PlacedModel(weights[0], precision))
+        for chunk in chunks(_single_texts(files, fields, "with the masks")):
+            filled = fill([(example.place, example.text) for example in chunk], top or _PREDICTIONS)
+            for example, masks in zip(chunk, filled, strict=True):
+                yield {"id": example.id, "masks": [[guess._asdict() for guess in guesses] for guesses in masks]}
         return
     ensemble = Ensemble(weights, precision=precision, top_labels=top)
     if top and (not isinstance(ensemble.task, Classify) or weights[0].finetune.output == "number"):
@@ -125,25 +126,16 @@ def generate_files(
     model = PlacedModel(load_weights(source), precision)
     generate = Generator(model, request)
     examples = read_sources(files, fields, model.weights.inputs) if model.network.architecture.decoder_layers else None
-    for some in chunks(_counted(examples, files) if examples else _single_texts(files, fields)):
-        texts = generate([(example.place, example.text) for example in some])
-        yield from ({"id": example.id, "text": text} for example, text in zip(some, texts, strict=True))
+    for chunk in chunks(_counted(examples, files) if examples else _single_texts(files, fields)):
+        texts = generate([(example.place, example.text) for example in chunk])
+        yield from ({"id": example.id, "text": text} for example, text in zip(chunk, texts, strict=True))
 
 
-def _single_texts(files: Sequence[SourceFile], fields: FieldConfig) -> Iterator[TextExample]:
+def _single_texts(files: Sequence[SourceFile], fields: FieldConfig, which: str = "to read") -> Iterator[TextExample]:
     for example in _counted(read_texts(files, fields, False, TEXT_ALONE), files):
         if example.pair is not None:
-            raise UserError(f"{example.place} holds two texts. Name the one to read with --text-field.")
+            raise UserError(f"{example.place} holds two texts. Name the one {which} with --text-field.")
         yield example
-
-
-def _fill_masks(fill: MaskFiller, examples: Iterable[TextExample], top: int) -> Iterator[dict[str, Any]]:
-    for some in chunks(examples):
-        if some[0].pair is not None:
-            raise UserError(f"{some[0].place} holds two texts. Name the one with the masks with --text-field.")
-        filled = fill([(example.place, example.text) for example in some], top)
-        for example, masks in zip(some, filled, strict=True):
-            yield {"id": example.id, "masks": [[guess._asdict() for guess in guesses] for guesses in masks]}
 
 
 def _counted(examples: Iterable[Item], files: Sequence[SourceFile]) -> Iterator[Item]:

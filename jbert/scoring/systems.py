@@ -44,18 +44,18 @@ class Result(NamedTuple):
     """One system's scores under one metric."""
 
     scores: Scores
-    layers: Sequence[Scores] = ()  # BERTScore's at each, where there are ratings to compare them with
+    layers: Sequence[Scores] = ()  # BERTScore at each layer, if there are ratings to compare them with
 
 
 def score_systems(names: Sequence[str], segments: Segments, options: Mapping[str, Any]) -> dict[str, list[Result]]:
-    """For each metric, each system's result. The metrics without a model go first, as they fail soonest."""
+    """Return each system's result for each metric. The metrics without a model go first, as they fail soonest."""
     for ratings in segments.ratings:
         checked_ratings(ratings, len(segments.systems[0]))
     results = {}
     with _said_once():
         for name in sorted(names, key=list(METRICS).index):
-            own = {option: options[option] for option in METRICS[name].options if option in options}
-            results[name] = _score(name, segments, own)
+            heeded = {option: options[option] for option in METRICS[name].options if option in options}
+            results[name] = _score(name, segments, heeded)
     return {name: results[name] for name in names}
 
 
@@ -72,28 +72,28 @@ def _score(name: str, segments: Segments, options: dict[str, Any]) -> list[Resul
         return list(map(Result, moverscores(systems, groups, model, idf=True)))
     layer = chosen_layer(model, options.get("layer"))
     layers = range(model.layers + 1) if segments.ratings else [layer]
-    found = bertscores(systems, groups, model, layers, options.get("idf", False), options.get("baseline"))
-    return [Result(each[layer], each) if segments.ratings else Result(each[0]) for each in found]
+    by_system = bertscores(systems, groups, model, layers, options.get("idf", False), options.get("baseline"))
+    return [Result(scores[layer], scores) if segments.ratings else Result(scores[0]) for scores in by_system]
 
 
 def reports(
     results: Mapping[str, Sequence[Result]], systems: Sequence[str], ratings: Sequence[Sequence[float]], resamples: int
 ) -> Iterator[dict[str, Any]]:
-    """What `--json` prints for each metric and system. A later system is tested against the first."""
-    for metric, own in results.items():
-        for number, (scores, layers) in enumerate(own):
+    """Yield what `--json` prints for each metric and system. A later system is tested against the first."""
+    for metric, by_system in results.items():
+        for number, (scores, layers) in enumerate(by_system):
             count = len(next(iter(scores.segments.values())))
             report = {"metric": metric, "system": systems[number], "segments": count, **scores}
             if resamples and count > 1:
                 report |= {"resamples": resamples, "intervals": scores.intervals(resamples)}
                 if number:
-                    report |= {"compared_with": systems[0], "p_values": scores.p_values(own[0].scores, resamples)}
+                    report |= {"compared_with": systems[0], "p_values": scores.p_values(by_system[0].scores, resamples)}
             if ratings:
                 report["correlations"] = scores.correlations(ratings[number])
             if layers:
                 report["layers"] = [
-                    {"layer": layer, **each, "correlations": each.correlations(ratings[number])}
-                    for layer, each in enumerate(layers)
+                    {"layer": layer, **layer_scores, "correlations": layer_scores.correlations(ratings[number])}
+                    for layer, layer_scores in enumerate(layers)
                 ]
             yield report | {"settings": scores.settings}
 
@@ -104,8 +104,8 @@ def segment_records(
     for number, (system, texts) in enumerate(zip(systems, segments.systems, strict=True)):
         columns = {
             f"{metric}_{name}" if name in ("precision", "recall", "f1") else name: values.tolist()
-            for metric, own in results.items()
-            for name, values in own[number].scores.segments.items()
+            for metric, by_system in results.items()
+            for name, values in by_system[number].scores.segments.items()
         }
         for place, text in enumerate(texts):
             row = {name: values[place] for name, values in columns.items()}
@@ -114,7 +114,7 @@ def segment_records(
 
 @contextlib.contextmanager
 def _said_once() -> Iterator[None]:
-    """Every metric looks at the same texts, and would repeat what it finds wrong with them."""
+    """Log each warning once, although every metric looks at the same texts and finds the same faults."""
     said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:

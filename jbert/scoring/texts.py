@@ -1,4 +1,4 @@
-"""Candidates and their references, checked and lined up."""
+"""Check candidates and their references, and line them up."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -20,20 +20,20 @@ def checked_texts(texts: Candidates, what: str = "candidates") -> list[str]:
 
 
 def lined_up(candidates: Candidates, references: References) -> tuple[list[str], list[list[str]]]:
-    """Each candidate has at least one reference, which is empty only if it has no other."""
+    """Return the candidates, and a list of references for each. An empty reference stays only if there is no other."""
     texts = checked_texts(candidates)
-    given: list[Any] = [references] if isinstance(references, str) else list(references)
-    if isinstance(candidates, str) and all(isinstance(reference, str) for reference in given):
-        given = [given]
-    if len(texts) != len(given):
+    listed: list[Any] = [references] if isinstance(references, str) else list(references)
+    if isinstance(candidates, str) and all(isinstance(reference, str) for reference in listed):
+        listed = [listed]
+    if len(texts) != len(listed):
         raise UserError(
-            f"There are {len(texts):,} candidates and {len(given):,} references. "
+            f"There are {len(texts):,} candidates and {len(listed):,} references. "
             "Give each candidate one reference, or one list of them."
         )
     groups = []
-    for number, group in enumerate(given):
+    for number, group in enumerate(listed):
         several = group if isinstance(group, Iterable) and not isinstance(group, str | bytes) else [group]
-        groups.append([text for each in several if (text := _text(each, f"references[{number}]"))] or [""])
+        groups.append([text for entry in several if (text := _text(entry, f"references[{number}]"))] or [""])
     warn_of([not text for text in texts], "an empty candidate, which scores 0")
     warn_of([not group[0] for group in groups], "an empty reference, which scores 0")
     return texts, groups

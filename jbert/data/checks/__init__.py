@@ -1,4 +1,4 @@
-"""The step between reading and using: look at a column as a whole, and find the one reading that fits it.
+"""Look at a column as a whole, and find the one reading that fits it.
 
 Where several fit, the data is refused with their names and the setting that chooses.
 """

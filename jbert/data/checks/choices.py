@@ -1,4 +1,4 @@
-"""A column of right answers: numbers from 0 or from 1, letters, or the choices' own texts."""
+"""Decide how a column gives the right answers: as numbers from 0 or from 1, letters, or the choices' own texts."""
 
 import re
 import string
@@ -50,27 +50,27 @@ _DESCRIPTIONS = {
 
 
 def right_choices(
-    answers: Sequence[GivenAnswer], reading: Reading, chosen: str | None, likely: str | None, has_own_labels: bool
+    answers: Sequence[GivenAnswer], reading: Reading, chosen: str | None, likely: str | None, are_named: bool
 ) -> tuple[str | None, list[int | None]]:
-    """The notation, and each right choice's index, or None for a bad record. `likely` breaks a tie."""
+    """Return the notation, and each right choice's index, or None for a bad record. `likely` breaks a tie."""
     by_name = [_only(answer.label, answer.names[: len(answer.choices)]) for answer in answers]
-    if has_own_labels and not chosen and None not in by_name:
+    if are_named and not chosen and None not in by_name:
         return None, by_name
-    found = {name: list(map(index, answers)) for name, index in _READINGS.items() if chosen in (None, name)}
-    fewest = min(indices.count(None) for indices in found.values())
-    best = [name for name, indices in found.items() if indices.count(None) == fewest]
+    readings = {name: list(map(index, answers)) for name, index in _READINGS.items() if chosen in (None, name)}
+    fewest = min(indices.count(None) for indices in readings.values())
+    best = [name for name, indices in readings.items() if indices.count(None) == fewest]
     if fewest and not chosen:
         for indices in (by_name, [answer.class_id for answer in answers]):
             if None not in indices:
                 return None, indices
     name = likely if likely in best else best[0]
-    is_tie = likely not in best and any(found[other] != found[name] for other in best)
+    is_tie = likely not in best and any(readings[other] != readings[name] for other in best)
     if is_tie and not fewest:
         raise UserError(
             f"{reading.path}: the right answers could be {' or '.join(_DESCRIPTIONS[name] for name in best)}. "
             f"Pass {option('choice_labels', best[0])}, or {' or '.join(best[1:])} in its place."
         )
-    wrong = [answer for answer, index in zip(answers, found[name], strict=True) if index is None]
+    wrong = [answer for answer, index in zip(answers, readings[name], strict=True) if index is None]
     if wrong and (is_tie or len(wrong) > max((1 - _NEARLY_ALL) * len(answers), 1) or len(wrong) == len(answers)):
         raise UserError(
             f"{reading.path}, {wrong[0].place}: the label names no choice. Read as {_DESCRIPTIONS[name]}, "
@@ -82,4 +82,4 @@ def right_choices(
         reading.bad_record(answer.place, "the label names no choice", fix)
     if name != "from_0":
         reading.notice(f"the right answers are read as {_DESCRIPTIONS[name]}")
-    return name, found[name]
+    return name, readings[name]

@@ -12,12 +12,12 @@ _BY_POSITION = "To match the rows by their order, pass --id-field=none."
 
 
 def matching_rows(ids: Mapping[str, Sequence[str] | None], may_repeat: set[str]) -> dict[str, list[list[int]]]:
-    """For each file, the rows that go with each row of the first. Empty if their order already matches them.
+    """Return, for each file, the rows that go with each row of the first, or nothing if they are in one order.
 
     A file without ids has None. Those in `may_repeat` can have several rows for one id.
     """
-    known = {path: own for path, own in ids.items() if own is not None}
-    if len({tuple(own) for own in known.values()}) < 2:
+    known = {path: file_ids for path, file_ids in ids.items() if file_ids is not None}
+    if len({tuple(file_ids) for file_ids in known.values()}) < 2:
         return {}
     (first, order), *_ = known.items()
     if without := [path for path in ids if path not in known]:
@@ -26,9 +26,9 @@ def matching_rows(ids: Mapping[str, Sequence[str] | None], may_repeat: set[str])
             f"Give it an `id` column. {_BY_POSITION}"
         )
     matched = {}
-    for path, own in known.items():
+    for path, file_ids in known.items():
         rows = defaultdict(list)
-        for number, identifier in enumerate(own):
+        for number, identifier in enumerate(file_ids):
             rows[identifier].append(number)
         repeated = next((identifier for identifier, numbers in rows.items() if len(numbers) > 1), None)
         if repeated is not None and path not in may_repeat:

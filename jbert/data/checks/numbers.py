@@ -1,4 +1,4 @@
-"""A column of numbers, with a decimal point or a decimal comma."""
+"""Read a column of numbers, with a decimal point or a decimal comma."""
 
 import re
 from collections.abc import Sequence
@@ -19,12 +19,12 @@ _NOTATIONS: dict[Decimal, re.Pattern[str]] = {
 
 
 def is_numeral(text: str) -> bool:
-    """In either notation."""
+    """Return True if the text is a number, with a decimal point or a decimal comma."""
     return any(pattern.fullmatch(_tidy(text)) for pattern in _NOTATIONS.values())
 
 
 def read_numbers(cells: Sequence[Cell], decimal: Decimal | None, what: str = "label") -> list[float]:
-    """A column without any comma has decimal points, as programs write them."""
+    """Parse the cells in one notation. A column without any comma has decimal points, as programs write them."""
     for place, text in cells:
         if not is_numeral(text):
             raise UserError(
@@ -37,7 +37,7 @@ def read_numbers(cells: Sequence[Cell], decimal: Decimal | None, what: str = "la
         for name, pattern in _NOTATIONS.items()
         if decimal in (None, name)
     }
-    fitting = [name for name, own in misfits.items() if not own]
+    fitting = [name for name, wrong in misfits.items() if not wrong]
     if len(fitting) > 1:
         place, text = next(cell for cell in cells if "," in cell[1])
         raise UserError(

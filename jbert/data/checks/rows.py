@@ -1,4 +1,4 @@
-"""Rows of a spreadsheet that are no data: units under the header, and totals at the end."""
+"""Find the rows of a spreadsheet that are not data: units under the header, and totals at the end."""
 
 import itertools
 import math
@@ -7,15 +7,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from jbert.data.checks.numbers import is_numeral
-from jbert.data.readers.reading import Reading
-from jbert.data.readers.records import Record, first_records
+from jbert.data.readers.fields import first_records
+from jbert.data.readers.reading import Reading, Record
 
 _SUMMARY = re.compile(r"(grand |overall )?(totals?|sum|summe|gesamt|mean|average|avg|overall)\W*", re.IGNORECASE)
 _UNIT = re.compile(r"\([^()'\"]*\)|\[[^\[\]'\"]*\]|-*|text|string|str", re.IGNORECASE)
 
 
 def data_rows(records: Iterator[Record], reading: Reading, leave_out: bool) -> Iterator[Record]:
-    """Such a row gets a notice. It stays where every row needs an output."""
+    """Yield the records, with a notice for a row of units or totals, which `leave_out` drops."""
     outcome = "so it is left out" if leave_out else "and is read like any other"
     top = first_records(records)
     if len(top) > 2 and _is_units(top[0][1], [row for _, row in top[1:]]):
@@ -47,7 +47,7 @@ def _number(cell: str) -> float | None:
 
 
 def _is_units(first: Mapping[str, str], rows: Sequence[Mapping[str, str]]) -> bool:
-    """It has no number where the other rows have, and nothing but remarks elsewhere."""
+    """Return True if the first row has no number where the other rows have, and nothing but remarks elsewhere."""
     numeric = {name for name in first if sum(is_numeral(row.get(name, "")) for row in rows) > 0.9 * len(rows)}
     cells = {name: cell.strip() for name, cell in first.items()}
     if not all(_UNIT.fullmatch(cell) for name, cell in cells.items() if name not in numeric):
@@ -59,7 +59,7 @@ def _is_units(first: Mapping[str, str], rows: Sequence[Mapping[str, str]]) -> bo
 
 
 def _is_totals(row: Mapping[str, str], sums: Mapping[str, float], count: int) -> bool:
-    """It has no text but such a word as "Total", and either gaps or the sum or mean of a column."""
+    """Return True if the row has no text but a word such as "Total", and either gaps or a column's sum or mean."""
     cells = [cell.strip() for cell in row.values()]
     words = [cell for cell in cells if cell and not is_numeral(cell)]
     if not all(map(_SUMMARY.fullmatch, words)):

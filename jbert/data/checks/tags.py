@@ -1,4 +1,4 @@
-"""Which column holds tags, and whether they are spelt in one way."""
+"""Decide which column holds tags, and whether they are spelt in one way."""
 
 import re
 from collections import Counter
@@ -18,7 +18,7 @@ def holds_entity_tags(values: Sequence[str]) -> bool:
 
 
 def tag_columns(columns: Mapping[int, Sequence[str]], words: Sequence[str]) -> list[int]:
-    """Those that could hold the tags. Entity tags are preferred to chunk tags, and those to any others."""
+    """Return the columns that could hold the tags. Entity tags come before chunk tags, and those before any others."""
     entities = [number for number, values in columns.items() if holds_entity_tags(values)]
     types = {number: {value[2:] for value in columns[number]} - {""} for number in entities}
     named = [number for number in entities if not types[number] or not types[number] <= _CHUNKS]
@@ -30,7 +30,7 @@ def tag_columns(columns: Mapping[int, Sequence[str]], words: Sequence[str]) -> l
 
 
 def _may_be_tags(values: Sequence[str], words: Sequence[str]) -> bool:
-    """As against placeholders, offsets, lemmas, or a value that every line has."""
+    """Return False for placeholders, offsets, lemmas, or a value that every line has."""
     unlike = sum(
         value in _PLACEHOLDERS or value.isdecimal() or value.lower()[:3] == word.lower()[:3]
         for value, word in zip(values, words, strict=True)
@@ -39,7 +39,7 @@ def _may_be_tags(values: Sequence[str], words: Sequence[str]) -> bool:
 
 
 def comes_before_words(first: Sequence[str], last: Sequence[str]) -> bool:
-    """Whether the first column holds the tags, and the last the words."""
+    """Return True if the first column holds the tags, and the last the words."""
     if holds_entity_tags(first) or holds_entity_tags(last):
         return not holds_entity_tags(last)
     are_capitals = [sum(map(str.isupper, column)) > 0.7 * len(column) for column in (first, last)]
@@ -47,7 +47,7 @@ def comes_before_words(first: Sequence[str], last: Sequence[str]) -> bool:
 
 
 def spellings(sentences: Sequence[tuple[str, Sequence[str]]], reading: Reading) -> dict[str, str]:
-    """For sentences with their places: each entity tag as `B-PER`, with its type in one case."""
+    """Map the entity tags that are spelt otherwise to the form `B-PER`. Each sentence comes with its place."""
     counts = Counter(tag for _, tags in sentences for tag in tags)
     parts = {
         tag: ((match[1] or match[4]).upper(), match[2] or match[3])
@@ -55,9 +55,8 @@ def spellings(sentences: Sequence[tuple[str, Sequence[str]]], reading: Reading) 
         if (match := _ENTITY_TAG.fullmatch(tag))
     }
     plain = [tag for tag in counts if tag not in parts and tag not in _OUTSIDE]
-    if not any(role in "BI" for role, _ in parts.values()) or sum(counts[tag] for tag in parts) <= sum(
-        counts[tag] for tag in plain
-    ):
+    are_mostly_plain = sum(counts[tag] for tag in parts) <= sum(counts[tag] for tag in plain)
+    if are_mostly_plain or not any(role in "BI" for role, _ in parts.values()):
         if "O" in counts and any(len(tag) > 1 and not tag.isdecimal() for tag in plain):
             reading.notice("the tags have no B- or I-, so words are scored and not entities")
         return {}
@@ -72,8 +71,8 @@ def spellings(sentences: Sequence[tuple[str, Sequence[str]]], reading: Reading) 
         kinds[kind] += counts[tag]
     usual = {kind.casefold(): kind for kind in sorted(kinds, key=lambda kind: (kind.isupper(), kinds[kind]))}
     spelt = {tag: f"{role}-{usual[kind.casefold()]}" for tag, (role, kind) in parts.items()}
-    changed = {tag: own for tag, own in (spelt | dict.fromkeys(_OUTSIDE & counts.keys(), "O")).items() if tag != own}
+    changed = {tag: new for tag, new in (spelt | dict.fromkeys(_OUTSIDE & counts.keys(), "O")).items() if tag != new}
     if changed:
-        shown = ", ".join(f"`{tag}` as `{own}`" for tag, own in sorted(changed.items())[:4])
+        shown = ", ".join(f"`{tag}` as `{new}`" for tag, new in sorted(changed.items())[:4])
         reading.notice(f"some tags are read in their usual spelling: {shown}")
     return changed

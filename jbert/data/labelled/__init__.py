@@ -1,1 +1,1 @@
-"""Files of any supported format as a stream of examples for fine-tuning, with their labels or without."""
+"""Turn records into examples for fine-tuning, prediction and scoring, with their labels or without."""

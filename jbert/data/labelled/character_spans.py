@@ -1,4 +1,4 @@
-"""Entities given as spans of characters, as doccano, Label Studio and Prodigy export them, to a tag for each word."""
+"""Convert spans of characters, as doccano, Label Studio and Prodigy export entities, to a tag for each word."""
 
 import bisect
 import itertools
@@ -25,26 +25,26 @@ class Span(NamedTuple):
 
 
 def with_data_inline(row: Row) -> Row:
-    """Label Studio keeps a task's own fields under `data`."""
+    """Move up the fields that Label Studio keeps under `data`."""
     return row | row["data"] if isinstance(row.get("data"), dict) else row
 
 
 def span_column(rows: Sequence[Row], named: str | None) -> str | None:
-    """The column that holds spans, if any does. A list of tags is never empty beside a text."""
+    """Return the column that holds spans, if any does. A list of tags is never empty beside a text."""
     names = [named] if named else _COLUMNS
-    lists = {name: [own for row in rows if (own := list_of(row.get(name))) is not None] for name in names}
-    for name, found in lists.items():
-        if any(isinstance(entry, list | dict) for own in found for entry in own):
+    lists = {name: [cell for row in rows if (cell := list_of(row.get(name))) is not None] for name in names}
+    for name, cells in lists.items():
+        if any(isinstance(entry, list | dict) for cell in cells for entry in cell):
             return name
-    if any(entry for found in lists.values() for entry in found):
+    if any(entry for cells in lists.values() for entry in cells):
         return None
-    is_prodigy = any("_input_hash" in row for row in rows)  # which leaves `spans` out where there are none
-    return next((name for name, found in lists.items() if found), "spans" if is_prodigy else None)
+    is_prodigy = any("_input_hash" in row for row in rows)  # Prodigy leaves `spans` out where there are none
+    return next((name for name, cells in lists.items() if cells), "spans" if is_prodigy else None)
 
 
-def tagged_words(text: str, given: Any, reading: Reading) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The text is split as it will be for prediction, and also where a span starts or ends inside a word."""
-    spans = sorted(set(_spans(given, text)))
+def tagged_words(text: str, cell: Any, reading: Reading) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the words and their tags. The text is split as for prediction, and also at each span's two ends."""
+    spans = sorted(set(_spans(cell, text)))
     if any(one.end > other.start for one, other in itertools.pairwise(spans)):
         raise BadRecordError("spans overlap, and a word can have only one tag", "Keep the outer one")
     borders = sorted({border for span in spans for border in span[:2]})
@@ -64,26 +64,23 @@ def tagged_words(text: str, given: Any, reading: Reading) -> tuple[tuple[str, ..
 
 
 def is_annotated(row: Row, column: str) -> bool:
-    """Label Studio also exports the tasks that nobody has done."""
+    """Return False for a task that Label Studio exported although nobody has done it."""
     return column != "annotations" or "data" not in row or bool(_annotations(row.get(column)))
 
 
-def _annotations(given: Any) -> list[Any]:
-    return [
-        own
-        for own in list_of(given) or ()
-        if isinstance(own, dict) and "result" in own and not own.get("was_cancelled")
-    ]
+def _annotations(cell: Any) -> list[Any]:
+    entries = [entry for entry in list_of(cell) or () if isinstance(entry, dict)]
+    return [entry for entry in entries if "result" in entry and not entry.get("was_cancelled")]
 
 
-def _spans(given: Any, text: str) -> list[Span]:
-    if given not in (None, "") and list_of(given) is None:
+def _spans(cell: Any, text: str) -> list[Span]:
+    if cell not in (None, "") and list_of(cell) is None:
         raise BadRecordError("the spans are not a list")
-    if not (annotations := _annotations(given)):
-        return [_span(entry, text) for entry in list_of(given) or ()]
+    if not (annotations := _annotations(cell)):
+        return [_span(entry, text) for entry in list_of(cell) or ()]
     versions = [
-        sorted(_span(entry["value"], text) for entry in own["result"] if "labels" in entry.get("value", {}))
-        for own in annotations
+        sorted(_span(entry["value"], text) for entry in annotation["result"] if "labels" in entry.get("value", {}))
+        for annotation in annotations
     ]
     if any(version != versions[0] for version in versions):
         raise BadRecordError("its annotations disagree", "Keep one")

@@ -1,4 +1,4 @@
-"""A context with several continuations or answers, one of which is right."""
+"""Read multiple-choice examples: a context with several continuations or answers, one of which is right."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from jbert.config import FieldConfig
 from jbert.data.checks.choices import GivenAnswer, right_choices
-from jbert.data.labelled.columns import CHOICES, CONTEXT, QUESTION, RIGHT_CHOICE, Columns, Inputs, key
+from jbert.data.labelled.columns import CHOICES, CONTEXT, QUESTION, RIGHT_CHOICE, Columns, Inputs
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.values import BadRecordError, Row, id_in, label_of, list_of, structure_of, text_in, written
-from jbert.data.readers.records import ClassId
+from jbert.data.readers.fields import key
 from jbert.data.sources.file import SourceFile
+from jbert.data.sources.values import ClassId
 
 _NUMBERED = re.compile(r"(ending|choice|option|answer|sol|)(\d+|[a-h])")
 
@@ -32,9 +33,7 @@ def read_choices(
 
 
 def _read(source: Source) -> Iterable[ChoiceExample]:
-    columns, records = source.with_columns(source.records())
-    if not columns:
-        return ()
+    columns, records = source.table()
     labelled, index = source.labelled, columns.id
     options = _choice_columns(columns, source.config)
     context = columns.find("text_field", CONTEXT, options)
@@ -50,16 +49,15 @@ def _read(source: Source) -> Iterable[ChoiceExample]:
         endings, names = _endings(row, options)
         start = text_in(row, opening, labelled) if opening else ""
         choices = tuple(f"{start} {ending}" if start else ending for ending in endings)
-        answer = (
-            _answer(place.removeprefix(f"{source.reading.path}, "), row.get(label), endings, names) if label else None
-        )
+        place_in_file = place.removeprefix(f"{source.reading.path}, ")
+        answer = _answer(place_in_file, row.get(label), endings, names) if label else None
         return ChoiceExample(place, id_in(row, index), text_in(row, context, labelled), choices, None), answer
 
     if not labelled:
         return (unlabelled for unlabelled, _ in source.convert(records, example))
-    found = list(source.convert(records, example))
-    indices = _indices(source, [answer for _, answer in found if answer], options)
-    return [own._replace(label=right) for (own, _), right in zip(found, indices, strict=True) if right is not None]
+    rows = list(source.convert(records, example))
+    indices = _indices(source, [answer for _, answer in rows if answer], options)
+    return [row[0]._replace(label=right) for row, right in zip(rows, indices, strict=True) if right is not None]
 
 
 def _indices(source: Source, answers: list[GivenAnswer], options: list[str]) -> list[int | None]:
@@ -67,8 +65,8 @@ def _indices(source: Source, answers: list[GivenAnswer], options: list[str]) -> 
         return []
     # Columns that count from 0, such as SWAG's, say how the labels count. Those from 1 do not: see COPA.
     likely = "from_0" if re.fullmatch(r"\D+0", options[0]) else source.trained.get("choice_labels")
-    has_own_labels = len(options) == 1 and bool(answers[0].names)
-    notation, indices = right_choices(answers, source.reading, source.config.choice_labels, likely, has_own_labels)
+    are_named = len(options) == 1 and bool(answers[0].names)
+    notation, indices = right_choices(answers, source.reading, source.config.choice_labels, likely, are_named)
     if notation:
         source.inputs["choice_labels"] = notation
     return indices
@@ -84,16 +82,20 @@ def _choice_columns(columns: Columns, config: FieldConfig) -> list[str]:
     for name in columns.names:
         if match := _NUMBERED.fullmatch(key(name)):
             series.setdefault(match[1], []).append((match[2].zfill(3), name))
-    found = [[name for _, name in sorted(names)] for names in series.values() if len(names) > 1]
-    found += [[name] for name in columns.called(*CHOICES)]
-    found = [names for names in found if recalled and recalled[0] in names] or found  # a series may be longer here
-    if len(found) != 1:
-        raise columns.refusal(f"has {'several sets of' if found else 'no'} columns for the choices", "choice_fields")
-    return found[0]
+    candidates = [[name for _, name in sorted(names)] for names in series.values() if len(names) > 1]
+    candidates += [[name] for name in columns.called(*CHOICES)]
+    candidates = [
+        names for names in candidates if recalled and recalled[0] in names
+    ] or candidates  # a series may be longer here
+    if len(candidates) != 1:
+        raise columns.refusal(
+            f"has {'several sets of' if candidates else 'no'} columns for the choices", "choice_fields"
+        )
+    return candidates[0]
 
 
 def _endings(row: Row, options: list[str]) -> tuple[list[str], list[str]]:
-    """The choices, and their own labels or their columns' names."""
+    """Return the choices, and their names: the labels that they carry, or else their columns' names."""
     values, names = [row.get(name) for name in options], options
     if len(options) == 1:
         values, names = _listed_choices(structure_of(values[0]))

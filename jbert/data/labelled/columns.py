@@ -1,21 +1,19 @@
 """Find columns by their usual names, or by the settings that name them."""
 
 import dataclasses
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jbert.config import FieldConfig
 from jbert.data.labelled.values import Row
+from jbert.data.readers.fields import joined_fields, key, prose_fields
 from jbert.data.readers.reading import Reading, option
-from jbert.data.readers.records import joined_fields
 from jbert.errors import UserError
 
-# What a model was trained on, and a file is read by where it can be: the settings that name its columns, the `width`
-# of a table whose columns are named by number, its `choice_labels`, whether its texts are `pairs` or whole `files`,
-# and perhaps `TEXT_ALONE`. An encoder-decoder's also has the `prefix` of its sources, its
-# `directions`, whether it `translates`, and its `languages`, each with the prefix that asks for it. A
-# reranker's says that it `reranks`.
+# How a model's training data was read, so that later files can be read alike. It holds the settings that name the
+# columns, the `width` of a table whose columns are named by number, `choice_labels`, whether the texts are `pairs` or
+# whole `files`, and perhaps `TEXT_ALONE`. An encoder-decoder's also holds the `prefix` of its sources, its
+# `directions`, whether it `translates`, and its `languages` with their prefixes. A reranker's says that it `reranks`.
 Inputs = Mapping[str, Any]
 TEXT_ALONE = {"text_alone": True}  # beside a `query` column, `text` is read by itself and not as half of a pair
 
@@ -42,13 +40,8 @@ _GROUPS = (*TEXT, *PAIRS, *LABEL, *CONTEXT, *QUESTION, *CHOICES, *RIGHT_CHOICE, 
 KNOWN_NAMES = frozenset(" ".join(_GROUPS).split())
 
 
-def key(name: str) -> str:
-    """A name without its case, spaces and punctuation."""
-    return re.sub(r"[\W_]", "", name.casefold())
-
-
 def field_settings(config: FieldConfig, trained: Inputs) -> list[str]:
-    """Every column that a setting names, or that the model was trained on."""
+    """Return every column that a setting names, or that the model was trained on."""
     values = [value for field in FIELDS for value in (getattr(config, field), trained.get(field)) if value]
     names = [name for value in values for name in ([value] if isinstance(value, str) else value)]
     return names + [part.strip() for name in names if "," in name for part in name.split(",")]
@@ -66,23 +59,28 @@ class Columns:
 
     @property
     def id(self) -> str | None:
-        return next((name for wanted in _IDS for name in self.called(wanted)), None)
+        return next((name for usual in _IDS for name in self.called(usual)), None)
 
     def called(self, *groups: str) -> list[str]:
-        wanted = " ".join(groups).split()
-        return [name for name in self.names if key(name) in wanted]
+        """Return the columns whose keys are among the space-separated names in these groups."""
+        keys = " ".join(groups).split()
+        return [name for name in self.names if key(name) in keys]
 
-    def named(self, wanted: str, setting: str) -> str:
-        """The column that a setting gives by name or by number."""
-        matches = [wanted] if wanted in self.names else self.called(key(wanted)) or self.called(f"{key(wanted)}tags")
-        if not matches and wanted.isdecimal() and 1 <= int(wanted) <= len(self.names):
-            return self.names[int(wanted) - 1]
+    def named(self, requested: str, setting: str) -> str:
+        """Return the column that a setting gives by name or by number."""
+        matches = (
+            [requested]
+            if requested in self.names
+            else self.called(key(requested)) or self.called(f"{key(requested)}tags")
+        )
+        if not matches and requested.isdecimal() and 1 <= int(requested) <= len(self.names):
+            return self.names[int(requested) - 1]
         if len(matches) != 1:
-            raise self.refusal(f"has {'more than one' if matches else 'no'} column `{wanted}`", setting)
+            raise self.refusal(f"has {'more than one' if matches else 'no'} column `{requested}`", setting)
         return matches[0]
 
     def recalled(self, name: str | None) -> str | None:
-        """A column that the model was trained on, if this table has it."""
+        """Return the column that the model was trained on, if this table has it."""
         if not name:
             return None
         if name in self.names or len(self.called(key(name))) == 1:
@@ -94,7 +92,7 @@ class Columns:
         return None
 
     def as_inputs(self, **chosen: str | list[str] | None) -> dict[str, Any]:
-        """The columns in use, by setting. No column may have two roles."""
+        """Return the columns in use, by setting. No column may have two roles."""
         named = {setting: value for setting, value in chosen.items() if value}
         roles: dict[str, str] = {}
         for setting, value in named.items():
@@ -112,30 +110,39 @@ class Columns:
         def number(name: str) -> str:
             return str(self.names.index(name) + 1)
 
-        numbered = {key: number(own) if isinstance(own, str) else list(map(number, own)) for key, own in named.items()}
+        numbered = {
+            role: number(name) if isinstance(name, str) else [*map(number, name)] for role, name in named.items()
+        }
         return numbered | {"width": len(self.names)}
 
     def find(self, setting: str, groups: Sequence[str], taken: Sequence[str | None] = ()) -> str | None:
-        if wanted := getattr(self.reading.config, setting):
-            return self.named(wanted, setting)
+        """Return the column that the setting names, or that training read, or else that has a usual name."""
+        if requested := getattr(self.reading.config, setting):
+            return self.named(requested, setting)
         if (recalled := self.recalled(self.trained.get(setting))) and recalled not in taken:
             return recalled
-        found = [names for group in groups if (names := [name for name in self.called(group) if name not in taken])]
-        if not found:
+        matches = [names for group in groups if (names := [name for name in self.called(group) if name not in taken])]
+        if not matches:
             return None
-        if len(found[0]) > 1:
-            raise self.refusal(f"has several columns that could be meant ({', '.join(found[0])})", setting)
-        if len(found) > 1:
-            self.reading.notice(f"`{found[0][0]}` is used, and not `{found[1][0]}`; {setting} names another column")
-        return found[0][0]
+        if len(matches[0]) > 1:
+            raise self.refusal(f"has several columns that could be meant ({', '.join(matches[0])})", setting)
+        if len(matches) > 1:
+            self.reading.notice(f"`{matches[0][0]}` is used, and not `{matches[1][0]}`; {setting} names another column")
+        return matches[0][0]
 
     def require(self, what: str, setting: str, groups: Sequence[str], taken: Sequence[str | None] = ()) -> str:
         if (name := self.find(setting, groups, taken)) is None:
             raise self.refusal(f"has no column for the {what}", setting)
         return name
 
+    def prose(self) -> list[str]:
+        """Return the columns that hold prose, or the only column whatever it holds."""
+        return prose_fields(self.sample, self.names) if len(self.names) > 1 else self.names
+
     def refusal(self, problem: str, setting: str) -> UserError:
-        how = option(setting, "A,B,C" if setting == "choice_fields" else "NAME")
+        """Return an error that says how to name a column by `setting`, which is a config key or a flag."""
+        value = "A,B,C" if setting == "choice_fields" else "NAME"
+        how = f"{setting}={value}" if setting.startswith("--") else option(setting, value)
         return UserError(
             f"{self.reading.path} {problem}. Its columns are: {', '.join(name[:40] for name in self.names[:50])}. "
             f"Say which to use, by name or by number from 1, with {how}."

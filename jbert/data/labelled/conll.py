@@ -1,4 +1,4 @@
-"""A word to a line and a blank line after each sentence: CoNLL's columns, and CoNLL-U."""
+"""Read CoNLL and CoNLL-U files, which have a word on each line and a blank line after each sentence."""
 
 import re
 import statistics
@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jbert.data.checks.tags import comes_before_words, holds_entity_tags, tag_columns
-from jbert.data.labelled.columns import KNOWN_NAMES, TAGS, WORDS, Columns, key
+from jbert.data.labelled.columns import KNOWN_NAMES, TAGS, WORDS, Columns
 from jbert.data.labelled.source import Source
 from jbert.data.readers.decoding import numbered_lines
+from jbert.data.readers.fields import key
 from jbert.data.readers.formats import Text
 from jbert.data.readers.reading import is_damaged, option
 from jbert.errors import UserError
@@ -22,7 +23,7 @@ _AFTER_THE_WORD = {2: ["pos", "chunk"], 3: ["pos", "chunk", "ner"], 4: ["lemma",
 
 
 class Sentence(NamedTuple):
-    """One sentence of a CoNLL file."""
+    """A sentence's words and their tags, before documents are numbered."""
 
     place: str
     continues_document: bool
@@ -33,7 +34,7 @@ class Sentence(NamedTuple):
 
 
 def _cells(line: str) -> list[str]:
-    """Only tabs and plain spaces separate, since any other space may be a word."""
+    """Split a line into cells. Only tabs and plain spaces separate, since any other space may be a word."""
     line = line.rstrip(" \t\n").lstrip("\ufeff")
     return [cell.strip(" ") for cell in line.split("\t")] if "\t" in line else re.findall(r"[^ ]+", line)
 
@@ -46,12 +47,12 @@ def _sample_rows(text: Text) -> list[list[str]]:
 
 
 def _are_numbered(rows: list[list[str]]) -> bool:
-    """Whether each line opens with its word's number."""
+    """Return True if each line opens with its word's number."""
     return len(rows) > 0 and all(len(row) > 1 and (row[0].isdecimal() or _NOT_A_WORD.fullmatch(row[0])) for row in rows)
 
 
 def is_conll(text: Text, path: str) -> bool:
-    """As against a sentence to a line."""
+    """Return True if the file has a word on each line, and False if it has a sentence on each."""
     if _NEW_DOCUMENT.search(text.sample) or re.search(r"(?i)\.(conll\w*|iob2?|bio)(\.\w+)?$", path):
         return True
     rows = _sample_rows(text)
@@ -109,7 +110,7 @@ def _blocks(source: Source, text: Text) -> Iterator[list[tuple[str, str]]]:
 
 def _is_header(row: list[str], source: Source) -> bool:
     keys = set(map(key, row))
-    named = {key(name) for name in source.named_columns if not name.isdecimal()}
+    named = {key(name) for name in source.schema.named if not name.isdecimal()}
     has_words = not keys.isdisjoint(["form", *WORDS[1].split()])
     return KNOWN_NAMES.issuperset(keys) or (has_words and not keys.isdisjoint([*" ".join(TAGS).split(), *named]))
 
@@ -127,10 +128,10 @@ def _names(rows: list[list[str]], width: int) -> list[str]:
 
 
 def _positions(source: Source, columns: Columns, rows: list[list[str]]) -> tuple[int, int | None]:
-    """The columns of the words and of the tags."""
+    """Return the columns of the words and of the tags."""
     names, config = columns.names, source.config
-    if not columns.has_header:  # whose words are found by their look, and may lie elsewhere than in training
-        columns.trained = {setting: own for setting, own in columns.trained.items() if setting != "text_field"}
+    if not columns.has_header:  # then the words are found by their look, and may lie elsewhere than in training
+        columns.trained = {setting: name for setting, name in columns.trained.items() if setting != "text_field"}
     word = names.index(columns.require("words", "text_field", ("form", *WORDS)))
     if not source.labelled:
         return word, None
@@ -139,14 +140,18 @@ def _positions(source: Source, columns: Columns, rows: list[list[str]]) -> tuple
         raise UserError(
             f"{source.reading.path} has no tags. Put each word's tag after it, with a space or a tab between."
         )
-    wanted = key(config.label_field or "")
-    if not wanted and (recalled := columns.recalled(columns.trained.get("label_field"))) not in (None, names[word]):
+    requested = key(config.label_field or "")
+    if not requested and (recalled := columns.recalled(columns.trained.get("label_field"))) not in (None, names[word]):
         return word, names.index(str(recalled))
-    if names is _CONLL_U and wanted in ("", "pos"):
+    if names is _CONLL_U and requested in ("", "pos"):
         return word, names.index("upos")
-    if wanted and (wanted != "ner" or columns.called("ner")) and (wanted not in ("pos", "chunk") or len(names) > 2):
+    if (
+        requested
+        and (requested != "ner" or columns.called("ner"))
+        and (requested not in ("pos", "chunk") or len(names) > 2)
+    ):
         return word, names.index(columns.require("tags", "label_field", ()))
-    if columns.has_header and (named := columns.find("label_field", TAGS, [names[word]]) if not wanted else None):
+    if columns.has_header and (named := columns.find("label_field", TAGS, [names[word]]) if not requested else None):
         return word, names.index(named)
     fitting = tag_columns({number: [row[number] for row in rows] for number in others}, [row[word] for row in rows])
     if len(fitting) != 1:
@@ -164,7 +169,7 @@ def _positions(source: Source, columns: Columns, rows: list[list[str]]) -> tuple
 
 
 def _is_sound(words: list[tuple[str, list[str]]], width: int, tag: int | None, source: Source) -> bool:
-    """One bad line spoils its whole sentence."""
+    """Return True if no line of the sentence is bad. One bad line spoils all of it."""
     for place, cells in words:
         if any(map(is_damaged, cells)):
             source.reading.bad_bytes(place)

@@ -10,11 +10,11 @@ from jbert.config import FieldConfig, ReadConfig
 from jbert.config.values import Decimal
 from jbert.data.checks.ids import matching_rows
 from jbert.data.checks.numbers import MISSING, read_numbers
-from jbert.data.labelled.columns import Columns, key
+from jbert.data.labelled.columns import Columns
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.values import BadRecordError, Row, id_in, list_of, text_in, written
-from jbert.data.readers import decoding
-from jbert.data.readers.formats import Text, format_suffix, opened, read_head
+from jbert.data.readers.fields import key
+from jbert.data.readers.formats import Text, format_suffix
 from jbert.data.readers.reader import Reader
 from jbert.data.sentences import split_sentences
 from jbert.data.sources.file import SourceFile
@@ -60,8 +60,8 @@ class Segments(NamedTuple):
     """Each system's texts, lined up with their references and ratings."""
 
     systems: list[list[str]]
-    references: list[list[str]]  # each segment's, or nothing at all
-    ratings: list[list[float]]  # each system's, or nothing at all
+    references: list[list[str]]  # a list for each segment; empty if there are no references
+    ratings: list[list[float]]  # a list for each system; empty if there are no ratings
 
 
 def read_segments(
@@ -106,7 +106,7 @@ def _in_one_order(values: dict[Column, list[Cells]]) -> dict[Column, list[Cells]
 
 
 def _of_one_length(values: Mapping[Column, list[Cells]]) -> dict[Column, list[Cells]]:
-    """Blank lines at the end are segments only as far as another file has something there."""
+    """Cut the files to one length. Blank lines at the end count only as far as another file has something there."""
     filled = {
         column: next((n for n in range(len(rows), 0, -1) if any(map(str.strip, rows[n - 1].values))), 0)
         for column, rows in values.items()
@@ -135,13 +135,11 @@ def _read(column: Column) -> list[Cells]:
 
 def _cells(source: Source, column: Column) -> Iterator[Cells]:
     if source.reading.skipped.pop("empty file", None):
-        return _blank_lines(source, column.file)
+        count = len(source.opened.sample.splitlines())
+        return (Cells(f"{column.file.path}, line {number + 1}", [""]) for number in range(count))
     if source.text and _has_plain_lines(source, source.text, column):
         return (Cells(place, [line]) for place, line in source.lines(source.text))
-    found, records = source.with_columns(source.records(needs_every_row=False))
-    if not found:
-        return iter(())
-    columns = _Columns(found.names, found.sample, found.reading)
+    columns, records = source.table(source.records(needs_every_row=False))
     names, index = _chosen(columns, column), _id_column(columns, column.id_field)
 
     def cells(place: str, row: Row) -> Cells:
@@ -152,7 +150,7 @@ def _cells(source: Source, column: Column) -> Iterator[Cells]:
 
 def _id_column(columns: Columns, named: str | None) -> str | None:
     if named:
-        return None if named == "none" else columns.named(named, "id")
+        return None if named == "none" else columns.named(named, "--id-field")
     # pandas' `index` only counts the rows, so any other id comes first.
     return next(iter(columns.called("id") or columns.called(_SEGMENT_IDS)), columns.id)
 
@@ -170,15 +168,8 @@ def _has_plain_lines(source: Source, text: Text, column: Column) -> bool:
     return True
 
 
-def _blank_lines(source: Source, file: SourceFile) -> Iterator[Cells]:
-    with opened(file) as raw:
-        head = read_head(raw)
-    lines = head.decode(decoding.declared_encoding(head, source.reading) or "utf-8").splitlines()
-    return (Cells(f"{file.path}, line {number}", [""]) for number, _ in enumerate(lines, 1))
-
-
 def _is_table(sample: str, column: Column) -> bool:
-    """Whether a file whose name does not say so has columns. A text's tabs are otherwise part of it."""
+    """Return True if a file without a table's suffix has columns. Otherwise its tabs are part of its texts."""
     cells = sample.partition("\n")[0].split("\t")
     names = {*_ALL_NAMES, *_NUMBERED_NAMES}
     if column.field:
@@ -186,26 +177,19 @@ def _is_table(sample: str, column: Column) -> bool:
     return (len(cells) > 1 or column.kind == "human") and not names.isdisjoint(map(key, cells))
 
 
-class _Columns(Columns):
-    def refusal(self, problem: str, setting: str) -> UserError:
-        return UserError(
-            f"{self.reading.path} {problem}. Its columns are: {', '.join(name[:40] for name in self.names[:50])}. "
-            f"Say which to use, by name or by number from 1, with --{setting}-field=NAME."
-        )
-
-
-def _chosen(columns: _Columns, column: Column) -> list[str]:
+def _chosen(columns: Columns, column: Column) -> list[str]:
+    flag = f"--{column.kind}-field"
     if column.field:
-        return [columns.named(column.field, column.kind)]
+        return [columns.named(column.field, flag)]
     for group in _NAMES[column.kind]:
         names = [name for name in columns.names if key(name).rstrip("0123456789") in group.split()]
         are_references = column.kind == "reference" and group == _NAMES["reference"][0]
         if len(names) > 1 and not are_references:
-            raise columns.refusal(f"has several columns that could be meant ({', '.join(names)})", column.kind)
+            raise columns.refusal(f"has several columns that could be meant ({', '.join(names)})", flag)
         if names:
             return names
     if len(others := [name for name in columns.names if name not in (columns.id, *columns.called(_SEGMENT_IDS))]) != 1:
-        raise columns.refusal(f"has no column called `{column.kind}`", column.kind)
+        raise columns.refusal(f"has no column called `{column.kind}`", flag)
     return others
 
 
@@ -213,8 +197,10 @@ def _values(row: Row, names: Sequence[str], kind: str) -> list[str]:
     values = []
     for name in names:
         several: Any = list_of(row.get(name)) if kind == "reference" else None
-        if several is not None and (isinstance(row[name], list) or all(isinstance(each, str) for each in several)):
-            values += [written(each) or "" for each in several]
+        if several is not None and (
+            isinstance(row[name], list) or all(isinstance(reference, str) for reference in several)
+        ):
+            values += [written(reference) or "" for reference in several]
         elif name in row or (kind != "human" and len(names) == 1):
             values.append(text_in(row, name, labelled=False))
     if not values and kind == "reference" and not row.keys() & set(names):
@@ -223,7 +209,7 @@ def _values(row: Row, names: Sequence[str], kind: str) -> list[str]:
 
 
 def _ratings(rows: Sequence[Cells], decimal: Decimal | None) -> list[float]:
-    """NaN where a segment is not rated."""
+    """Return the ratings as numbers, with NaN where a segment is not rated."""
     rated = {
         n: (row.place, row.values[0]) for n, row in enumerate(rows) if row.values[0].strip().lower() not in _UNRATED
     }

@@ -1,4 +1,4 @@
-"""A question, and the places in a context that answer it."""
+"""Read extractive question answering: a question, and the places in a context that answer it."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,8 +8,7 @@ from jbert.config import FieldConfig
 from jbert.data.labelled.columns import ANSWERS, CONTEXT, QUESTION, Inputs
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.values import BadRecordError, Row, id_in, structure_of, text_in, written
-from jbert.data.readers.reading import Reading
-from jbert.data.readers.records import Record
+from jbert.data.readers.reading import Reading, Record
 from jbert.data.sources.file import SourceFile
 
 
@@ -39,9 +38,7 @@ def read_spans(
 def _read(source: Source) -> Iterator[SpanExample]:
     labelled, reading = source.labelled, source.reading
     questions = (question for record in source.records() for question in _questions(*record, reading))
-    columns, records = source.with_columns(questions)
-    if not columns:
-        return iter(())
+    columns, records = source.table(questions)
     question = columns.require("question", "question_field", QUESTION)
     context = columns.require("context", "text_field", CONTEXT, [question])
     label, index = columns.require("answers", "label_field", ANSWERS) if labelled else None, columns.id
@@ -54,9 +51,9 @@ def _read(source: Source) -> Iterator[SpanExample]:
         if label and (written(row.get(impossible)) or "").lower() not in ("true", "1"):
             value = row.get(label)
             is_as_written = isinstance(value, str) and value.strip() in text and value.strip() != "[]"  # such as `[1]`
-            given = _given(value if is_as_written else structure_of(value), structure_of(row.get(start)))
-            answers = tuple(_locate(answer, offset, text, reading) for answer, offset in given if answer.strip())
-            if given and not answers:
+            claimed = _claimed_answers(value if is_as_written else structure_of(value), structure_of(row.get(start)))
+            answers = tuple(_locate(answer, offset, text, reading) for answer, offset in claimed if answer.strip())
+            if claimed and not answers:
                 reading.notice("an empty answer is taken to mean that the context has none")
         return SpanExample(place, id_in(row, index), text_in(row, question, labelled), text, answers)
 
@@ -64,7 +61,7 @@ def _read(source: Source) -> Iterator[SpanExample]:
 
 
 def _questions(place: str, row: Row, reading: Reading) -> Iterator[Record]:
-    """SQuAD's articles and paragraphs, flattened to a row for each question."""
+    """Flatten SQuAD's articles and paragraphs to a row for each question."""
     nested = next((name for name in ("data", "paragraphs", "qas") if isinstance(row.get(name), list)), None)
     if nested is None or "question" in row:
         yield place, row
@@ -78,13 +75,13 @@ def _questions(place: str, row: Row, reading: Reading) -> Iterator[Record]:
             yield from _questions(place, entry, reading)
 
 
-def _given(value: Any, start: Any) -> list[tuple[str, Any]]:
-    """Each answer's text, with the offset that the file claims for it."""
+def _claimed_answers(value: Any, start: Any) -> list[tuple[str, Any]]:
+    """Return each answer's text, with the offset that the file claims for it."""
     if isinstance(value, dict):
-        return _given(value.get("text"), value.get("answer_start"))
+        return _claimed_answers(value.get("text"), value.get("answer_start"))
     if isinstance(value, list):
         starts = start if isinstance(start, list) and len(start) == len(value) else [None] * len(value)
-        return [answer for entry in zip(value, starts, strict=True) for answer in _given(*entry)]
+        return [answer for entry in zip(value, starts, strict=True) for answer in _claimed_answers(*entry)]
     if (text := written(value)) is None:
         raise BadRecordError("no answers", "Give one, or an empty list if the context has none")
     return [(text, start)]

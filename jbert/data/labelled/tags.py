@@ -1,4 +1,4 @@
-"""Sentences with a tag for each word."""
+"""Read sentences with a tag for each word."""
 
 import itertools
 import re
@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from jbert.config import FieldConfig
 from jbert.data.checks.tags import spellings
 from jbert.data.labelled import character_spans
-from jbert.data.labelled.columns import SENTENCE_IDS, TAGS, TEXT, WORDS, Columns, Inputs, key
+from jbert.data.labelled.columns import SENTENCE_IDS, TAGS, TEXT, WORDS, Columns, Inputs
 from jbert.data.labelled.conll import Sentence, conll_sentences, is_conll
 from jbert.data.labelled.source import Examples, Source
-from jbert.data.labelled.tables import is_header
 from jbert.data.labelled.values import BadRecordError, Row, id_in, label_of, list_of, text_in, written
+from jbert.data.readers.fields import is_prose, key
 from jbert.data.readers.formats import Text, format_suffix
-from jbert.data.readers.records import Record, is_prose
+from jbert.data.readers.reading import Record
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 
@@ -32,7 +32,7 @@ class TagExample(NamedTuple):
     written: str | None = None  # the text that the words were found in
 
     def text_and_offsets(self) -> tuple[str, list[tuple[int, int]]]:
-        """Each word's first character and the one after its last. Words that came as such get a space between."""
+        """Return the text, and each word's start and end in it. Without a written text, spaces join the words."""
         text, offsets, end = self.written or " ".join(self.words), [], 0
         for word in self.words:
             start = text.index(word, end)
@@ -53,7 +53,7 @@ def read_tags(
         document = -1
         for sentence in _checked(source):
             document = document if sentence.continues_document else next(documents)
-            yield TagExample(sentence.place, document, sentence.words, sentence.tags, sentence.id, sentence.written)
+            yield TagExample(sentence.place, document, *sentence[2:])
 
     return Examples(files, config, labelled, trained, read)
 
@@ -62,13 +62,13 @@ def _checked(source: Source) -> Iterable[Sentence]:
     if not source.labelled:
         return _read(source)
     sentences = list(_read(source))
-    changed = spellings([(own.place, own.tags or ()) for own in sentences], source.reading)
-    return [own._replace(tags=tuple(changed.get(tag, tag) for tag in own.tags or ())) for own in sentences]
+    changed = spellings([(sentence.place, sentence.tags or ()) for sentence in sentences], source.reading)
+    return [old._replace(tags=tuple(changed.get(tag, tag) for tag in old.tags or ())) for old in sentences]
 
 
 def _read(source: Source) -> Iterator[Sentence]:
     text, path = source.text, source.reading.path
-    if not text or text.kind == "json" or format_suffix(path) == ".csv":
+    if not text or text.kind in ("json", "wiki") or format_suffix(path) == ".csv":
         return _from_records(source)
     cells = text.sample.lstrip().partition("\n")[0].split("\t")
     has_word_rows = any(key(cell) in WORDS[1].split() for cell in cells)
@@ -76,7 +76,7 @@ def _read(source: Source) -> Iterator[Sentence]:
         return _from_records(source)
     if (
         (text.kind == "table" or len(cells) > 1)
-        and is_header(cells, source.named_columns)
+        and source.schema.is_header(cells)
         and not has_word_rows
         and _heads_table(cells, text.sample)
     ):
@@ -101,13 +101,13 @@ def _tabbed_lines(text: Text) -> list[list[str]]:
 
 
 def _has_sentence_lines(text: Text) -> bool:
-    """Whether the lines have tabs, and yet hold sentences and not words."""
+    """Return True if the lines have tabs, and yet hold sentences and not words."""
     lines = _tabbed_lines(text)
     return "\t" in text.sample and 2 * sum(any(map(is_prose, cells)) for cells in lines) > len(lines)
 
 
 def _sentence_lines(source: Source, text: Text) -> Iterator[Sentence]:
-    """A sentence on each line, perhaps after an id and a tab."""
+    """Yield the sentence on each line, which may follow an id and a tab."""
     lines = _tabbed_lines(text)
     has_ids = bool(lines) and all(len(cells) == 2 and not is_prose(cells[0]) for cells in lines)
     if not has_ids and any(len(cells) > 1 for cells in lines):
@@ -118,15 +118,13 @@ def _sentence_lines(source: Source, text: Text) -> Iterator[Sentence]:
 
 
 def _heads_table(cells: list[str], sample: str) -> bool:
-    """A first word such as "Review" is a header only beside a name, not beside a tag."""
+    """Return True if the first line is a header. A word such as "Review" is one beside a name, and not beside a tag."""
     return f"\t{cells[-1]}\n" not in sample.lstrip().partition("\n")[2] and not re.fullmatch(r"O|[BI]-.+", cells[-1])
 
 
 def _from_records(source: Source) -> Iterator[Sentence]:
     inline = ((place, character_spans.with_data_inline(row)) for place, row in source.records())
-    columns, records = source.with_columns(inline)
-    if not columns:
-        return iter(())
+    columns, records = source.table(inline)
     named = source.config.label_field and source.labelled and columns.named(source.config.label_field, "label_field")
     if spans := character_spans.span_column(columns.sample, named or None):
         return _from_spans(source, columns, records, spans)
@@ -143,19 +141,16 @@ def _from_records(source: Source) -> Iterator[Sentence]:
         if listed is None:
             text = text_in(row, words, source.labelled)
             listed = split_words(text) if is_running_text else _between_spaces(text)
-        found = tuple(written(word) or "" for word in listed)
-        return Sentence(
-            place, False, found, _tags(row.get(tags), len(found)) if tags else None, id_in(row, index), text
-        )
+        tokens = tuple(written(word) or "" for word in listed)
+        labels = _tags(row.get(tags), len(tokens)) if tags else None
+        return Sentence(place, False, tokens, labels, id_in(row, index), text)
 
     return source.convert(records, sentence)
 
 
 def _from_spans(source: Source, columns: Columns, records: Iterator[Record], spans: str) -> Iterator[Sentence]:
-    words, index = (
-        columns.require("text", "text_field", TEXT if columns.called(*TEXT) else ("data",), [spans]),
-        columns.id,
-    )
+    words = columns.require("text", "text_field", TEXT if columns.called(*TEXT) else ("data",), [spans])
+    index = columns.id
     source.inputs = columns.as_inputs(text_field=words)
 
     def is_annotated(record: Record) -> bool:
@@ -166,8 +161,8 @@ def _from_spans(source: Source, columns: Columns, records: Iterator[Record], spa
 
     def sentence(place: str, row: Row) -> Sentence:
         text = text_in(row, words, source.labelled)
-        found, tags = character_spans.tagged_words(text, row.get(spans) if source.labelled else None, source.reading)
-        return Sentence(place, False, found, tags if source.labelled else None, id_in(row, index), text)
+        tokens, tags = character_spans.tagged_words(text, row.get(spans) if source.labelled else None, source.reading)
+        return Sentence(place, False, tokens, tags if source.labelled else None, id_in(row, index), text)
 
     return source.convert(filter(is_annotated, records), sentence)
 
@@ -185,7 +180,7 @@ def _tags(value: Any, count: int) -> tuple[str, ...]:
 
 
 def _gather(records: Iterator[Record], columns: Columns) -> Iterator[Record]:
-    """Rows of one word each, joined for as long as the sentence's number stays the same or is left empty."""
+    """Join rows of one word each for as long as the sentence's number stays the same or is left empty."""
     numbers = columns.called(SENTENCE_IDS)
     if len(numbers) != 1:
         raise UserError(

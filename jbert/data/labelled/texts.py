@@ -1,4 +1,4 @@
-"""A text or a pair of texts, with a class, several classes or a number."""
+"""Read texts or pairs of texts, with a class, several classes or a number."""
 
 import logging
 import re
@@ -8,17 +8,18 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from jbert.config import FieldConfig
-from jbert.data.checks.labels import FASTTEXT_PREFIX, Label, bit_of, read_labels
+from jbert.data.checks.labels import FASTTEXT_PREFIX, Label, bit_of
 from jbert.data.checks.numbers import is_numeral, read_numbers
-from jbert.data.labelled.columns import LABEL, PAIRS, QUERIES_WITH_TEXTS, TEXT, Columns, Inputs
+from jbert.data.labelled.columns import KNOWN_NAMES, LABEL, PAIRS, QUERIES_WITH_TEXTS, TEXT, Columns, Inputs
+from jbert.data.labelled.labels import read_labels
 from jbert.data.labelled.source import Examples, Source
-from jbert.data.labelled.tables import is_header
 from jbert.data.labelled.values import BadRecordError, Row, id_in, label_of, text_in, written
+from jbert.data.readers.fields import Schema, joined_fields, prose_fields
 from jbert.data.readers.formats import Text, format_suffix
-from jbert.data.readers.reading import MAX_RECORD_SIZE, option
-from jbert.data.readers.records import joined_fields, prose_fields
+from jbert.data.readers.reading import option
 from jbert.data.sources.file import SourceFile
 from jbert.data.sources.splits import listed
+from jbert.data.sources.values import MAX_RECORD_SIZE
 from jbert.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -68,23 +69,16 @@ def read_rows(
 def _with_rows(source: Source) -> Iterator[RowExample]:
     if not source.labelled:
         return (RowExample(*example[:4], {}) for example in _read(source))
-    columns, records = source.with_columns(source.records())
-    if not columns:
-        return iter(())
+    columns, records = source.table()
     (first, pair), index = _text_columns(columns, source.config), columns.id
     source.inputs = columns.as_inputs(text_field=first, pair_field=pair) | {"pairs": bool(pair)}
 
     def example(place: str, row: Row) -> RowExample:
-        cells = {name: _cell(value) for name, value in row.items()}
+        cells = {name: written(value) if isinstance(value, bytes) else value for name, value in row.items()}
         second = text_in(row, pair, True) if pair else None
         return RowExample(place, id_in(row, index), text_in(row, first, True), second, cells)
 
     return source.convert(records, example)
-
-
-def _cell(value: Any) -> Any:
-    """Arrow gives its texts as bytes."""
-    return written(value) if isinstance(value, bytes) else value
 
 
 def _is_plain_in_folder(file: SourceFile) -> bool:
@@ -93,7 +87,7 @@ def _is_plain_in_folder(file: SourceFile) -> bool:
 
 
 def _class_files(files: Sequence[SourceFile]) -> list[SourceFile]:
-    """The texts, if there is a folder for each class and a file for each text."""
+    """Return the files of texts, if there is a folder for each class and a file for each text."""
 
     def folder(file: SourceFile) -> PurePosixPath:
         return PurePosixPath(file.name).parent
@@ -113,7 +107,7 @@ def _class_files(files: Sequence[SourceFile]) -> list[SourceFile]:
 
 
 def _holds_labels(file: SourceFile) -> bool:
-    """Whether a plain file is itself a list of examples."""
+    """Return True if a plain file is itself a list of examples."""
 
     def check(source: Source) -> list[bool]:
         if not source.text:
@@ -126,11 +120,12 @@ def _holds_labels(file: SourceFile) -> bool:
 
 
 def _whole_file(source: Source) -> Iterator[TextExample]:
-    if not source.text:
+    if not source.text and source.opened.format != "page":
         return
     source.inputs = {"pairs": False, "files": True}
     text, size = [], 0
-    for place, line in source.lines(source.text):
+    lines = source.lines(source.text) if source.text else ((place, page["text"]) for place, page in source.records())
+    for place, line in lines:
         text.append(line)
         if (size := size + len(line) + 1) > MAX_RECORD_SIZE:
             raise source.reading.too_large(place.rpartition(", ")[2])
@@ -165,14 +160,12 @@ def _read(source: Source) -> Iterator[TextExample]:
     if text and text.kind == "other" and not labelled and not config.pair_field:
         cells = text.sample.partition("\n")[0].split("\t")
         by_number = config.text_field or source.trained.get("pairs") or source.trained.get("width") == len(cells)
-        if len(cells) == 1 or not (by_number or is_header(cells, source.named_columns)):
+        if len(cells) == 1 or not (by_number or source.schema.is_header(cells)):
             if len(cells) > 1:
                 source.reading.notice("each whole line is a text, tabs and all; text_field picks a column by number")
             return (TextExample(place, None, line, None, None) for place, line in source.lines(text))
 
-    columns, records = source.with_columns(source.records())
-    if not columns:
-        return iter(())
+    columns, records = source.table()
     first, pair = _text_columns(columns, config)
     flags = joined_fields(config.label_field or source.trained.get("label_field"), columns.names) if labelled else []
     label = _label_column(columns, config, [first, pair]) if labelled and not flags else None
@@ -184,8 +177,8 @@ def _read(source: Source) -> Iterator[TextExample]:
 
     def example(place: str, row: Row) -> TextExample:
         second = text_in(row, pair, labelled) if pair else None
-        given = _label(row, label) if label else _set_flags(row, flags) if flags else None
-        return TextExample(place, id_in(row, index), text_in(row, first, labelled), second, given)
+        labels = _label(row, label) if label else _set_flags(row, flags) if flags else None
+        return TextExample(place, id_in(row, index), text_in(row, first, labelled), second, labels)
 
     return source.convert(records, example)
 
@@ -197,11 +190,13 @@ def _first_lines(text: Text) -> list[str]:
 def _is_fasttext(text: Text) -> bool:
     lines = _first_lines(text)
     labelled = [bool(_FASTTEXT_LABEL.search(line.lstrip("\ufeff"))) for line in lines]
-    return bool(lines) and 2 * sum(labelled) > len(lines) and not is_header(lines[0].split("\t"), ())
+    return (
+        bool(lines) and 2 * sum(labelled) > len(lines) and not Schema((), KNOWN_NAMES).is_header(lines[0].split("\t"))
+    )
 
 
 def _fasttext(source: Source, text: Text) -> Iterator[TextExample]:
-    """A line's `__label__` words, wherever they stand, are its labels and no part of its text."""
+    """Yield an example for each line. Its `__label__` words, wherever they stand, are its labels and not its text."""
     for place, line in source.lines(text):
         labels, words = " ".join(_FASTTEXT_LABEL.findall(line)), _FASTTEXT_LABEL.sub("", line).strip()
         if labels or not source.labelled:
@@ -227,8 +222,7 @@ def _text_columns(columns: Columns, config: FieldConfig) -> tuple[str, str | Non
         if pairs:
             columns.reading.notice("text_field is set and pair_field is not, so each example is one text")
         return columns.named(config.text_field, "text_field"), None
-    prose = prose_fields(columns.sample, columns.names) if len(columns.names) > 1 else columns.names
-    prose = [name for name in prose if name not in columns.called(*LABEL)]
+    prose = [name for name in columns.prose() if name not in columns.called(*LABEL)]
     if pairs and trained.get("pairs") is False:
         raise columns.refusal("has two texts, and the model takes one", "text_field")
     if pairs:
@@ -249,8 +243,8 @@ def _text_columns(columns: Columns, config: FieldConfig) -> tuple[str, str | Non
 
 
 def _named_pairs(columns: Columns, usual: Sequence[str]) -> list[tuple[str, str]]:
-    found = ([columns.called(name) for name in names.split()] for names in usual)
-    return [(first, second) for firsts, seconds in found for first in firsts for second in seconds]
+    candidates = ([columns.called(name) for name in names.split()] for names in usual)
+    return [(first, second) for firsts, seconds in candidates for first in firsts for second in seconds]
 
 
 def _notice_unused_text(columns: Columns, config: FieldConfig, used: Sequence[str | None]) -> None:
@@ -279,7 +273,7 @@ def _label(row: Row, column: str) -> Label:
 
 
 def _set_flags(row: Row, columns: Sequence[str]) -> Label:
-    """Of a table with a 0/1 column for each label."""
+    """Return a row's labels, in a table that has a 0/1 column for each label."""
     bits = {name: bit_of(label_of(row.get(name))) for name in columns}
     if None in bits.values():
         raise BadRecordError("a label's column holds neither 0 nor 1")

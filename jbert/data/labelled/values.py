@@ -1,4 +1,4 @@
-"""A record's values as text, whatever type their format gave them."""
+"""Read a record's values as texts and lists, whatever type their format gave them."""
 
 import ast
 import contextlib
@@ -9,7 +9,7 @@ import warnings
 from typing import Any
 
 from jbert.data.readers.reading import is_damaged, option
-from jbert.data.readers.records import ClassId
+from jbert.data.sources.values import ClassId
 
 Row = dict[str, Any]
 
@@ -26,7 +26,7 @@ class BadRecordError(Exception):
 
 
 def written(value: Any) -> str | None:
-    """One value as text, or nothing for a null."""
+    """Return one value as text, or None for a null."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
     if isinstance(value, ClassId):
@@ -42,7 +42,7 @@ def written(value: Any) -> str | None:
 
 
 def text_in(row: Row, column: str, labelled: bool) -> str:
-    """A null is an empty text where every input needs an output."""
+    """Return a column's text. In unlabelled input, where every row needs an output, a null is an empty text."""
     text = written(row.get(column))
     if column not in row or (text is None and labelled):
         raise BadRecordError(f"`{column}` is missing")
@@ -56,13 +56,13 @@ def label_of(value: Any) -> str:
 
 
 def list_of(value: Any) -> list[Any] | None:
-    """A list, or one that JSON, Python or NumPy printed into a table's cell; nothing for any other value."""
-    found = structure_of(value)
-    return found if isinstance(found, list) else None
+    """Return the value if it is a list, or the list that was printed into a table's cell, or else None."""
+    parsed = structure_of(value)
+    return parsed if isinstance(parsed, list) else None
 
 
 def texts_of(value: Any) -> list[str]:
-    """One text, or a list of them, without the blank ones. A cell such as `[1]` is text."""
+    """Return one text or several as a list, without the blank ones. A cell such as `[1]` is text."""
     items = list_of(value)
     if items is None or (isinstance(value, str) and not (items and all(isinstance(item, str) for item in items))):
         items = [value]
@@ -70,23 +70,23 @@ def texts_of(value: Any) -> list[str]:
 
 
 def structure_of(value: Any) -> Any:
-    """The list or object that was printed into a table's cell. Any other value stays as it is."""
+    """Parse a list or object that JSON, Python or NumPy printed into a cell. Any other value stays as it is."""
     if not isinstance(value, str) or not _STRUCTURE.fullmatch(text := value.strip()):
         return value
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)
     try:
-        with warnings.catch_warnings(action="ignore"):  # of a backslash that escapes nothing
+        with warnings.catch_warnings(action="ignore"):  # Python warns of a backslash that escapes nothing
             if _PRINTED_LIST.fullmatch(text):  # NumPy puts no commas between the items
                 return [ast.literal_eval(item) for item in _ITEM.findall(text)]
-            found = _literal(ast.parse(text, mode="eval").body)
+            parsed = _literal(ast.parse(text, mode="eval").body)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         return value
-    return found if isinstance(found, list | dict) else value
+    return parsed if isinstance(parsed, list | dict) else value
 
 
 def _literal(node: ast.expr | None) -> Any:
-    """As `ast.literal_eval`, but also for NumPy's `array([1], dtype=int32)` and `np.int64(1)`. Nothing is run."""
+    """Evaluate a literal, including NumPy's `array([1], dtype=int32)` and `np.int64(1)`. Nothing is run."""
     match node:
         case ast.List(items) | ast.Tuple(items) | ast.Set(items):
             return list(map(_literal, items))

@@ -1,4 +1,4 @@
-"""Pairs as ids, less those that cannot be trained on."""
+"""Tokenize pairs, and drop those that cannot be trained on."""
 
 import dataclasses
 import hashlib
@@ -16,7 +16,7 @@ _SLACK = 5  # tokens by which short texts may differ, whatever their ratio
 
 
 class EncodedPair(NamedTuple):
-    """Both sides with their special tokens."""
+    """A pair's ids, with the special tokens on both sides."""
 
     source: list[int]
     target: list[int]
@@ -29,21 +29,21 @@ def with_prefix(prefix: str, text: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class PairRules:
-    """What decides the ids of a direction's pairs, and which are kept."""
+    """The settings that decide the ids of a direction's pairs, and which pairs are kept."""
 
-    length: int  # the most on either side
+    length: int  # the most tokens on either side
     prefix: str  # before each source
     max_ratio: float | None  # for translations; without one, a long source is cut and not dropped
 
     def encode(self, pairs: Sequence[Pair], tokenizer: Tokenizer, account: Counter[str]) -> list[EncodedPair]:
-        """One for each target. `account` counts what is dropped or cut."""
+        """Return an encoded pair for each target. `account` counts what is dropped or cut."""
         frame, room = tokenizer.frame, tokenizer.frame.room(self.length)
         sources = tokenizer.first_ids_of([with_prefix(self.prefix, pair.source) for pair in pairs], room)
         targets = iter(tokenizer.for_targets.first_ids_of([text for pair in pairs for text in pair.targets], room))
-        given, kept = len(tokenizer.ids_of([self.prefix.strip()])[0]), []
+        prefix_length, kept = len(tokenizer.ids_of([self.prefix.strip()])[0]), []
         for pair, source in zip(pairs, sources, strict=True):
             for target in [next(targets) for _ in pair.targets]:
-                shorter, longer = sorted([len(source) - given, len(target)])
+                shorter, longer = sorted([len(source) - prefix_length, len(target)])
                 if not pair.source or shorter < 1:
                     account["empty"] += 1
                 elif len(target) > room or (self.max_ratio and len(source) > room):
@@ -57,6 +57,6 @@ class PairRules:
         return kept
 
     def hash_of(self, pair: Pair) -> int:
-        """The same for a translation's two directions, and for all that a summarised text is paired with."""
+        """Return a hash that a translation's two directions share, as do all the summaries of one text."""
         texts = sorted([pair.source, *pair.targets]) if self.max_ratio else [pair.source]
         return int.from_bytes(hashlib.blake2b("\0".join(texts).encode(), digest_size=8).digest(), signed=True)

@@ -1,4 +1,4 @@
-"""Sources with their targets, from aligned files or from two columns."""
+"""Read sources with their targets, from aligned files or from two columns."""
 
 import itertools
 import logging
@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 from jbert.config import FieldConfig
 from jbert.config.directions import Direction, parse_directions
-from jbert.data.labelled.columns import Columns, Inputs, key
+from jbert.data.labelled.columns import Columns, Inputs
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.texts import TextExample
 from jbert.data.labelled.values import Row, id_in, structure_of, texts_of, written
 from jbert.data.parallel.files import PairFiles
-from jbert.data.readers import decoding
-from jbert.data.readers.reading import is_damaged
+from jbert.data.readers.fields import key
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 
@@ -48,8 +47,8 @@ class Pairs:
         yield from self._tables
 
     def _read_table(self, source: Source) -> Iterator[Pair]:
-        columns, records = source.with_columns((place, _flat(row)) for place, row in source.records())
-        if not columns or not (names := self._choose_columns(columns, source)):
+        columns, records = source.table((place, _flat(row)) for place, row in source.records())
+        if not (names := self._choose_columns(columns, source)):
             return iter(())
 
         def pair(place: str, row: Row) -> Pair:
@@ -85,15 +84,13 @@ class Pairs:
 
 
 def read_sources(files: Sequence[SourceFile], config: FieldConfig, trained: Inputs) -> Examples[TextExample]:
-    """For generating: each line of a plain file, or a table's column, whatever targets it has beside."""
+    """Read the texts to generate from: each line of a plain file, or a table's source column."""
 
     def read(source: Source) -> Iterator[TextExample]:
         if source.text and source.text.kind == "other" and not config.text_field:
             return (TextExample(place, None, line, None, None) for place, line in source.lines(source.text))
-        columns, records = source.with_columns((place, _flat(row)) for place, row in source.records())
-        if not columns:
-            return iter(())
-        languages = " ".join(key(own.source) for own in parse_directions(trained.get("directions", ())))
+        columns, records = source.table((place, _flat(row)) for place, row in source.records())
+        languages = " ".join(key(direction.source) for direction in parse_directions(trained.get("directions", ())))
         name, index = columns.names[0], columns.id
         if len(columns.names) > 1:
             name = columns.require("source", "text_field", (languages, *_SOURCE))
@@ -111,7 +108,7 @@ def _by_language(columns: Columns, direction: Direction) -> tuple[str, str] | No
 
 
 def _flat(row: Row) -> Row:
-    """With a column for each language that Hugging Face's or TFDS's dict of translations has."""
+    """Turn Hugging Face's or TFDS's dict of translations into a column for each language."""
     for name in ("translation", "translations"):
         if isinstance(texts := structure_of(row.get(name)), dict):
             if texts.keys() == {"language", "translation"}:
@@ -137,19 +134,11 @@ def _read_aligned(source: SourceFile, target: SourceFile, config: FieldConfig) -
 
 
 def _lines(source: Source) -> Iterator[str]:
-    """A line that is skipped stays as an empty one, so that the later ones keep their partners."""
-    if not (text := source.text):
-        return
-    if text.has_line_feeds:
-        text.stream.reconfigure(newline="\n")
-    for place, line in decoding.numbered_lines(text.stream, source.reading):
-        if damaged := is_damaged(line):
-            source.reading.bad_bytes(place)
-        yield "" if damaged else line.lstrip("\ufeff").strip()
+    return (line for _, line in source.lines(source.text)) if source.text else iter(())
 
 
 def scorable(files: PairFiles, pairs: Sequence[Pair]) -> list[Pair]:
-    """Those with a text on both sides."""
+    """Return the pairs with a text on both sides."""
     if not (kept := [pair for pair in pairs if pair.source and all(pair.targets)]):
         raise no_pairs(files)
     if len(kept) < len(pairs):

@@ -1,1 +1,1 @@
-"""Files of any supported format as a stream of documents: texts in which a line break ends a paragraph."""
+"""Turn files of any supported format into records (`records.open_file`), and records into documents (`reader`)."""

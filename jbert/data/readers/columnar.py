@@ -1,51 +1,44 @@
-"""Parquet and Arrow."""
+"""Read the rows of Parquet and Arrow files."""
 
-import contextlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from jbert.data.readers.reading import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_SIZE, Reading
-from jbert.data.readers.records import RECORDS_TO_INSPECT, Record, choose_field, named_field, with_class_names
+from jbert.data.readers.fields import Schema, named_field
+from jbert.data.readers.reading import MAX_DOCUMENT_CHARACTERS, Reading, Record
+from jbert.data.sources.values import MAX_RECORD_SIZE, with_class_names
 from jbert.errors import UserError, first_line
+
+_ROWS_AT_ONCE = 100
 
 
 def columnar_records(
-    stream: BinaryIO, head: bytes, reading: Reading, part: tuple[int, int] = (0, 1)
+    stream: BinaryIO, head: bytes, part: tuple[int, int], schema: Schema, reading: Reading
 ) -> Iterator[Record]:
-    """Records that hold the text column alone."""
-    field = None
-    with _refusing_damage(reading):
-        for first_row, batch in _batches(stream, head, reading, part, text_only=True):
-            if field is None:
-                field = named_field(batch.schema.names, reading)
-            if field is None:
-                field = choose_field(batch.slice(0, RECORDS_TO_INSPECT).to_pylist(), reading)
-            for row, value in enumerate(_values(batch.column(field)), first_row):
-                yield f"row {row}", {field: value}
-
-
-def whole_records(stream: BinaryIO, head: bytes, reading: Reading, part: tuple[int, int] = (0, 1)) -> Iterator[Record]:
-    """Records with every column, and with the class names that Hugging Face keeps beside the data."""
-    with _refusing_damage(reading):
-        for first_row, batch in _batches(stream, head, reading, part, text_only=False):
-            for row, record in enumerate(batch_records(batch), first_row):
-                yield f"row {row}", record
+    """Yield the rows. If a corpus's text column is known by name, only that column is read, and Parquet is split."""
+    text_only = schema.is_corpus and not reading.code_field
+    try:
+        if head.startswith(b"PAR1"):
+            yield from _parquet_records(stream, part, text_only, reading)
+        elif not part[0]:
+            rows = (row for batch in _arrow_batches(stream, head, text_only, reading) for row in batch_records(batch))
+            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{reading.path} is damaged or cut short ({first_line(error)}). Fetch it again.") from None
 
 
 def batch_records(batch: pyarrow.RecordBatch) -> Iterator[dict[str, Any]]:
-    described = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
-    features, columns = described.get("info", {}).get("features") or {}, []
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if pyarrow.types.is_temporal(column.type):
-            column = column.cast(pyarrow.string())  # Python's times cannot hold nanoseconds
-        columns.append(with_class_names(list(_values(column)), _class_names(features.get(name))))
-    for values in zip(*columns, strict=True):
-        yield dict(zip(batch.schema.names, values, strict=True))
+    """Yield a batch's rows, with the class names that Hugging Face keeps beside the data."""
+    metadata = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
+    features, names = metadata.get("info", {}).get("features") or {}, batch.schema.names
+    classes = [_class_names(features.get(name)) for name in names]
+    for start in range(0, len(batch), _ROWS_AT_ONCE):
+        columns = map(with_class_names, map(_values, batch.slice(start, _ROWS_AT_ONCE).columns), classes)
+        yield from (dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True))
 
 
 def _class_names(feature: Any) -> list[str] | None:
@@ -56,59 +49,40 @@ def _class_names(feature: Any) -> list[str] | None:
     return None
 
 
-@contextlib.contextmanager
-def _refusing_damage(reading: Reading) -> Iterator[None]:
-    try:
-        yield
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{reading.path} is damaged or cut short ({first_line(error)}). Fetch it again.") from None
-
-
-def _values(column: pyarrow.Array) -> Iterator[Any]:
+def _values(column: pyarrow.Array) -> Any:
+    if pyarrow.types.is_temporal(column.type):
+        column = column.cast(pyarrow.string())  # Python's times cannot hold nanoseconds
     if pyarrow.types.is_string(column.type) or pyarrow.types.is_large_string(column.type):
         column = column.cast(pyarrow.large_binary())  # so that bad UTF-8 is reported with its row
-    for start in range(0, len(column), RECORDS_TO_INSPECT):
-        yield from column.slice(start, RECORDS_TO_INSPECT).to_pylist()
+    return column.to_pylist()
 
 
-def _batches(
-    stream: BinaryIO, head: bytes, reading: Reading, part: tuple[int, int], text_only: bool
-) -> Iterator[tuple[int, pyarrow.RecordBatch]]:
-    """Each with the number of its first row. Only Parquet with a named text column is split, by its row groups."""
-    (number, count), first_row = part, 1
-    batches: Iterable[pyarrow.RecordBatch] = ()
-    if head.startswith(b"PAR1"):
-        file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        field, groups = named_field(file.schema_arrow.names, reading) if text_only else None, file.num_row_groups
-        own = (
-            range(groups * number // count, groups * (number + 1) // count) if field else range(0 if number else groups)
-        )
-        first_row += sum(file.metadata.row_group(index).num_rows for index in range(own.start))
-        batches = _parquet_batches(file, own, field, first_row, reading)
-    elif not number:
-        batches = _arrow_batches(stream, head)
-    for batch in filter(len, batches):
-        yield first_row, batch
-        first_row += len(batch)
+def _arrow_batches(stream: BinaryIO, head: bytes, text_only: bool, reading: Reading) -> Iterator[pyarrow.RecordBatch]:
+    is_file = head.startswith(b"ARROW1")
+    file = pyarrow.ipc.open_file(stream) if is_file else pyarrow.ipc.open_stream(stream)
+    field = named_field(file.schema.names, reading.config.text_field) if text_only else None
+    for batch in map(file.get_batch, range(file.num_record_batches)) if is_file else file:
+        yield batch.select([field]) if field else batch
 
 
-def _arrow_batches(stream: BinaryIO, head: bytes) -> Iterable[pyarrow.RecordBatch]:
-    if not head.startswith(b"ARROW1"):
-        return pyarrow.ipc.open_stream(stream)
-    file = pyarrow.ipc.open_file(stream)
-    return map(file.get_batch, range(file.num_record_batches))
-
-
-def _parquet_batches(
-    file: pyarrow.parquet.ParquetFile, groups: range, field: str | None, first_row: int, reading: Reading
-) -> Iterator[pyarrow.RecordBatch]:
-    for index in groups:
+def _parquet_records(stream: BinaryIO, part: tuple[int, int], text_only: bool, reading: Reading) -> Iterator[Record]:
+    file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+    field = named_field(file.schema_arrow.names, reading.config.text_field) if text_only else None
+    (number, count), groups = part, file.num_row_groups
+    if field:
+        indices = range(groups * number // count, groups * (number + 1) // count)
+    else:
+        indices = range(0 if number else groups)
+    row_number = sum(file.metadata.row_group(index).num_rows for index in range(indices.start))
+    for index in indices:
         group = file.metadata.row_group(index)
         columns = map(group.column, range(group.num_columns))
-        wanted = [column for column in columns if field in (None, column.path_in_schema.partition(".")[0])]
-        row_size = sum(column.total_uncompressed_size for column in wanted) // max(group.num_rows, 1)
+        needed = [column for column in columns if field in (None, column.path_in_schema.partition(".")[0])]
+        row_size = sum(column.total_uncompressed_size for column in needed) // max(group.num_rows, 1)
         if row_size > MAX_RECORD_SIZE:
-            raise reading.too_large(f"from row {first_row}")
+            raise reading.too_large(f"from row {row_number + 1}")
         batch_size = min(max(MAX_DOCUMENT_CHARACTERS // max(row_size, 1), 1), 1024)
-        yield from file.iter_batches(batch_size, [index], None if field is None else [field], use_threads=False)
-        first_row += group.num_rows
+        for batch in file.iter_batches(batch_size, [index], [field] if field else None, use_threads=False):
+            for row in batch_records(batch):
+                row_number += 1
+                yield f"row {row_number}", row

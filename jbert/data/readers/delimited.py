@@ -1,18 +1,33 @@
-"""CSV and TSV, as programs and spreadsheets save them."""
+"""Parse CSV and TSV as programs and spreadsheets save them: with a header or without, and with quoting or without."""
 
 import csv
 import io
 import itertools
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TextIO
 
-from jbert.data.readers.reading import MAX_RECORD_SIZE, Reading, is_damaged
-from jbert.data.readers.records import RECORDS_TO_INSPECT, Record, joined_fields, named_field
-from jbert.data.sentences import ENDS_SENTENCE
+from jbert.data.readers.decoding import numbered_lines, open_text
+from jbert.data.readers.fields import Schema, is_sentence, key, looks_like_data
+from jbert.data.readers.formats import Text, format_suffix
+from jbert.data.readers.reading import Reading, Record, is_damaged, option
+from jbert.data.sources.compression import decompress
+from jbert.data.sources.file import SourceFile
+from jbert.data.sources.values import MAX_RECORD_SIZE
+from jbert.errors import UserError
 
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
+# Each delimiter, and whether quotes are syntax. Tab-separated files are often written with no quoting at all.
+_DIALECTS = [("\t", True), ("\t", False), (",", True), (";", True), ("|", True), (_ONE_COLUMN, True)]
 _ROWS_ABOVE_HEADER = 20
+_ROWS_TO_INSPECT = 1000
+_LINES_BEFORE_A_QUOTE = 1_000_000
+_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
+_HEADERLESS_BENCHMARKS = {
+    r"[\w-]+\t[01]\t[^\w\t]*\t[^\t]+": "source label mark sentence",  # CoLA
+    r"[a-z]{0,6}(\t[^\t]+){5}\t[0-3]": "kind prompt ending0 ending1 ending2 ending3 label",  # CODAH
+}
 
 
 class Table(NamedTuple):
@@ -21,60 +36,43 @@ class Table(NamedTuple):
     delimiter: str
     quoted: bool
     header_row: int
-    header: list[str]
-    fit: tuple[bool, float, int]  # whether the header has a known name; the share of regular rows; the columns
+    header: list[str]  # or the first full row, if the file has no header
+    has_known_name: bool
+    regular_share: float  # the share of the rows that are as wide as the header
 
 
-def find_table(sample: str, is_header: Callable[[list[str]], bool]) -> Table | None:
-    """The dialect in which the file's beginning reads best."""
+def find_table(sample: str, schema: Schema) -> Table | None:
+    """Return the dialect in which the file's beginning reads best."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_SIZE))
-    # Tab-separated files are often written with no quoting at all, and then a quote is just text.
-    dialects = [("\t", True), ("\t", False), (",", True), (";", True), ("|", True), (_ONE_COLUMN, True)]
-    tables = [table for dialect in dialects if (table := _inspect(sample, *dialect, is_header))]
-    return max(tables, key=lambda table: table.fit, default=None)
+    tables = [table for dialect in _DIALECTS if (table := _inspect(sample, *dialect, schema))]
+    return max(tables, key=lambda table: (table.has_known_name, table.regular_share, len(table.header)), default=None)
 
 
-def names_text(row: list[str], reading: Reading) -> bool:
-    """Whether a row is the header of a corpus's table."""
-    return named_field(row, reading) is not None or bool(joined_fields(reading.config.text_field, row))
-
-
-def delimited_records(stream: TextIO, sample: str, reading: Reading) -> Iterator[Record]:
-    table = find_table(sample, lambda row: names_text(row, reading))
-    if not table:
+def table_records(file: SourceFile, text: Text, schema: Schema, reading: Reading) -> Iterator[Record]:
+    if not (table := find_table(text.sample, schema)):
         return
-    names = [name.strip() or f"column {index + 1}" for index, name in enumerate(table.header)]
-    first_row = table.header_row + 1
-    if not table.fit[0] and any(map(is_sentence, names)):
-        reading.notice("no header row, so the first row is read as text too")
-        names, first_row = [f"column {index + 1}" for index in range(len(names))], table.header_row
-
-    for place, row in sound_rows(stream, table, first_row, reading):
-        if any(cell.strip() for cell in row) and row != names:  # joined files repeat their header
-            yield place, dict(zip(names, row, strict=False))
-
-
-def sound_rows(stream: TextIO, table: Table, first_row: int, reading: Reading) -> Iterator[tuple[str, list[str]]]:
-    for line, row in itertools.islice(_rows(stream, table, reading), first_row, None):
-        place = f"line {line}"
+    if table.delimiter == "\t" or (len(table.header) == 1 and format_suffix(file.path) == ".tsv"):
+        table = table._replace(quoted=_is_quoted(file, text, table, reading))
+    names, first_row = _names_and_first_row(table, text.sample, schema, reading)
+    header = [cell.strip() for cell in table.header] if first_row > table.header_row else None
+    for place, row in itertools.islice(_placed_rows(text.stream, table, reading), first_row, None):
+        cells = [cell.strip().lstrip("\ufeff") for cell in row or ()]
         if row is None:
             reading.bad_record(place, "a quote is misplaced or never closed")
         elif any(map(is_damaged, row)):
             reading.bad_bytes(place)
-        elif any(cell.strip() for cell in row[len(table.header) :]):
+        elif any(cells[len(names) :]):
             reading.bad_record(
                 place, "more cells than the header has", "Put quotes round text that holds the delimiter"
             )
-        else:
-            yield place, row
+        elif len(names) == 1 and not schema.is_corpus:
+            yield place, {names[0]: row[0] if row else ""}
+        elif cells != header and (any(cells) or (len(cells) > 1 and not reading.may_skip)):  # joined files repeat it
+            yield place, dict(zip(names, row, strict=False))
 
 
-def is_sentence(cell: str) -> bool:
-    return len(cell.split()) > 5 or (len(cell) > 12 and bool(ENDS_SENTENCE.match(cell)))
-
-
-def parse_rows(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[list[str] | None]:
-    """Rows, with None in place of each that cannot be parsed."""
+def _parse(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[list[str] | None]:
+    """Yield the rows, with None in place of each that cannot be parsed."""
     parser = csv.reader(
         lines, delimiter=delimiter, quotechar='"' if quoted else None, strict=True, skipinitialspace=True
     )
@@ -87,34 +85,8 @@ def parse_rows(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[l
             yield None
 
 
-def _inspect(sample: str, delimiter: str, quoted: bool, is_header: Callable[[list[str]], bool]) -> Table | None:
-    """How well the file's beginning reads in one dialect."""
-    rows = list(itertools.islice(parse_rows(io.StringIO(sample), delimiter, quoted), 10 * RECORDS_TO_INSPECT))
-    if len(rows) > 2 and not sample.endswith("\n"):
-        rows.pop()  # the sample may have cut it
-    filled = {index: row for index, row in enumerate(rows) if row is None or any(cell.strip() for cell in row)}
-    widths = Counter(len(row) for row in filled.values() if row)
-    if not widths:
-        return None
-    top = [(index, row) for index, row in itertools.islice(filled.items(), _ROWS_ABOVE_HEADER) if row]
-    usual = max(widths, key=lambda width: (widths[width], width))
-    named = [(index, row) for index, row in top if is_header(row)]
-    # A title has one cell, even where a spreadsheet padded its row to the table's width.
-    regular = [(index, row) for index, row in top if len(row) == usual and sum(map(bool, row)) >= min(usual, 2)]
-    if not top:
-        return None
-    header_row, header = (named or regular or top)[0]
-    if len(header) == 1 and delimiter != _ONE_COLUMN:
-        return None
-    body = [row for index, row in filled.items() if index >= header_row]
-    share = sum(row is not None and len(row) == len(header) for row in body) / len(body)
-    if delimiter == _ONE_COLUMN and not named:
-        share /= 2  # every file reads as one column
-    return Table(delimiter, quoted, header_row, header, (bool(named), share, len(header)))
-
-
-def _rows(stream: TextIO, table: Table, reading: Reading) -> Iterator[tuple[int, list[str] | None]]:
-    """Each row with the line that it starts on."""
+def _placed_rows(stream: TextIO, table: Table, reading: Reading) -> Iterator[tuple[str, list[str] | None]]:
+    """Yield each row with the line that it starts on."""
     lines_read, first_line, size = 0, 1, 0
 
     def lines() -> Iterator[str]:
@@ -125,6 +97,96 @@ def _rows(stream: TextIO, table: Table, reading: Reading) -> Iterator[tuple[int,
                 raise reading.too_large(f"line {first_line}")
             yield line
 
-    for row in parse_rows(lines(), table.delimiter, table.quoted):
-        yield first_line, row
+    for row in _parse(lines(), table.delimiter, table.quoted):
+        yield f"line {first_line}", row
         first_line, size = lines_read + 1, 0
+
+
+def _inspect(sample: str, delimiter: str, quoted: bool, schema: Schema) -> Table | None:
+    """Measure how well the file's beginning reads in one dialect."""
+    rows = list(itertools.islice(_parse(io.StringIO(sample), delimiter, quoted), _ROWS_TO_INSPECT))
+    if len(rows) > 2 and not sample.endswith("\n"):
+        rows.pop()  # the sample may have cut it
+    filled = {index: row for index, row in enumerate(rows) if row is None or any(cell.strip() for cell in row)}
+    if not (top := [(index, row) for index, row in itertools.islice(filled.items(), _ROWS_ABOVE_HEADER) if row]):
+        return None
+    widths = Counter(len(row) for row in filled.values() if row)
+    usual = max(widths, key=lambda width: (widths[width], width))
+    named = [(index, row) for index, row in top if schema.is_header(row)]
+    # A title has one cell, even where a spreadsheet padded its row to the table's width.
+    regular = [(index, row) for index, row in top if len(row) == usual and sum(map(bool, row)) >= min(usual, 2)]
+    header_row, header = (named or regular or top)[0]
+    if len(header) == 1 and delimiter != _ONE_COLUMN:
+        return None
+    body = [row for index, row in filled.items() if index >= header_row]
+    share = sum(row is not None and len(row) == len(header) for row in body) / len(body)
+    if delimiter == _ONE_COLUMN and not named:
+        share /= 2  # every file reads as one column
+    return Table(delimiter, quoted, header_row, header, bool(named), share)
+
+
+def _is_quoted(file: SourceFile, text: Text, table: Table, reading: Reading) -> bool:
+    """Return True if a TSV's quotes are syntax, and False if they are text. The first may come after the sample."""
+    if "qid1" in table.header:
+        return False  # GLUE's QQP is read as the rest of GLUE is
+    with file.open() as raw:
+        numbered = itertools.islice(numbered_lines(open_text(decompress(raw), reading), reading), _LINES_BEFORE_A_QUOTE)
+        from_first_quote = itertools.dropwhile(lambda line: '"' not in line, (line for _, line in numbered))
+        lines = list(itertools.islice(from_first_quote, _ROWS_TO_INSPECT))
+
+    def misfits(quoted: bool) -> int:
+        rows = list(_parse(lines, "\t", quoted))
+        whole = rows[:-1] if len(lines) == _ROWS_TO_INSPECT else rows
+        return sum(row is None or len(row) not in (0, len(table.header)) for row in whole)
+
+    if misfits(True) != misfits(False):
+        return misfits(True) < misfits(False)
+    # A program that quotes does it to every cell with a quote, and otherwise for a comma or in every row.
+    cells = [cell.strip() for line in lines for cell in line.split("\t") if '"' in cell]
+    in_every_row = '"' in text.sample.partition("\n")[0] and all('"' in line for line in lines if line.strip())
+    return all(_QUOTED_CELL.fullmatch(cell) and (in_every_row or '""' in cell or "," in cell) for cell in cells)
+
+
+def _names_and_first_row(table: Table, sample: str, schema: Schema, reading: Reading) -> tuple[list[str], int]:
+    """Return the columns' names, and the index of the first row of data."""
+    rows = _parse(io.StringIO(sample), table.delimiter, table.quoted)
+    top = [row or [] for row in itertools.islice(rows, _ROWS_TO_INSPECT)]
+    lines = ["\t".join(cell.strip() for cell in row) for row in top[:20] if any(row)]
+    for pattern, names in _HEADERLESS_BENCHMARKS.items():
+        if lines and len(table.header) == len(names.split()) and all(re.fullmatch(pattern, line) for line in lines):
+            return names.split(), 0
+    if not _has_header(table, top, schema, reading):
+        reading.notice(f"no header row, so the first row is {'read as text' if schema.is_corpus else 'an example'} too")
+        numbered = [f"column {number + 1}" for number in range(len(table.header))]
+        return numbered, table.header_row if schema.is_corpus else 0
+    if any(map(any, top[: table.header_row])):
+        reading.notice(f"row {table.header_row + 1} is the header, so what is above it is not read")
+    return _distinct_names(table.header), table.header_row + 1
+
+
+def _has_header(table: Table, top: list[list[str]], schema: Schema, reading: Reading) -> bool:
+    if schema.is_corpus:
+        return table.has_known_name or not any(is_sentence(cell.strip()) for cell in table.header)
+    if table.has_known_name:
+        # Below rows as full as itself, one known name is more likely a label than a heading.
+        below_data = any(len(row) == len(table.header) > 1 and all(row) for row in top[: table.header_row])
+        return not below_data or len(set(map(key, table.header)).intersection(schema.usual)) > 1
+    below = {cell for row in top[table.header_row + 1 :] if row != table.header for cell in enumerate(row) if cell[1]}
+    if looks_like_data(table.header) or below & {*enumerate(table.header)} or any(map(str.isdecimal, schema.named)):
+        return False
+    if len(table.header) == 1:
+        raise UserError(
+            f"{reading.path}: `{table.header[0]}` could be a header or an example. "
+            f"Pass it, or 1 if there is no header, as {option('text_field', 'NAME')}."
+        )
+    return True
+
+
+def _distinct_names(header: list[str]) -> list[str]:
+    names = [name.strip() for name in header]
+    if names[0] in ("", "Unnamed: 0") and "index" not in names:
+        names[0] = "index"  # as pandas writes it
+    for number, name in enumerate(names):
+        while name and names[number] in names[:number]:
+            names[number] += "'"  # `key` drops the mark, so neither column is chosen silently
+    return [name or f"column {number + 1}" for number, name in enumerate(names)]

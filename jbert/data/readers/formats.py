@@ -1,21 +1,17 @@
 """Tell a file's format from its name and its first bytes."""
 
-import contextlib
 import io
 import re
-import zipfile
-from collections.abc import Iterator
 from pathlib import PurePosixPath
-from typing import BinaryIO, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from jbert.data.readers import decoding
-from jbert.data.readers.reading import Reading, option
-from jbert.data.sources.file import SourceFile
-from jbert.errors import UserError, first_line
+from jbert.data.readers import web, wiki
+from jbert.data.readers.decoding import COMPRESSED_SUFFIXES
+from jbert.data.readers.reading import option
 
-_SAMPLE_BYTES = 2**20
-_SAMPLE_CHARACTERS = 2**18
-COLUMNAR = re.compile(rb"PAR1[\x00-\x1f]|ARROW1\x00|\xff\xff\xff\xff")
+Format = Literal["data set", "columnar", "page", "warc", "json", "table", "wiki", "other"]
+
+_COLUMNAR = re.compile(rb"PAR1[\x00-\x1f]|ARROW1\x00|\xff\xff\xff\xff")
 _JSON_OPENING = re.compile(r'\[\s*(\{\s*"|"[^\n]*"\s*[,\]])|\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 _NOT_TEXT = {
     rb"PK\x03\x04|(?s:.{257})ustar|7z\xbc\xaf|Rar!\x1a": (
@@ -26,7 +22,7 @@ _NOT_TEXT = {
     rb"\{\\rtf": "is RTF. Save it as plain text",
     rb"%PDF-": "is a PDF. Extract its text first, with pdftotext for one",
     rb"\s*(<\?xml[^>]*>\s*)?<mediawiki": "is a raw MediaWiki dump. Run WikiExtractor on it first",
-    rb"(?i)\s*(<!doctype html|<html[\s>])": "is a web page. Extract its text first",
+    rb"(?i)\s*(<!doctype html|<html[\s>])": "is a web page, and not what its name says. Fetch it again, or rename it",
     # WikiExtractor's <doc> is read.
     rb"(\xef\xbb\xbf)?\s*(<\?xml\s|<(?!doc\s)\w[^<>\n]*>\s*\n\s*<\w[^<>]*>(?s:.*)</\w+>)": (
         "is XML. Extract its text first"
@@ -34,67 +30,45 @@ _NOT_TEXT = {
 }
 
 
-def format_suffix(path: str) -> str:
-    """The part of a name that bears on how the file is read, or nothing."""
-    name = PurePosixPath(path.lower())
-    if name.parent.suffix in (".xlsx", ".xlsm"):
-        return ".csv"  # as which a sheet is opened
-    suffix = name.with_suffix("").suffix if name.suffix in decoding.COMPRESSED_SUFFIXES else name.suffix
-    return suffix if suffix in (".json", ".jsonl", ".ndjson", ".csv", ".tsv") else ""
-
-
 class Text(NamedTuple):
-    """A file that is open as text, with a sample of its start."""
+    """A file that is open as text."""
 
     stream: io.TextIOWrapper
-    sample: str  # how it begins
-    kind: Literal["json", "table", "other"]
-    has_line_feeds: bool  # and not only the carriage returns of old Macs
+    sample: str  # how it begins, with "\n" for every kind of line end
+    kind: Format
+    has_line_feeds: bool  # False if it has only the carriage returns of old Macs
     is_compressed: bool
 
 
-@contextlib.contextmanager
-def opened(file: SourceFile) -> Iterator[BinaryIO]:
-    try:
-        with file.open() as raw:
-            yield raw
-    except decoding.decompression_errors(zipfile.BadZipFile, UnicodeError) as error:
-        raise UserError(
-            f"Cannot read {file.path}: {first_line(error)}. If it is damaged or cut short, fetch it again."
-        ) from None
+def format_suffix(path: str) -> str:
+    """Return the part of a file's name that bears on how it is read, which may be empty."""
+    name = PurePosixPath(path.lower())
+    if name.parent.suffix in (".xlsx", ".xlsm"):
+        return ".csv"  # a sheet is opened as CSV
+    suffix = name.with_suffix("").suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
+    return suffix if suffix in (".json", ".jsonl", ".ndjson", ".csv", ".tsv") else ""
 
 
-def read_head(raw: BinaryIO) -> bytes:
-    return decoding.decompress(raw).read(_SAMPLE_BYTES)
+def binary_format(path: str, head: bytes) -> Format | None:
+    """Return the file's format if its reader takes bytes, and None if it must be decoded first."""
+    if _COLUMNAR.match(head):
+        return "columnar"
+    if web.HTML_NAME.search(path) or (web.HTML.match(head) and not format_suffix(path)):
+        return "page"
+    return "warc" if web.WARC.match(head) else None
 
 
-def as_text(file: SourceFile, raw: BinaryIO, head: bytes, reading: Reading) -> Text | None:
-    """The decoded file, or nothing if it is skipped."""
-    encoding = decoding.declared_encoding(head, reading)
-    sample = re.sub(r"\r\n?", "\n", head.decode(encoding or "utf-8", "replace"))
-    if not sample.strip() and len(head) < _SAMPLE_BYTES:
-        reading.skipped["empty file"] += 1
-        return None
-    if complaint := _why_not_text(head, sample):
-        if not file.in_folder or re.match(rb"(?:[^\x00]\x00){16}|(?:\x00[^\x00]){16}", head):
-            raise UserError(f"{file.path} {complaint}.")
-        reading.skipped["file that is not text"] += 1
-        reading.notice(f"skipped, as it {complaint}")
-        return None
-
-    suffix = format_suffix(file.path)
-    is_json = "json" in suffix or (not suffix and bool(_JSON_OPENING.match(sample.lstrip())))
-    encoding = encoding or ("utf-8" if is_json else decoding.guess_encoding(decoding.decompress(raw), reading))
-    decoded = head.decode(encoding, "replace")
-    sample = re.sub(r"\r\n?", "\n", decoded)[:_SAMPLE_CHARACTERS]
-    stream = decoding.open_text(content := decoding.decompress(raw), encoding)
-    return Text(
-        stream, sample, "json" if is_json else "table" if suffix else "other", "\n" in decoded, content is not raw
-    )
+def text_format(path: str, sample: str) -> Format:
+    """Return a decoded file's format. An "other" file is plain text, or a table whose name does not say so."""
+    if suffix := format_suffix(path):
+        return "json" if "json" in suffix else "table"
+    if _JSON_OPENING.match(sample.lstrip()):
+        return "json"
+    return "wiki" if wiki.OPENING_TAG.match(sample.lstrip()) else "other"
 
 
-def _why_not_text(head: bytes, sample: str) -> str | None:
-    known = next((complaint for magic, complaint in _NOT_TEXT.items() if re.match(magic, head)), None)
-    if not known and sample.count("\x00", 0, 4096) > 3:  # fixed-width exports leave the odd one
+def why_not_text(head: bytes, sample: str) -> str | None:
+    complaint = next((complaint for magic, complaint in _NOT_TEXT.items() if re.match(magic, head)), None)
+    if not complaint and sample.count("\x00", 0, 4096) > 3:  # fixed-width exports leave the odd one
         return f"is not text. If it is UTF-16 without a byte order mark, pass {option('encoding', 'utf-16-le')}"
-    return known
+    return complaint

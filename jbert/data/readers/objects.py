@@ -1,4 +1,4 @@
-"""Lists, pandas frames, Arrow tables and Hugging Face data sets, as a file of records."""
+"""Wrap a list, a pandas frame, an Arrow table or a Hugging Face data set as a file of records."""
 
 import hashlib
 import io
@@ -11,6 +11,7 @@ import pyarrow
 
 from jbert.data.readers.columnar import batch_records
 from jbert.data.sources.file import SourceFile
+from jbert.data.sources.values import plain_value
 from jbert.errors import UserError
 
 Records = Callable[[], Iterator[dict[str, Any]]]
@@ -32,10 +33,10 @@ def as_file(rows: Any, name: str, argument: str) -> SourceFile:
 
 def _records_of(rows: Any, argument: str) -> Records:
     if _is(rows, "datasets", "Dataset"):
-        # The rows as Arrow has them, in the order that shuffling and filtering left, and with the class names.
-        described = rows.features.arrow_schema.metadata
+        # Reading it as Arrow keeps the order that shuffling and filtering left. The metadata has the class names.
+        metadata = rows.features.arrow_schema.metadata
         return lambda: _from_tables(
-            table.replace_schema_metadata(described) for table in rows.with_format("arrow").iter(_ROWS_AT_ONCE)
+            table.replace_schema_metadata(metadata) for table in rows.with_format("arrow").iter(_ROWS_AT_ONCE)
         )
     if _is(rows, "datasets", "IterableDataset"):
         raise UserError(f"`{argument}` is a stream, which may never end. Pass a part, as in `list(rows.take(10_000))`.")
@@ -63,7 +64,7 @@ def _records_of(rows: Any, argument: str) -> Records:
 
 
 def _is(value: Any, module: str, kind: str) -> bool:
-    """Whoever has such a value has imported its library, which jbert does not need."""
+    """Check a value's class without importing its library: whoever has such a value has imported it already."""
     return isinstance(value, getattr(sys.modules.get(module), kind, ()))
 
 
@@ -80,13 +81,4 @@ def _record(row: Any, place: str) -> dict[str, Any]:
         raise UserError(
             f'{place} is {repr(row)[:60]}. Make each row a text, or a dict such as {{"text": …, "label": …}}.'
         )
-    return {str(key): _plain(value) for key, value in row.items()}
-
-
-def _plain(value: Any) -> Any:
-    """As JSON would give it."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(own) for key, own in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+    return dict(plain_value(row))

@@ -1,4 +1,4 @@
-"""Plain text: a sentence, a paragraph or a document a line, or hard-wrapped."""
+"""Split plain text into documents, whether it is hard-wrapped or has a sentence, paragraph or document on each line."""
 
 import itertools
 import re
@@ -8,6 +8,7 @@ from typing import NamedTuple, TextIO
 
 import regex
 
+from jbert.data.readers.decoding import BAD_BYTE
 from jbert.data.readers.reading import MAX_DOCUMENT_CHARACTERS, Reading, is_damaged
 from jbert.data.sentences import ENDS_SENTENCE, split_sentences
 from jbert.errors import UserError
@@ -22,14 +23,14 @@ class Layout(NamedTuple):
     """How a plain text file uses its line breaks."""
 
     wrapped: bool
-    gap: int  # so many blank lines end a document
+    gap: int  # this many blank lines end a document
 
 
 _LAYOUTS = {"lines": Layout(False, 0), "paragraphs": Layout(False, 1), "wrapped": Layout(True, 2)}
 
 
 def text_lines(stream: TextIO, reading: Reading) -> Iterator[str]:
-    """Stripped lines. One that is too long for a document comes as several, cut between words."""
+    """Yield stripped lines. One that is too long for a document comes as several, cut between words."""
     number, carried = 1, ""
     while line := carried + stream.readline(MAX_DOCUMENT_CHARACTERS - len(carried)):
         carried = ""
@@ -56,16 +57,15 @@ def layout_of(sample: str, reading: Reading) -> Layout:
 
 def read_plain(stream: TextIO, layout: Layout, reading: Reading) -> Iterator[str]:
     if reading.as_written:
-        if is_damaged(text := stream.read()):
-            number = next(number for number, line in enumerate(text.split("\n"), 1) if is_damaged(line))
-            reading.bad_bytes(f"line {number}")
-            return iter(())
-        return iter([text])
+        text, bad_byte, _ = stream.read().partition(BAD_BYTE)
+        if bad_byte:
+            reading.bad_bytes("line " + str(text.count("\n") + 1))
+        return iter([] if bad_byte else [text])
     return _documents(text_lines(stream, reading), layout)
 
 
 def unwrap(text: str, reading: Reading) -> str:
-    """A record's text, with its lines joined into paragraphs if it is hard-wrapped."""
+    """Return a record's text, with its lines joined into paragraphs if it is hard-wrapped."""
     if reading.as_written or ("\n" not in text and "\r" not in text):
         return text
     lines = [line.strip() for line in re.split(r"\r\n?|\n", text)]
@@ -90,7 +90,7 @@ def _detect_layout(sample: str, reading: Reading) -> Layout:
 
 
 def _is_wrapped(lines: list[str]) -> bool:
-    """Whether lines inside a block end because they reached a margin, and not because a sentence did."""
+    """Return True if lines inside a block end because they reached a margin, and not because a sentence did."""
     inner = [(line, following) for line, following in itertools.pairwise(lines) if line and following]
     if len(inner) < 2:
         return False

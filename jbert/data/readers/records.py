@@ -1,133 +1,98 @@
-"""Find the text in records, whatever format they came from."""
+"""The one path from a file to its records, which every command uses."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+import contextlib
+import io
+import re
+import zipfile
+from collections.abc import Iterator
+from typing import BinaryIO, TextIO
 
-from jbert.data.readers.plain import unwrap
-from jbert.data.readers.reading import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_SIZE, Reading, is_damaged, option
-from jbert.data.readers.wiki import clean_article
-from jbert.errors import UserError
+from jbert.data.readers import decoding, formats, parts, web
+from jbert.data.readers.delimited import table_records
+from jbert.data.readers.fields import Schema
+from jbert.data.readers.json_records import has_a_row_to_a_line, json_records
+from jbert.data.readers.reading import Reading, Record
+from jbert.data.readers.wiki import wiki_records
+from jbert.data.sources.compression import decompress, decompression_errors
+from jbert.data.sources.file import SourceFile
+from jbert.errors import UserError, first_line
 
-Record = tuple[str, Any]  # where it is, as in "line 3", and its value
-
-RECORDS_TO_INSPECT = 100
-_WIKI_FIELDS = frozenset({"id", "url", "title", "text"})
-
-
-class ClassId(int):
-    """An integer label from a file that names its classes. One out of range, such as -1, has no name."""
-
-    name: str | None
-
-
-def with_class_names(value: Any, names: Sequence[str] | None) -> Any:
-    if names and isinstance(value, list):
-        return [with_class_names(entry, names) for entry in value]
-    if names and isinstance(value, int):
-        value = ClassId(value)
-        value.name = names[value] if 0 <= value < len(names) else None
-    return value
+_HEAD_BYTES = 2**20
+_SAMPLE_CHARACTERS = 2**18
+_LIKE_UTF16 = re.compile(rb"(?:[^\x00]\x00){16}|(?:\x00[^\x00]){16}")
 
 
-def named_field(names: Iterable[str], reading: Reading) -> str | None:
-    """The field that the user named, or else the one called "text", in any case."""
-    wanted = reading.config.text_field or "text"
-    matches = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
-    return wanted if wanted in matches else next(iter(matches), None)
+class OpenFile:
+    """A file whose format has been recognised. It can be read once, as records or through `text`."""
 
+    def __init__(self, file: SourceFile, raw: BinaryIO, reading: Reading) -> None:
+        self.file, self.raw, self.reading = file, raw, reading
+        self.sample = ""  # the decoded beginning, even of a file that is skipped
+        self.text: formats.Text | None = None
+        self._head = b"" if file.decode_records else decompress(raw).read(_HEAD_BYTES)
+        reading.encoding = decoding.declared_encoding(self._head, reading.config.encoding)
+        self.format = "data set" if file.decode_records else formats.binary_format(file.path, self._head)
+        if not self.format:
+            self.text = self._decoded()
+            self.format = self.text.kind if self.text else None
 
-def joined_fields(setting: str | None, names: Iterable[str]) -> list[str]:
-    """The fields that a setting such as `title,body` names, if it names several and all are there."""
-    known = {name.strip().casefold(): name for name in names}
-    parts = [part.strip().casefold() for part in (setting or "").split(",")]
-    if len(parts) < 2 or (setting or "").strip().casefold() in known or not known.keys() >= set(parts):
-        return []
-    return [known[part] for part in parts]
+    def records(self, schema: Schema) -> Iterator[Record]:
+        """Yield the records of this part of the file. A page or an article is a record with the field `text`."""
+        file, text, reading = self.file, self.text, self.reading
+        if file.decode_records:
+            yield from ((f"record {number}", row) for number, row in enumerate(file.decode_records(file), 1))
+        elif self.format == "columnar":
+            from jbert.data.readers.columnar import columnar_records
 
+            yield from columnar_records(decompress(self.raw), self._head, file.part, schema, reading)
+        elif text and text.kind == "json":
+            stream = self.part(text, parts.LINE_END if has_a_row_to_a_line(text.sample) else None)
+            yield from json_records(stream, text.sample, schema, reading)
+        elif text and text.kind == "wiki":
+            yield from wiki_records(self.part(text, parts.WIKI_ARTICLE), reading)
+        elif file.part[0]:
+            return  # the other formats cannot be split, so the first part reads all of the file
+        elif text:
+            yield from table_records(file, text, schema, reading)
+        elif self.format:
+            read = web.page_records if self.format == "page" else web.warc_records
+            yield from read(decompress(self.raw), reading)
 
-def choose_field(sample: Sequence[Mapping[str, Any]], reading: Reading) -> str:
-    names = list(dict.fromkeys(name for record in sample for name in record))
-    if (field := named_field(names, reading)) is not None:
-        return field
-    prose = prose_fields(sample, names)
-    if len(prose) == 1 and not reading.config.text_field:
-        reading.notice(f"no field is called `text`, so the only one that holds text, `{prose[0]}`, is used")
-        return prose[0]
-    raise UserError(
-        f"{reading.path} has no column `{reading.config.text_field or 'text'}`. Its columns are: "
-        f"{', '.join(name[:40] for name in names[:50])}. Name the one to train on with {option('text_field', 'NAME')}."
-    )
+    def part(self, text: formats.Text, border: bytes | None) -> TextIO:
+        return parts.open_part(self.file, self.raw, text, border, self.reading)
 
-
-def prose_fields(sample: Sequence[Mapping[str, Any]], names: Iterable[str]) -> list[str]:
-    textual = {name: texts for name in names if (texts := _texts(sample, name))}
-    return [name for name, texts in textual.items() if sum(map(is_prose, texts)) > len(texts) / 2]
-
-
-def is_prose(text: str) -> bool:
-    """Several words, as against an id, a label, a date or a link."""
-    return sum(map(str.isalpha, text[:200])) >= 4 and (" " in text.strip() or (len(text) > 8 and not text.isascii()))
-
-
-def read_records(records: Iterator[Record], reading: Reading, head: Sequence[Record] = ()) -> Iterator[str]:
-    """The field is chosen by the first records; or by `head`, those of the whole file, if these are only a part."""
-    sample = first_records(records)
-    objects = [value for _, value in head or sample if isinstance(value, dict)]
-    parts = joined_fields(reading.config.text_field, [name for record in objects for name in record])
-    field = "text" if parts or not objects else choose_field(objects, reading)
-    for place, value in itertools.chain(sample, records):
-        if reading.code_field and not (code := _code_of(value, reading.code_field)):
-            reading.bad_record(place, f"the control code, `{reading.code_field}`, is missing or not text")
-            continue
-        reading.code, reading.url = code if reading.code_field else None, _url_of(value)
-        if parts and isinstance(value, dict):
-            value = {field: "\n".join(filter(None, (_as_text(value.get(part)) for part in parts)))}
-        is_object = isinstance(value, dict)
-        if is_object and field not in value:
-            reading.bad_record(place, f"the field `{field}` is missing")
-        elif (text := _as_text(value[field] if is_object else value)) is None:
-            reading.bad_record(place, f"`{field}` is null or not text")
-        elif len(text) > MAX_RECORD_SIZE:
-            raise reading.too_large(place)
-        elif is_damaged(text):
-            reading.bad_record(place, "the text is not valid Unicode")
-        elif is_object and field == "text" and value.keys() >= _WIKI_FIELDS and "curid=" in str(value["url"]):
-            yield clean_article(text, str(value["title"]))
+    def _decoded(self) -> formats.Text | None:
+        """Open the file as text, or return None if it is empty, or is no text and the user did not name it."""
+        file, head, reading = self.file, self._head, self.reading
+        is_cut = len(head) == _HEAD_BYTES
+        decoded = decoding.open_text(io.BytesIO(head), reading, newline="").read()
+        self.sample = re.sub(r"\r\n?", "\n", decoded[:-1] if is_cut else decoded)  # the cut may split a character
+        if not self.sample.strip() and not is_cut:
+            reason = "empty file"
+        elif complaint := formats.why_not_text(head, self.sample):
+            if not file.in_folder or _LIKE_UTF16.match(head):
+                raise UserError(f"{file.path} {complaint}.")
+            reason = "file that is not text"
+            reading.notice(f"skipped, as it {complaint}")
         else:
-            yield unwrap(text, reading)
+            decoding.check_sample(self.sample, reading)
+            content, kind = decompress(self.raw), formats.text_format(file.path, self.sample)
+            stream = decoding.open_text(content, reading)
+            return formats.Text(
+                stream, self.sample[:_SAMPLE_CHARACTERS], kind, "\n" in decoded, content is not self.raw
+            )
+        if not file.part[0]:  # a file is counted once, by its first part
+            reading.skipped[reason] += 1
+        return None
 
 
-def _url_of(record: Any) -> str | None:
-    places = (record, record.get("metadata")) if isinstance(record, dict) else ()
-    return next((own["url"] for own in places if isinstance(own, dict) and isinstance(own.get("url"), str)), None)
-
-
-def _code_of(record: Any, field: str) -> str | None:
-    items = record.items() if isinstance(record, dict) else ()
-    value = next((value for name, value in items if name.strip().casefold() == field.casefold()), None)
-    value = getattr(value, "name", value)
-    return " ".join(str(value).split()) if isinstance(value, str | int) else None
-
-
-def first_records(records: Iterator[Record]) -> list[Record]:
-    sample, size = [], 0
-    for record in records:
-        sample.append(record)
-        values = record[1].values() if isinstance(record[1], dict) else [record[1]]
-        size += sum(len(value) for value in values if isinstance(value, str | bytes | list))
-        if len(sample) == RECORDS_TO_INSPECT or size > MAX_DOCUMENT_CHARACTERS:
-            break
-    return sample
-
-
-def _texts(sample: Sequence[Mapping[str, Any]], name: str) -> list[str]:
-    return [text for record in sample if (text := _as_text(record.get(name))) and not is_damaged(text)]
-
-
-def _as_text(value: Any) -> str | None:
-    if isinstance(value, bytes):
-        return value.decode("utf-8", "surrogateescape")
-    if isinstance(value, list) and all(isinstance(paragraph, str) for paragraph in value):
-        return "\n".join(value)
-    return value if isinstance(value, str) else None
+@contextlib.contextmanager
+def open_file(file: SourceFile, reading: Reading) -> Iterator[OpenFile]:
+    """Open a file of any format, and turn the errors of a damaged one into messages."""
+    try:
+        with file.open() as raw, parts.true_line_numbers(file, reading):
+            yield OpenFile(file, raw, reading)
+    except decompression_errors(zipfile.BadZipFile, UnicodeError) as error:
+        raise UserError(
+            f"Cannot read {file.path}: {first_line(error)}. If it is damaged or cut short, fetch it again."
+        ) from None

@@ -1,12 +1,13 @@
-"""Web pages, by themselves or in WARC files, as their main text; and the text in WET files."""
+"""Read the main text of web pages, by themselves or in WARC files, and the text in WET files."""
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-from jbert.data.readers.reading import MAX_RECORD_SIZE, Reading
-from jbert.errors import first_line
+from jbert.data.readers.reading import Reading, Record
+from jbert.data.sources.values import MAX_RECORD_SIZE
+from jbert.errors import first_line, require_extra
 
 WARC = re.compile(rb"WARC/[01]\.\d+\r?\n")
 HTML = re.compile(
@@ -17,32 +18,17 @@ HTML_NAME = re.compile(r"(?i)\.x?html?(\.(gz|bz2|xz|zst))?$")
 _PAGE_TYPES = ("text/html", "application/xhtml+xml")
 
 
-def read_page(stream: BinaryIO, reading: Reading) -> Iterator[str]:
+def page_records(stream: BinaryIO, reading: Reading) -> Iterator[Record]:
     if len(content := stream.read(MAX_RECORD_SIZE + 1)) > MAX_RECORD_SIZE:
         raise reading.too_large("the page")
-    yield main_text(content, reading.config.encoding)
+    page = content.decode(reading.encoding, "replace") if reading.encoding else _decoded(content, None)
+    yield "the page", {"text": _main_text(page, reading)}
 
 
-def main_text(page: bytes, encoding: str | None) -> str:
-    """Without scripts, menus, sidebars, footers and the like. Each block is a line."""
-    from resiliparse.extract.html2text import extract_plain_text
-
-    text = extract_plain_text(_decoded(page, encoding), main_content=True, list_bullets=False, alt_texts=False)
-    return "\n".join(filter(None, map(str.strip, text.split("\n"))))
-
-
-def _decoded(content: bytes, encoding: str | None) -> str:
-    from resiliparse.parse.encoding import bytes_to_str, detect_encoding
-
-    # UTF-8 comes before the page's own word and the detector's guess, as text in no other encoding passes for it.
-    other = str(detect_encoding(content, from_html_meta=True))
-    return str(bytes_to_str(content, encoding or "utf-8", errors="replace", fallback_encodings=("utf-8", other)))
-
-
-def read_warc(stream: BinaryIO, reading: Reading) -> Iterator[str]:
-    from fastwarc.warc import ArchiveIterator
-
-    records = ArchiveIterator(stream, parse_http=False, stream_detect=False)
+def warc_records(stream: BinaryIO, reading: Reading) -> Iterator[Record]:
+    """Yield a record for each page, with its address as its id."""
+    warc = require_extra("fastwarc.warc", "clean", f"Reading the crawl {reading.path}")
+    records = warc.ArchiveIterator(stream, parse_http=False, stream_detect=False)
     for number in itertools.count(1):
         try:
             if (record := next(records, None)) is None:
@@ -56,21 +42,16 @@ def read_warc(stream: BinaryIO, reading: Reading) -> Iterator[str]:
         except (OSError, EOFError) as error:
             reading.bad_record(f"record {number}", f"damaged or cut short ({first_line(error)})", "Fetch it again")
             return
-        reading.url = (record.headers.get("WARC-Target-URI") or "").strip("<>") or None
-        if (text := _text_of(record, content, reading)) is not None:
-            yield text
+        url = (record.headers.get("WARC-Target-URI") or "").strip("<>") or None
+        if (text := _text_of(record, content, url, reading)) is not None:
+            yield f"record {number}", {"id": url, "url": url, "text": text}
 
 
-def _text_of(record: Any, content: bytes, reading: Reading) -> str | None:
-    """What servers sent is often broken and cannot be mended, so it is counted and never refused."""
-    from fastwarc.warc import WarcRecordType
-
-    if record.record_type not in (WarcRecordType.response, WarcRecordType.resource, WarcRecordType.conversion):
+def _text_of(record: Any, content: bytes, url: str | None, reading: Reading) -> str | None:
+    """Return a WARC record's text. What servers sent cannot be mended, so a broken page is counted and not refused."""
+    record_type, content_type = (record.headers.get(name, "") for name in ("WARC-Type", "Content-Type"))
+    if record_type.lower() not in ("response", "resource", "conversion"):
         return None
-    kind, encoding = (
-        record.headers.get("Content-Type"),
-        "utf-8" if record.record_type == WarcRecordType.conversion else None,
-    )
     if record.is_http:
         try:
             record.set_bytes_content(content)
@@ -82,11 +63,31 @@ def _text_of(record: Any, content: bytes, reading: Reading) -> str | None:
         if record.http_headers.status_code != 200:
             reading.skipped["redirect or error page"] += 1
             return None
-        kind, encoding = record.http_content_type, record.http_charset
-    kind = (kind or "").partition(";")[0].strip().lower()
-    if kind in _PAGE_TYPES or (not kind and HTML.match(content)):
-        return main_text(content, encoding)
-    if kind == "text/plain" and not (reading.url or "").startswith("metadata:"):  # which is a crawler's own log
-        return "\n".join(filter(None, map(str.strip, _decoded(content, encoding).splitlines())))
+        content_type = record.http_headers.get("Content-Type", "")
+    media_type = content_type.partition(";")[0].strip().lower()
+    if record_type.lower() == "conversion":
+        content_type = f"{media_type}; charset=utf-8"  # as WET files are
+    if media_type in _PAGE_TYPES or (not media_type and HTML.match(content)):
+        return _main_text(_decoded(content, content_type), reading)
+    if media_type == "text/plain" and not (url or "").startswith("metadata:"):  # that is a crawler's log
+        return _joined(_decoded(content, content_type).splitlines())
     reading.skipped["WARC record that is not a page"] += 1
     return None
+
+
+def _decoded(content: bytes, content_type: str | None) -> str:
+    """Decode a page as a browser does, by the WHATWG rules."""
+    from w3lib.encoding import html_to_unicode
+
+    return html_to_unicode(content_type, content)[1]
+
+
+def _main_text(page: str, reading: Reading) -> str:
+    """Return a page's text without scripts, menus, sidebars, footers and the like. Each block is a line."""
+    html2text = require_extra("resiliparse.extract.html2text", "clean", f"Reading HTML in {reading.path}")
+    text = html2text.extract_plain_text(page, main_content=True, list_bullets=False, alt_texts=False)
+    return _joined(text.split("\n"))
+
+
+def _joined(lines: Iterable[str]) -> str:
+    return "\n".join(filter(None, map(str.strip, lines)))

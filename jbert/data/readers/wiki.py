@@ -1,4 +1,4 @@
-"""WikiExtractor's output, and the markup that it leaves behind."""
+"""Read WikiExtractor's output, and remove the markup that it leaves behind."""
 
 import html
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from jbert.data.readers.plain import text_lines
-from jbert.data.readers.reading import MAX_DOCUMENT_CHARACTERS, Reading
+from jbert.data.readers.reading import MAX_DOCUMENT_CHARACTERS, Reading, Record
 
 OPENING_TAG = re.compile(r"<doc\b[^\n]*>")
 
@@ -28,7 +28,7 @@ _MARKUP = re.compile(
 
 
 def clean_article(text: str, title: str) -> str:
-    """An article's prose, without the title that opens it."""
+    """Return an article's prose, without the title that opens it."""
     first, _, rest = text.strip().partition("\n")
     if html.unescape(first).strip() == html.unescape(title).strip():
         text = rest
@@ -36,7 +36,11 @@ def clean_article(text: str, title: str) -> str:
     return _LINK.sub(r"\1", _MARKUP.sub(lambda markup: " " if markup[0].lower().startswith("<br") else "", text))
 
 
-def read_wiki(stream: TextIO, reading: Reading) -> Iterator[str]:
+def wiki_records(stream: TextIO, reading: Reading) -> Iterator[Record]:
+    return ((f"article {number}", {"text": text}) for number, text in enumerate(_articles(stream, reading), 1))
+
+
+def _articles(stream: TextIO, reading: Reading) -> Iterator[str]:
     lines: list[str] = []
     title, size = "", 0
     for line in filter(None, text_lines(stream, reading)):

@@ -1,4 +1,4 @@
-"""A BEIR folder: `corpus`, `queries`, and under `qrels/` a file of judgements for each split."""
+"""Read a BEIR folder: `corpus`, `queries`, and under `qrels/` a file of judgements for each split."""
 
 import dataclasses
 import logging
@@ -24,7 +24,7 @@ _COLUMNS = ("queryid qid", "corpusid docid documentid pid", "score relevance rel
 
 
 class Collection(NamedTuple):
-    """What retrieval is scored on."""
+    """The queries, judgements and documents that retrieval is scored on."""
 
     queries: list[Document]
     relevance: list[dict[str, int]]  # for each query, the judged documents' grades by their ids
@@ -40,7 +40,7 @@ class Beir(NamedTuple):
     qrels: Roles  # a file that the user named is `other`
 
     def collection(self, qrels: Sequence[SourceFile], config: FieldConfig) -> Collection:
-        """The documents are read as they are needed, and the judgements checked against them at their end."""
+        """Read the queries and judgements. The documents are streamed, and checked against the judgements after."""
         if config.pair_field or config.label_field:
             raise UserError(
                 f"{self.path} is a BEIR folder, whose pairs are in its qrels. Unset pair_field and label_field."
@@ -56,28 +56,25 @@ class Beir(NamedTuple):
             judged.setdefault(query, {})[document] = int(grade)
         if not any(grade > 0 for grade in grades):
             raise UserError(f"{qrels[0].path} judges no document to be relevant. Pass one with grades above 0.")
-        queries = [
-            own for own in _distinct(read_documents(self.queries, plain, True), self.queries) if own.id in judged
-        ]
-        _check_found(
-            judged.keys() - {query.id for query in queries}, len(judged), qrels, self.queries, "are not scored"
-        )
-        wanted, is_checked = {name for own in judged.values() for name in own}, False
+        queries = [query for query in _distinct_documents(self.queries, plain, True) if query.id in judged]
+        without_text = judged.keys() - {query.id for query in queries}
+        _check_found(without_text, len(judged), qrels, self.queries, "are not scored")
+        judged_ids, is_checked = {name for names in judged.values() for name in names}, False
 
         def documents() -> Iterator[Document]:
             nonlocal is_checked
-            missing = set(wanted)
-            for document in _distinct(read_documents(self.corpus, config), self.corpus):
+            missing = set(judged_ids)
+            for document in _distinct_documents(self.corpus, config, False):
                 missing.discard(document.id)
                 yield document
             if not is_checked:
-                _check_found(missing, len(wanted), qrels, self.corpus, "can never be found")
+                _check_found(missing, len(judged_ids), qrels, self.corpus, "can never be found")
             is_checked = True
 
         return Collection(queries, [judged[query.id] for query in queries], documents)
 
     def matches(self, qrels: Sequence[SourceFile], config: FieldConfig) -> Matches:
-        """One for each relevant document. Those judged not to be are its query's negatives."""
+        """Return a match for each relevant document. Those that are judged irrelevant are its query's negatives."""
         queries, relevance, documents = self.collection(qrels, config)
         texts, examples = dict(documents()), []
         for query, judged in zip(queries, relevance, strict=True):
@@ -88,7 +85,7 @@ class Beir(NamedTuple):
 
 
 def find_beir(paths: Sequence[str]) -> Beir | None:
-    """From the folder, or from one of its qrels files."""
+    """Return the BEIR folder that the paths name, by itself or by one of its qrels files, if they name one."""
     for path in paths:
         named = _QRELS_FILE.fullmatch(path)
         files = find_files([(named[1] or ".") if named else path])
@@ -109,7 +106,7 @@ def find_beir(paths: Sequence[str]) -> Beir | None:
 
 
 def collection_of(matches: Matches) -> Collection:
-    """In which every query searches all the examples' documents."""
+    """Return a collection in which every query searches all the examples' documents."""
     numbers = {text: str(number) for number, text in enumerate(matches.documents)}
     judged: dict[str, dict[str, int]] = {}
     for example in matches.examples:
@@ -120,9 +117,7 @@ def collection_of(matches: Matches) -> Collection:
 
 
 def _read_judgements(source: Source) -> Iterator[tuple[str, str, str, str]]:
-    columns, records = source.with_columns(source.records())
-    if not columns:
-        return iter(())
+    columns, records = source.table()
     names = [name for usual in _COLUMNS for name in columns.called(usual)[:1]]
     if not columns.has_header and len(columns.names) in (3, 4):  # TREC's have an unused column after the first
         names = [columns.names[0], *columns.names[-2:]]
@@ -138,9 +133,9 @@ def _read_judgements(source: Source) -> Iterator[tuple[str, str, str, str]]:
     return source.convert(records, judgement)
 
 
-def _distinct(documents: Iterable[Document], files: Sequence[SourceFile]) -> Iterator[Document]:
+def _distinct_documents(files: Sequence[SourceFile], config: FieldConfig, are_queries: bool) -> Iterator[Document]:
     seen: set[str] = set()
-    for document in documents:
+    for document in read_documents(files, config, are_queries):
         if document.id in seen:
             raise UserError(f"{files[0].path} has the id {document.id} twice. Give each text its own.")
         seen.add(document.id)

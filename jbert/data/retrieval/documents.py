@@ -1,4 +1,4 @@
-"""The documents of a corpus to search, and the queries, each with its id."""
+"""Read the documents of a corpus to search, and the queries, each with its id."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,6 @@ from jbert.config import FieldConfig
 from jbert.data.labelled.columns import TEXT, Columns
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.values import Row, id_in, text_in
-from jbert.data.readers.records import prose_fields
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 
@@ -25,7 +24,7 @@ class Document(NamedTuple):
 
 
 def read_documents(files: Sequence[SourceFile], config: FieldConfig, are_queries: bool = False) -> Iterator[Document]:
-    """The lines of a plain file, or the rows of a table, whose titles go before their texts. Blank ones are skipped."""
+    """Yield a plain file's lines, or another file's records with their titles first. Blank ones are skipped."""
     is_empty = True
     for document in Examples(files, config, False, None, functools.partial(_read, are_queries)):
         if document.text:
@@ -36,7 +35,7 @@ def read_documents(files: Sequence[SourceFile], config: FieldConfig, are_queries
 
 
 def is_plain(source: Source) -> bool:
-    """Whether a file is lines of text, and not a table by its name or by a tab in each line."""
+    """Return True if a file is lines of text, and not a table by its name or by a tab in each line."""
     if not source.text or source.text.kind != "other":
         return False
     lines = source.text.sample.split("\n", 20)[:20]
@@ -46,11 +45,11 @@ def is_plain(source: Source) -> bool:
 def _read(are_queries: bool, source: Source) -> Iterator[Document]:
     if source.text and is_plain(source):
         return (Document(place, line) for place, line in source.lines(source.text))
-    columns, records = source.with_columns(source.records())
-    if not columns:
-        return iter(())
+    columns, records = source.table()
     text = _text_column(columns, _QUERY if are_queries else _DOCUMENT)
-    titles = [] if are_queries or source.config.text_field else [own for own in columns.called("title") if own != text]
+    titles = (
+        [] if are_queries or source.config.text_field else [name for name in columns.called("title") if name != text]
+    )
     index = next(iter(columns.called("id") or columns.called(_IDS)), columns.id)
     if not columns.has_header and columns.names[0] != text:
         index = columns.names[0]
@@ -65,7 +64,6 @@ def _read(are_queries: bool, source: Source) -> Iterator[Document]:
 def _text_column(columns: Columns, usual: Sequence[str]) -> str:
     if name := columns.find("text_field", usual):
         return name
-    prose = prose_fields(columns.sample, columns.names) if len(columns.names) > 1 else columns.names
-    if len(prose) != 1:
+    if len(prose := columns.prose()) != 1:
         raise columns.refusal("has no column that is plainly the text", "text_field")
     return prose[0]

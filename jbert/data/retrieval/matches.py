@@ -1,4 +1,4 @@
-"""Queries with the documents that match them: pairs, triplets, scored pairs, or sentences labelled for entailment."""
+"""Read queries with their matching documents: pairs, triplets, scored pairs, or sentences labelled for entailment."""
 
 import logging
 import re
@@ -8,11 +8,11 @@ from typing import NamedTuple
 from jbert.config import FieldConfig
 from jbert.data.checks.labels import bit_of
 from jbert.data.checks.numbers import is_numeral, read_numbers
-from jbert.data.labelled.columns import TEXT, Columns, key
+from jbert.data.labelled.columns import TEXT, Columns
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.values import BadRecordError, Row, label_of, texts_of, written
+from jbert.data.readers.fields import key, prose_fields
 from jbert.data.readers.reading import option
-from jbert.data.readers.records import prose_fields
 from jbert.data.retrieval.documents import is_plain
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
@@ -50,31 +50,30 @@ class Matches(NamedTuple):
 
     examples: list[Match]
     is_scored: bool = False
-    has_queries: bool = True  # or else a scored pair's two texts are of one kind
+    has_queries: bool = True  # False if a scored pair's two texts are of one kind
     corpus: Sequence[str] = ()  # further documents, for distractors and for mining
-    columns: str = ""  # for the summary
+    columns: str = ""  # which columns were read, for the summary
 
     @property
     def documents(self) -> list[str]:
-        own = (text for example in self.examples for text in (example.pair, *example.negatives))
-        return list(dict.fromkeys([*own, *self.corpus]))
+        texts = (text for example in self.examples for text in (example.pair, *example.negatives))
+        return list(dict.fromkeys([*texts, *self.corpus]))
 
 
 class _Layout(NamedTuple):
     first: str
     second: str
     negatives: list[str]
-    label: str | None
+    score: str | None
 
 
 def holds_pairs(files: Sequence[SourceFile], config: FieldConfig) -> bool:
-    """Or else plain text, which a table with one column of text is too."""
+    """Return True if the files hold text pairs, and False if they hold plain text or one column of text."""
 
     def check(source: Source) -> list[bool]:
         if is_plain(source) and not config.pair_field:
             return [False]
-        columns, _ = source.with_columns(source.records())
-        return [_text_columns(columns) is not None] if columns else []
+        return [_text_columns(source.table()[0]) is not None]
 
     return next(Examples(files, config, True, None, check), False)
 
@@ -85,29 +84,21 @@ def read_matches(files: Sequence[SourceFile], config: FieldConfig) -> Matches:
         raise UserError(f"{files[0].path} has no examples. Pass a table with two texts in each row.")
     examples, labels, layouts = (list(column) for column in zip(*rows, strict=True))
     layout = layouts[0]
-    if other := next(
-        (own for own, label in zip(examples, labels, strict=True) if bool(label) != bool(labels[0])), None
-    ):
+    if other := next((example for example, label, _ in rows if bool(label) != bool(labels[0])), None):
         raise UserError(f"Of {examples[0].place} and {other.place}, only one has a score. Pass files of one kind.")
-    roles = {
-        "first": layout.first,
-        "second": layout.second,
-        "negatives": ",".join(layout.negatives),
-        "score": layout.label,
-    }
+    roles = layout._asdict() | {"negatives": ",".join(layout.negatives)}
     matches = Matches(examples, columns="; ".join(f"{role}={name}" for role, name in roles.items() if name))
-    if not layout.label:
+    if not layout.score:
         return matches
-    if {label.lower() for label in labels} <= {_ENTAILED, *_CONTRADICTED, *_UNDECIDED} and not all(
-        map(is_numeral, labels)
-    ):
-        return matches._replace(examples=_from_entailment(examples, [label.lower() for label in labels]))
-    if key(layout.first) == "premise" and key(layout.label) in _SCORE[1].split():
+    lowered = [label.lower() for label in labels]
+    if set(lowered) <= {_ENTAILED, *_CONTRADICTED, *_UNDECIDED} and not all(map(is_numeral, labels)):
+        return matches._replace(examples=_from_entailment(examples, lowered))
+    if key(layout.first) == "premise" and key(layout.score) in _SCORE[1].split():
         raise UserError(
             f"{files[0].path} has premises with labels such as `{labels[0]}`, which do not say which are entailed. "
             "Write them as entailment, neutral and contradiction; or if they are scores, call the column `score`."
         )
-    cells = [(own.place, _as_numeral(label)) for own, label in zip(examples, labels, strict=True)]
+    cells = [(example.place, _as_numeral(label)) for example, label, _ in rows]
     scores = read_numbers(cells, config.decimal, "score")
     if len(set(scores)) == 1:
         if scores[0] <= 0:
@@ -123,7 +114,7 @@ def _as_numeral(label: str) -> str:
 
 
 def _from_entailment(examples: Sequence[Match], labels: Sequence[str]) -> list[Match]:
-    """What a premise entails matches it, and what contradicts it is a negative."""
+    """Match each premise with what it entails, and take what contradicts it as its negatives."""
     contradictions: dict[str, list[str]] = {}
     for example, label in zip(examples, labels, strict=True):
         if label in _CONTRADICTED:
@@ -138,9 +129,7 @@ def _from_entailment(examples: Sequence[Match], labels: Sequence[str]) -> list[M
 
 
 def _read(source: Source) -> Iterator[tuple[Match, str, _Layout]]:
-    columns, records = (None, iter(())) if is_plain(source) else source.with_columns(source.records())
-    if not columns and not is_plain(source):
-        return
+    columns, records = (None, iter(())) if is_plain(source) else source.table()
     if not columns or not (texts := _text_columns(columns)):
         raise UserError(
             f"{source.file.path} has no pairs of texts. Pass a BEIR folder, or a table with two columns of text; "
@@ -153,11 +142,11 @@ def _read(source: Source) -> Iterator[tuple[Match, str, _Layout]]:
         if not query or not positives:
             raise BadRecordError(f"`{layout.second if query else layout.first}` is empty")
         negatives = tuple(text for name in layout.negatives for text in texts_of(row.get(name)))
-        label = label_of(row.get(layout.label)) if layout.label else ""
+        label = label_of(row.get(layout.score)) if layout.score else ""
         return [(Match(place, query, positive, negatives), label, layout) for positive in positives]
 
-    for found in source.convert(records, read_row):
-        yield from found
+    for matches in source.convert(records, read_row):
+        yield from matches
 
 
 def _text_columns(columns: Columns) -> tuple[str, str] | None:

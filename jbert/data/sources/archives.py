@@ -1,4 +1,4 @@
-"""The members of zip and tar archives, read in place: nothing is unpacked to disk."""
+"""Read the members of zip and tar archives in place, without unpacking them to disk."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from typing import BinaryIO, cast
 
-from jbert.data.readers import decoding
+from jbert.data.sources.compression import decompress, decompression_errors
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError, first_line
 
@@ -18,21 +18,21 @@ ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz|zst))$", re.IGNO
 
 _BLOCK = 2**20
 _READ_AHEAD = 2**27  # bytes of a tar's members that are held in memory
-_ENCRYPTED = 0x1  # of a zip member's flags
+_ENCRYPTED = 0x1  # a bit in a zip member's flags
 
 
 def members(archive: SourceFile) -> list[SourceFile]:
-    """Its regular files, by name."""
+    """Return the archive's regular files, sorted by name."""
     with _refusing_damage(archive):
-        found = _zip_members(archive) if archive.path.lower().endswith(".zip") else _Tar(archive).members()
-        return sorted(found, key=lambda file: file.path)
+        files = _zip_members(archive) if archive.path.lower().endswith(".zip") else _Tar(archive).members()
+        return sorted(files, key=lambda file: file.path)
 
 
 @contextlib.contextmanager
 def _refusing_damage(archive: SourceFile) -> Iterator[None]:
     try:
         yield
-    except decoding.decompression_errors(zipfile.BadZipFile, tarfile.TarError, NotImplementedError) as error:
+    except decompression_errors(zipfile.BadZipFile, tarfile.TarError, NotImplementedError) as error:
         raise UserError(f"Cannot read {archive.path}: {first_line(error)}. Fetch it again, or unpack it.") from None
 
 
@@ -53,7 +53,7 @@ def _zip_members(archive: SourceFile) -> Iterator[SourceFile]:
 
 
 class _Tar:
-    """A compressed tar can only be read from its start, so small members are fetched many to a pass."""
+    """A tar archive. A compressed one can only be read from its start, so each pass fetches many small members."""
 
     def __init__(self, archive: SourceFile) -> None:
         self._archive = archive
@@ -62,11 +62,11 @@ class _Tar:
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[tarfile.TarFile]:
-        with self._archive.open() as raw, tarfile.open(fileobj=decoding.decompress(raw), mode="r:") as contents:
+        with self._archive.open() as raw, tarfile.open(fileobj=decompress(raw), mode="r:") as contents:
             yield contents
 
     def members(self) -> list[SourceFile]:
-        found = {}
+        files = {}
         with self._opened() as contents:
             for entry in contents:
                 if entry.isfile():
@@ -75,11 +75,11 @@ class _Tar:
                         checksum = zlib.crc32(block, checksum)
                     self._entries[name] = entry
                     path, opener = f"{self._archive.path}/{name}", functools.partial(self._open, name)
-                    found[name] = SourceFile(path, entry.size, name, f"{checksum:08x}:{entry.size}", open_member=opener)
+                    files[name] = SourceFile(path, entry.size, name, f"{checksum:08x}:{entry.size}", open_member=opener)
             # Reading to the end checks the compression's own checksum.
             while contents.fileobj and contents.fileobj.read(_BLOCK):
                 pass
-        return list(found.values())
+        return list(files.values())
 
     def _open(self, name: str) -> BinaryIO:
         if self._entries[name].size > _READ_AHEAD:
@@ -91,20 +91,20 @@ class _Tar:
         return io.BytesIO(self._fetched[name])
 
     def _fetch_from(self, first: str) -> None:
-        wanted, size = [], 0
+        names, size = [], 0
         for name in sorted(name for name in self._entries if name >= first):
             size += self._entries[name].size
             if size > _READ_AHEAD:
                 break
-            wanted.append(name)
+            names.append(name)
         self._fetched = {}
         with _refusing_damage(self._archive), self._opened() as contents:
-            for name in sorted(wanted, key=lambda name: self._entries[name].offset):
+            for name in sorted(names, key=lambda name: self._entries[name].offset):
                 self._fetched[name] = _stream(contents, self._entries[name]).read()
 
 
 class _LargeMember(io.BufferedReader):
-    """Closes its archive with itself."""
+    """A member that is streamed from its archive, and closes the archive when it is closed."""
 
     def __init__(self, member: BinaryIO, archive: contextlib.ExitStack) -> None:
         super().__init__(cast(io.RawIOBase, member))

@@ -1,4 +1,4 @@
-"""An Excel workbook as a CSV file for each sheet, so that a sheet is read as any other table is."""
+"""Turn each sheet of an Excel workbook into a CSV file, so that a sheet is read as any other table is."""
 
 import csv
 import datetime
@@ -20,15 +20,17 @@ _MAX_SHEET_CHARACTERS = 2**28  # a cell may refer to a text that the workbook st
 
 
 def sheets(workbook: SourceFile) -> list[SourceFile]:
-    """Those that are visible and not empty."""
+    """Return the sheets that are visible and not empty."""
     import openpyxl
 
     try:
-        with workbook.open() as raw, warnings.catch_warnings(action="ignore"):  # of styles and validation rules
+        with workbook.open() as raw, warnings.catch_warnings(action="ignore"):  # openpyxl warns of styles
             if sum(entry.file_size for entry in zipfile.ZipFile(raw).infolist()) > _MAX_UNPACKED_BYTES:
                 raise _too_large(workbook)
             book = openpyxl.load_workbook(raw, read_only=True, data_only=True)
-            tables = {own.title: _as_csv(own, workbook) for own in book.worksheets if own.sheet_state == "visible"}
+            tables = {
+                sheet.title: _as_csv(sheet, workbook) for sheet in book.worksheets if sheet.sheet_state == "visible"
+            }
     except (UserError, OSError):
         raise
     except Exception as error:  # zipfile, the XML parser and openpyxl each have errors of their own

@@ -22,16 +22,16 @@ class SourceFile:
     checksum: str | None = None  # where the storage knows one
     decode_records: Callable[["SourceFile"], Iterator[dict[str, Any]]] | None = None  # for a data set's shards
     open_member: Callable[[], BinaryIO] | None = None  # for a member of an archive, or a sheet
-    part: tuple[int, int] = (0, 1)  # which of how many, of a large file that is split
+    part: tuple[int, int] = (0, 1)  # the part's index and the number of parts, if a large file is split
 
     @property
     def in_folder(self) -> bool:
-        """The user did not name it, so it need not be text."""
+        """Return True if the user did not name the file itself, so that it may be skipped if it is not text."""
         return bool(self.name)
 
     @property
     def is_portable(self) -> bool:
-        """Whether another process can open it."""
+        """Return True if another process can open it."""
         return not (self.decode_records or self.open_member)
 
     def open(self) -> BinaryIO:

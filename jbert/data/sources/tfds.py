@@ -1,4 +1,4 @@
-"""Data sets that tensorflow-datasets has prepared, read without TensorFlow and without asking the network for any."""
+"""Read data sets that tensorflow-datasets has prepared, without TensorFlow and without downloading any."""
 
 import dataclasses
 import itertools
@@ -11,10 +11,9 @@ from typing import Any, BinaryIO
 
 import google_crc32c
 
-from jbert.data.readers.reading import MAX_RECORD_SIZE
-from jbert.data.readers.records import with_class_names
 from jbert.data.sources.file import SourceFile
-from jbert.errors import ServiceError, UserError, first_line
+from jbert.data.sources.values import MAX_RECORD_SIZE, plain_value, with_class_names
+from jbert.errors import ServiceError, UserError, first_line, require_extra
 from jbert.storage import buckets
 
 _NAME = re.compile(r"(?P<name>.+?)(?::(?P<version>\d+\.\d+\.\d+))?(?:@(?P<split>[\w-]+))?")
@@ -36,27 +35,16 @@ class Dataset:
             with shard.open() as stream:
                 for record in read(shard, stream):
                     example = self.features.deserialize_example_np(record)
-                    yield {name: with_class_names(_plain(value), classes[name]) for name, value in example.items()}
+                    yield {name: with_class_names(plain_value(value), classes[name]) for name, value in example.items()}
         except (UserError, ServiceError):
             raise
         except Exception as error:  # protobuf, ArrayRecord and Arrow each have errors of their own
             raise UserError(f"{shard.path} is damaged ({first_line(error)}). Build the data set again.") from None
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _plain(entry) for name, entry in value.items()}
-    if isinstance(value, list):
-        return list(map(_plain, value))
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 def open_dataset(spec: str) -> Dataset:
-    """`NAME[/CONFIG][:VERSION][@SPLIT]` under TFDS_DATA_DIR, or the path of a data set's folder in place of NAME."""
-    try:
-        import tensorflow_datasets as tfds
-    except ImportError:
-        raise UserError(f"tfds:{spec} needs the `tfds` extra. Run `uv sync --extra tfds` in the checkout.") from None
+    """Open `NAME[/CONFIG][:VERSION][@SPLIT]` under TFDS_DATA_DIR. NAME may be the path of a data set's folder."""
+    tfds = require_extra("tensorflow_datasets", "tfds", f"tfds:{spec}")
     parts = _NAME.fullmatch(spec)
     if not parts:
         raise UserError("tfds: needs the name of a data set after it, as in tfds:wikipedia/20230601.en.")
@@ -71,7 +59,7 @@ def open_dataset(spec: str) -> Dataset:
 
 
 def _find_folder(name: str, version: str | None) -> Any:
-    """The folder of the version asked for, or of the newest."""
+    """Return the folder of the version asked for, or of the newest."""
     from etils import epath
 
     root = epath.Path(os.path.expanduser(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"))
@@ -79,17 +67,17 @@ def _find_folder(name: str, version: str | None) -> Any:
     if buckets.is_remote(base):
         base = epath.Path(buckets.bucket_path(str(base)))  # TFDS then reads through jbert's client
     patterns = ("dataset_info.json", "*/dataset_info.json", "*/*/dataset_info.json")
-    found = [path.parent for pattern in patterns for path in base.glob(pattern)]
-    found = [path for path in found if re.fullmatch(r"\d+\.\d+\.\d+", path.name) and version in (None, path.name)]
-    if not found:
+    folders = [path.parent for pattern in patterns for path in base.glob(pattern)]
+    folders = [path for path in folders if re.fullmatch(r"\d+\.\d+\.\d+", path.name) and version in (None, path.name)]
+    if not folders:
         raise UserError(
             f"The data set {name} is not prepared in {base}. Build it with `tfds build {name} "
             "--file_format=array_record`, or set TFDS_DATA_DIR to the folder that holds it."
         )
-    configs = sorted({path.parent.name for path in found})
+    configs = sorted({path.parent.name for path in folders})
     if len(configs) > 1:
         raise UserError(f"The data set {name} has several configs. Name one, as in tfds:{name}/{configs[0]}.")
-    return max(found, key=lambda path: tuple(map(int, path.name.split("."))))
+    return max(folders, key=lambda path: tuple(map(int, path.name.split("."))))
 
 
 def _array_records(shard: SourceFile, _: BinaryIO) -> Iterator[bytes]:
@@ -128,7 +116,7 @@ def _parquet_records(_: SourceFile, stream: BinaryIO) -> Iterator[bytes]:
 
 
 def _tfrecords(shard: SourceFile, stream: BinaryIO) -> Iterator[bytes]:
-    """TFDS's default format, which TFDS itself reads only through TensorFlow."""
+    """Yield the records of TFDS's default format, which TFDS itself reads only through TensorFlow."""
     for number in itertools.count(1):
         if not (header := stream.read(_TFRECORD_HEADER.size)):
             return
@@ -148,6 +136,6 @@ def _tfrecords(shard: SourceFile, stream: BinaryIO) -> Iterator[bytes]:
 
 
 def _masked_crc(content: bytes) -> int:
-    """CRC-32C, rotated and offset as the TFRecord format stores it."""
+    """Return the CRC-32C, rotated and offset as the TFRecord format stores it."""
     crc = google_crc32c.value(content)
     return int((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32

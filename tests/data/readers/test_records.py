@@ -11,7 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jbert.config import ReadConfig
 from jbert.data.readers import json_records
+from jbert.data.readers.reader import Reader
+from jbert.data.sources.find import find_files
 from jbert.errors import UserError
 from tests.support.helpers import read
 
@@ -80,11 +83,17 @@ def test_every_format_gives_the_same_documents(tmp_path, name):
 def test_the_only_text_column_is_used_and_two_are_refused(tmp_path, name):
     documents, reader = read(write(tmp_path, name, TEXTS, "body"))
     assert documents == TEXTS
-    assert "`body`" in next(iter(reader.notices))
+    assert "`body`" in list(reader.notices)[-1]
     path = write(tmp_path, name, TEXTS, "body", title="Some other words")
     with pytest.raises(UserError, match=r"columns are: id, body, year, title\..*--text-field"):
         read(path)
     assert read(path, text_field="body")[0] == TEXTS
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_gives_control_codes(tmp_path, name):
+    (file,) = find_files([str(write(tmp_path, name, TEXTS, kind="news"))])
+    assert list(Reader(ReadConfig()).coded_documents(file, "kind")) == [("news", text) for text in TEXTS]
 
 
 ANY_TEXT = st.text(st.characters(exclude_categories=["Cs", "Cc"]) | st.sampled_from(',;"|\t\\[]{}'), max_size=30)

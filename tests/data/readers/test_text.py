@@ -51,44 +51,70 @@ def test_a_cut_archive_is_refused(tmp_path, name):
         read(tmp_path / "text")
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"), [("“Voilà,” said Zoë – for €5.", "cp1252"), ("Größere Äpfel für die Bären.", "latin-1")]
-)
-def test_western_text_is_read_with_a_notice(tmp_path, text, encoding):
-    lines = ["Plain words come first."] * 20_000 + [text] * 30
-    (tmp_path / "old.txt").write_bytes("\n".join(lines).encode(encoding))
-    documents, reader = read(tmp_path / "old.txt")
-    assert documents == ["\n".join(lines)]
-    assert "Windows-1252" in next(iter(reader.notices))
+LEGACY = {
+    "cp1252": "“Voilà,” said Zoë – for €5.",
+    "latin-1": "Größere Äpfel für die Bären.",
+    "cp1250": "Příliš mnoho lidí věří, že se řeka mění.",
+    "cp1251": "Это большой дом у реки.",
+    "cp1254": "Bütün insanlar hür ve eşit doğarlar.",
+    "koi8-r": "Съешь ещё этих булок.",
+    "cp850": "Él leyó la declaración.",
+    "mac_roman": "A função não é só essa.",
+    "shift_jis": "これは大きな家です。",
+    "gbk": "这是一座大房子。",
+    "big5": "這是一座大房子。",
+    "euc-kr": "이것은 큰 집입니다.",
+}
+LEGACY_LAYOUTS = {
+    "a.txt": ("Plain words come first.\n\n", "{}\n\n"),
+    "a.csv": ("id,text\n0,Plain words come first.\n", '1,"{}"\n'),
+    "a.jsonl": ('{"text": "Plain words come first."}\n\n', '{{"text": "{}"}}\n'),
+    "a.json": ('[\n{"text": "Plain words come first."}\n', ', {{"text": "{}"}}\n'),
+}
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("Это большой дом у реки.", "cp1251"),
-        ("Wszyscy ludzie rodzą się wolni i są równi.", "cp1250"),
-        ("Příliš mnoho lidí věří, že se řeka mění.", "cp1250"),
-        ("Bütün insanlar hür ve eşit doğarlar.", "cp1254"),
-        ("Minden emberi lény egyenlő méltóságú és örök.", "cp1250"),
-        ("これは大きな家です。", "shift_jis"),
-        ("这是一座大房子。", "gbk"),
-        ("No mark tells of this encoding.", "utf-16-le"),
-    ],
-)
-def test_other_encodings_are_refused_until_named(tmp_path, text, encoding):
-    (tmp_path / "old.txt").write_bytes(f"{text}\n".encode(encoding) * 30)
+@pytest.mark.parametrize("name", LEGACY_LAYOUTS)
+@pytest.mark.parametrize(("encoding", "text"), LEGACY.items(), ids=LEGACY)
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, name, encoding, text):
+    opening, row = LEGACY_LAYOUTS[name]
+    (tmp_path / name).write_bytes((opening + row.format(text) * 3 + "]" * (name == "a.json")).encode(encoding))
     for options in ({}, {"skip_bad_records": True}):
-        with pytest.raises(UserError, match="--encoding"):
+        with pytest.raises(UserError, match=rf"{name}, line 3: not valid UTF-8.*--encoding=cp1252.*iconv -f cp1252"):
             read(tmp_path, **options)
-    assert set(read(tmp_path, encoding=encoding)[0][0].split("\n")) == {text}
+    assert read(tmp_path, encoding=encoding)[0] == ["Plain words come first.", text, text, text]
 
 
-@pytest.mark.parametrize(
-    "text", ["café, naïve", "Señor Müller", "It costs £5.", "Él leyó la declaración.", "A função não é só"]
-)
-def test_a_line_of_western_text_is_enough(tmp_path, text):
-    (tmp_path / "old.txt").write_bytes(f"{text}\n".encode("cp1252"))
-    assert read(tmp_path)[0] == [text]
+@pytest.mark.parametrize("name", LEGACY_LAYOUTS)
+def test_a_bad_byte_far_into_a_file_is_refused_with_its_line(tmp_path, name):
+    opening, row = LEGACY_LAYOUTS[name]
+    before = opening + row.format("Plain words. " * 100) * 1000
+    (tmp_path / name).write_bytes((before + row.format("café") + "]" * (name == "a.json")).encode("cp1252"))
+    with pytest.raises(UserError, match=f"line {len(before.splitlines()) + 1}: not valid UTF-8.*--encoding"):
+        read(tmp_path)
+
+
+def test_a_bad_byte_in_a_header_is_named_before_the_missing_column(tmp_path):
+    (tmp_path / "a.csv").write_bytes("id,Größe\n1,One.\n".encode("cp1252"))
+    with pytest.raises(UserError, match="line 1: not valid UTF-8"):
+        read(tmp_path, text_field="Größe")
+
+
+def test_utf16_without_a_mark_is_refused_until_it_is_named(tmp_path):
+    (tmp_path / "a.txt").write_bytes("No mark tells of this encoding.".encode("utf-16-le"))
+    with pytest.raises(UserError, match="--encoding=utf-16-le"):
+        read(tmp_path)
+    assert read(tmp_path, encoding="utf-16-le")[0] == ["No mark tells of this encoding."]
+
+
+@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_wins_over_the_named_encoding(tmp_path, marked):
+    (tmp_path / "a.txt").write_bytes(TEXT.encode(marked))
+    assert read(tmp_path, encoding="cp1252")[0] == DOCUMENTS
+
+
+def test_a_character_across_the_end_of_the_sample_is_not_a_bad_byte(tmp_path):
+    (tmp_path / "a.txt").write_text("é\n" * 400_000, "utf-8")
+    assert read(tmp_path)[0][0].count("é") == 400_000
 
 
 def test_one_bad_byte_in_utf8_is_refused_with_its_line(tmp_path):
