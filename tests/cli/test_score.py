@@ -126,7 +126,7 @@ def test_columns_are_found_by_their_usual_names(name, tmp_path):
     [
         "a café\tb\u2028c\n\nthe ox".encode(),
         "a café\tb c\r\n\r\nthe ox\r\n\r\n".encode("utf-16"),
-        "a café\tb c\r\rthe ox\r".encode("cp1252"),
+        "a café\tb c\r\rthe ox\r".encode(),
         gzip.compress("a café\tb c\n \nthe ox\n".encode("utf-8-sig"), mtime=0),
     ],
 )

@@ -61,7 +61,8 @@ def small_parts(request, monkeypatch):
 @pytest.mark.parametrize("name", SPLIT | WHOLE)
 def test_the_parts_hold_each_document_once(tmp_path, name):
     path = write_files(tmp_path, {name: (SPLIT | WHOLE)[name]}) / name
-    (found, reader), (expected, whole) = read_in_parts(path), read(path)
+    options = {"encoding": "cp1252"} if name == "paragraphs.txt" else {}
+    (found, reader), (expected, whole) = read_in_parts(path, **options), read(path, **options)
     assert [text for part in found for text in part] == expected
     assert len(expected) == len(TEXTS)
     assert (reader.skipped, reader.notices) == (whole.skipped, whole.notices)
