@@ -1,4 +1,4 @@
-"""For each kind of task, the way from its files to training rows and held-out sets."""
+"""Turn each kind of task's files into training rows and held-out sets."""
 
 from jbert.config import Config
 from jbert.datasets.corpus import CorpusData

@@ -56,11 +56,11 @@ class CorpusData(TaskData):
         return by_code(self._inputs, self._reading) if self._reading.code_field else self._inputs
 
     def given_tokenizer(self, config: Config) -> Tokenizer | None:
-        """Return the one that the config names, or else a store's."""
+        """Return the tokenizer that the config names, or else a store's."""
         sources = [entry.source for entry in self._inputs.train + self._inputs.eval]
         stored = next((source.tokenizer for source in sources if isinstance(source, StoreHeader)), None)
         tokenizer = super().given_tokenizer(config) or stored
-        # A new model learns its own use of type ids, whatever the tokenizer's first model did.
+        # A new model learns to use type ids, even if the model that the tokenizer came from did not.
         return tokenizer and tokenizer.with_type_ids(True)
 
     def learn_tokenizer(self, config: Config) -> Tokenizer:
@@ -72,7 +72,7 @@ class CorpusData(TaskData):
         check_corpora(config, self._inputs, tokenizer, cast(type[PretrainTask], task_of(config)).pair_head(config))
 
     def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
-        """The model must remember its control codes."""
+        """Put the control codes in the config, so that the model remembers them."""
         if not config.data.has_codes:
             return config
         codes = tuple(str(entry.code) for entry in self._coded_inputs.train)
@@ -81,7 +81,7 @@ class CorpusData(TaskData):
 
     def open(self, context: Context) -> Dataset:
         config, task, reading = context.config, cast(PretrainTask, context.task), context.config.data
-        if reading.code_field:  # the files by code are jbert's own
+        if reading.code_field:  # `by_code` has rewritten the text as JSON lines
             reading = dataclasses.replace(reading, encoding=None, text_field=None, layout="lines")
         inputs = with_earlier_stores(self._coded_inputs, context.earlier_corpora, reading)
         corpora = open_corpora(
@@ -103,7 +103,7 @@ def _check_codes(codes: tuple[str, ...], tokenizer: Tokenizer, config: Config) -
 
 
 def check_corpora(config: Config, inputs: Inputs, tokenizer: Tokenizer | None, pair_head: str | None = None) -> None:
-    """Check the stores, and read a document of each other corpus, which shows a wrong format, column or encoding."""
+    """Check the stores, and read one document of each other corpus to find a wrong format, column or encoding."""
     if tokenizer:
         check_stores(inputs, tokenizer, pair_head)
     reader = Reader(config.data)
@@ -129,12 +129,12 @@ def corpus_dataset(config: Config, task: PretrainTask, stages: Sequence[Stage], 
         rows = MixedRows(sources, [part.weight for part in corpora.train])
         stage_data.append(StageData(stage, rows, HeldOut(sets, stage.batch_size)))
     _warn_of_unknown_tokens(config, corpora)
-    held_out = [part.corpus for part in corpora.held_out.values()]
+    held_out = [part.corpus.ids for part in corpora.held_out.values()]
     return Dataset(
         stage_data,
         _summary(corpora, stages),
         training_digests=[part.identity for part in corpora.train],
-        held_out_digests=[f"{len(own.ids)}:{zlib.crc32(own.ids[:_DIGESTED_TOKENS].tobytes()):08x}" for own in held_out],
+        held_out_digests=[f"{len(ids)}:{zlib.crc32(ids[:_DIGESTED_TOKENS].tobytes()):08x}" for ids in held_out],
         log_frequencies=log_frequencies,
         held_out_text=list(corpora.held_out.values()),
         preview=_preview(stage_data[0].rows(np.arange(SHOWN_EXAMPLES)).tokens, corpora.tokenizer),
@@ -158,10 +158,9 @@ def _held_out_rows(task: PretrainTask, part: HeldOutCorpus, stage: Stage, batche
 
 
 def _preview(rows: Tokens, tokenizer: Tokenizer) -> list[tuple[str, str]]:
-    """Each row's first example, before it is masked."""
-    return [
-        ("example", show_tokens(tokenizer, ids[own == 1])) for ids, own in zip(rows.ids, rows.segment_ids, strict=True)
-    ]
+    """Show each row's first example, before it is masked."""
+    examples = (ids[segments == 1] for ids, segments in zip(rows.ids, rows.segment_ids, strict=True))
+    return [("example", show_tokens(tokenizer, ids)) for ids in examples]
 
 
 def _warn_of_unknown_tokens(config: Config, corpora: Corpora) -> None:

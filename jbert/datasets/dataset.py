@@ -14,8 +14,13 @@ from jbert.tasks.base.task import Task
 from jbert.tokenizer import Tokenizer, load_tokenizer
 from jbert.training.loop import StageData
 from jbert.training.stages import Stage
+from jbert.training.step import Trainer
+from jbert.types import Batch, Params
 
-Mine = Callable[[Sequence[str], Sequence[str], int], np.ndarray]  # queries, documents and N, to each one's nearest N
+BEST_BY = "best by"  # the label of the summary's last row
+
+# Given queries, documents and N, it returns the numbers of each query's N nearest documents.
+Mine = Callable[[Sequence[str], Sequence[str], int], np.ndarray]
 
 
 class Context(NamedTuple):
@@ -29,18 +34,14 @@ class Context(NamedTuple):
     mine: Mine
     earlier_corpora: Sequence[str] = ()  # the digests of a resumed run's corpora, if an earlier reading gave them
 
-    def only_stage(self, rows: int, seq_len: int) -> Stage:
-        """Return the one stage of a run on examples, with the shape that they are packed into."""
-        return self.stages[0]._replace(batch_size=rows, seq_len=seq_len)
-
 
 class Dataset(NamedTuple):
     """A task's data, ready for the loop."""
 
     stage_data: list[StageData]
     summary: list[tuple[str, str]]
-    training_digests: list[str]  # which a resumed run must match
-    held_out_digests: list[str]  # which hosts must agree on
+    training_digests: list[str]  # a resumed run must have the same
+    held_out_digests: list[str]  # all hosts must have the same
     metric: str | None = None  # the held-out metric that picks the best checkpoint; without one, the last is best
     log_frequencies: np.ndarray | None = None
     held_out_text: Sequence[HeldOutCorpus] = ()
@@ -53,8 +54,23 @@ class Dataset(NamedTuple):
         return [data.stage for data in self.stage_data]
 
 
+def example_dataset(
+    context: Context,
+    shape: tuple[int, int],
+    rows: Callable[[np.ndarray], Batch],
+    evaluate: Callable[[Trainer, Params], dict[str, float]],
+    summary: list[tuple[str, str]],
+    scoring: str = "",
+    **fields: Any,
+) -> Dataset:
+    """Return the dataset of a run on examples: one stage of this batch shape, whose best checkpoint a metric picks."""
+    stage, metric = context.stages[0]._replace(batch_size=shape[0], seq_len=shape[1]), context.config.finetune.metric
+    summary = [*summary, (BEST_BY, f"held-out {metric}{scoring}")]
+    return Dataset([StageData(stage, rows, evaluate)], summary, metric=metric, **fields)
+
+
 class TaskData(abc.ABC):
-    """A task's files. Making one finds them, which is quick and catches most mistakes."""
+    """A task's files. The constructor only finds them, which is quick and catches most mistakes."""
 
     def given_tokenizer(self, config: Config) -> Tokenizer | None:
         """Return the tokenizer that the config names, for a run that starts from no model."""

@@ -19,12 +19,11 @@ from jbert.data.rows.preview import SHOWN_EXAMPLES, show_tokens
 from jbert.data.rows.sequences import TokenSequence
 from jbert.datasets.dataset import Context, Dataset, TaskData
 from jbert.datasets.labelled import example_rows, with_defaults
-from jbert.datasets.matches import MatchData, Prepared, Score, match_dataset, metrics_of
-from jbert.datasets.plain_text import PlainText
+from jbert.datasets.matches import MatchData, PlainText, Prepared, Score, match_dataset, metrics_of
 from jbert.errors import UserError
+from jbert.inference.search import rankings, similarity_scores
 from jbert.models.network import Network
 from jbert.models.sentence_vectors import TextEncoder, TextSequences
-from jbert.scoring.classes import number_scores
 from jbert.scoring.nearest import nearest, paired_similarities, vector_scorer
 from jbert.scoring.retrieval import DEPTH, retrieval_scores
 from jbert.tasks.base.task import Setup
@@ -38,33 +37,30 @@ def find_embedding_data(config: Config) -> TaskData:
     return EmbeddingData(train, held_out) if train else CropData(config, held_out)
 
 
-def prompts_for(matches: Matches, recipe: Recipe) -> tuple[str, str]:
-    """Of a pair's first text and its second."""
+def _prompts(matches: Matches, recipe: Recipe) -> tuple[str, str]:
+    """Return the prompts for a pair's first and second text."""
     return (recipe.prompt(QUERY), recipe.prompt(DOCUMENT)) if matches.has_queries else (recipe.prompt(None),) * 2
 
 
 def _held_out_score(setup: Setup, mesh: Mesh) -> Score:
     recipe = setup.recipe
     assert recipe
-    encode = TextEncoder(
-        Network(setup.architecture, setup.vocab_size, compute=setup.compute), recipe, setup.tokenizer, mesh
-    )
+    network = Network(setup.architecture, setup.vocab_size, compute=setup.compute)
+    encode = TextEncoder(network, recipe, setup.tokenizer, mesh)
 
     def score(params: Params, matches: Matches) -> dict[str, float]:
-        first, second = (functools.partial(encode, params, prompt=own) for own in prompts_for(matches, recipe))
+        first, second = (functools.partial(encode, params, prompt=prompt) for prompt in _prompts(matches, recipe))
         if matches.is_scored:
-            _, texts, pairs, _, scores = zip(*matches.examples, strict=True)
-            return number_scores(scores, paired_similarities(first(texts), second(pairs), recipe.similarity))
+            return similarity_scores(matches, lambda a, b: paired_similarities(first(a), second(b), recipe.similarity))
         queries, relevance, documents = collection_of(matches)
         scorer = vector_scorer(first([query.text for query in queries]), second, recipe.similarity)
-        rankings = [[hit.document.id for hit in hits] for hits in nearest(scorer, documents(), DEPTH)]
-        return retrieval_scores(rankings, relevance)
+        return retrieval_scores(rankings(nearest(scorer, documents(), DEPTH)), relevance)
 
     return score
 
 
 class EmbeddingData(MatchData):
-    """Each text is a sequence by itself."""
+    """Pairs for an embedding model, which reads each text as a separate sequence."""
 
     def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
         if not self._train.has_queries and (config.finetune.query_prompt or config.finetune.document_prompt):
@@ -77,7 +73,7 @@ class EmbeddingData(MatchData):
     def prepare(self, train: Matches, context: Context) -> Prepared:
         config, setup, mesh = context.config, context.task.setup, context.mesh
         assert setup.recipe
-        sequences_of, (first, second) = TextSequences(setup.tokenizer, setup.recipe), prompts_for(train, setup.recipe)
+        sequences_of, (first, second) = TextSequences(setup.tokenizer, setup.recipe), _prompts(train, setup.recipe)
 
         def by_text(texts: Sequence[str], prompt: str) -> dict[str, TokenSequence]:
             distinct = list(dict.fromkeys(texts))
@@ -98,14 +94,12 @@ class EmbeddingData(MatchData):
         groups, relations = [], []
         for _, query, document, negatives, score in train.examples:
             groups.append([queries[query], *(documents[text] for text in (document, *negatives))])
-            relations.append(
-                Relations([keys[own] for own in (query, document, *negatives)], positives[keys[query]], score)
-            )
+            text_keys = [keys[text] for text in (query, document, *negatives)]
+            relations.append(Relations(text_keys, positives[keys[query]], score))
         rows = example_rows(groups, TERM, context, apart=True)
         match_rows = MatchRows(rows, relations, config.train.batch_size, train.is_scored)
-        return Prepared(
-            groups, match_rows, rows.shape, _held_out_score(setup, mesh), {"recipe": setup.recipe._asdict()}
-        )
+        inputs: dict[str, object] = {"recipe": setup.recipe._asdict()}
+        return Prepared(groups, match_rows, rows.shape, _held_out_score(setup, mesh), inputs)
 
 
 class CropData(TaskData):
@@ -123,7 +117,7 @@ class CropData(TaskData):
         self._text.check(tokenizer)
 
     def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
-        return with_defaults(config, self._metrics, sum(own.count for own in self._text.crops(tokenizer)))
+        return with_defaults(config, self._metrics, sum(source.count for source in self._text.crops(tokenizer)))
 
     def open(self, context: Context) -> Dataset:
         config, setup, mesh, length_multiple = context.config, context.task.setup, context.mesh, context.length_multiple
@@ -138,15 +132,15 @@ class CropData(TaskData):
         openings = [Opening(tokenizer.ids_of([prompt.rstrip()])[0], start_of(prompt)) for prompt in prompts]
         crops, corpora = self._text.crops(tokenizer), self._text.corpora(tokenizer).train
         length = -(-crops[0].row_length(openings) // length_multiple) * length_multiple
-        sources = [functools.partial(own.batch, openings, length) for own in crops]
-        rows, passages = MixedRows(sources, [part.weight for part in corpora]), sum(own.count for own in crops)
+        sources = [functools.partial(source.batch, openings, length) for source in crops]
+        rows, passages = MixedRows(sources, [part.weight for part in corpora]), sum(source.count for source in crops)
         summary = [
             ("steps", f"{train.last_step:,} of {train.batch_size:,} examples, in {train.batch_size:,} x {length}"),
             ("examples", f"crops of {passages:,} passages, {train.last_step * train.batch_size / passages:.3g} epochs"),
         ]
-        stage, score = context.only_stage(train.batch_size, length), _held_out_score(setup, mesh)
-        held_out, digests = self._text.held_out(tokenizer), [part.identity for part in corpora]
         shown = crops[0].pairs(np.arange(SHOWN_EXAMPLES))
         preview = [("example", "  |  ".join(show_tokens(tokenizer, ids) for ids in pair)) for _, *pair in shown]
-        dataset = match_dataset(config, stage, rows, held_out, score, summary, digests)
-        return dataset._replace(preview=preview, inputs={"recipe": recipe._asdict()})
+        held_out, score = self._text.held_out(tokenizer), _held_out_score(setup, mesh)
+        digests, inputs = [part.identity for part in corpora], {"recipe": recipe._asdict()}
+        fields = dict(training_digests=digests, preview=preview, inputs=inputs)
+        return match_dataset(context, (train.batch_size, length), rows, held_out, score, summary, **fields)

@@ -1,9 +1,8 @@
 """The data of a fine-tuning task: labelled examples, as packed rows."""
 
-import dataclasses
 import hashlib
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +16,7 @@ from jbert.data.labelled.texts import RowExample
 from jbert.data.rows.example_rows import ExampleRows, steps_per_epoch
 from jbert.data.rows.preview import shown_among
 from jbert.data.rows.sequences import SequenceGroup
-from jbert.datasets.dataset import Context, Dataset, TaskData
+from jbert.datasets.dataset import Context, Dataset, TaskData, example_dataset
 from jbert.errors import UserError
 from jbert.inference.predictor import Predictor
 from jbert.models.sizes import encoder_flops_per_token
@@ -25,18 +24,16 @@ from jbert.tasks.base.finetune import FinetuneTask
 from jbert.tasks.base.task import Setup
 from jbert.tokenizer import Tokenizer
 from jbert.training.held_out import HeldOut, HeldOutSet, Metrics
-from jbert.training.loop import StageData
 from jbert.types import Params
 
-log = logging.getLogger(__name__)
-
 Held = TypeVar("Held")  # a held-out set's examples
+Item = TypeVar("Item")
 
-# The smaller the model, the higher the rate and the longer the run that it wants: up to this width, this rate.
+# Smaller models need a higher rate and more epochs. Each rate is for models up to that hidden size.
 _RATES = {128: 3e-4, 256: 1e-4, 512: 5e-5, 768: 3e-5}
 _LARGE_RATE, _FEATURES_RATE = 2e-5, 3e-3
-_UNTRAINED = ("place", "written")  # of an example's fields
-_EPOCHS, _SMALL_EPOCHS, _BASE_WIDTH = 3, 4, 768
+_UNTRAINED = ("place", "written")  # the fields of an example that its digest leaves out
+EPOCHS, _SMALL_EPOCHS, _BASE_WIDTH = 3, 4, 768
 
 
 def default_rate(model: Architecture) -> float:
@@ -51,26 +48,24 @@ class LabelledData(TaskData):
         self._groups: list[SequenceGroup] = []  # the training examples as tokens, once there is a tokenizer
 
     def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
-        own: Any = part_of(config.finetune, self._task_type.config_type)
-        own = self._task_type.complete_config(own, self._splits.given_for_training)
-        task = self._task_type(own, Setup(config.model.architecture, tokenizer, config.train.seq_len))
+        task_config: Any = part_of(config.finetune, self._task_type.config_type)
+        task_config = self._task_type.complete_config(task_config, self._splits.given_for_training)
+        task = self._task_type(task_config, Setup(config.model.architecture, tokenizer, config.train.seq_len))
         for examples in self._splits.held_out.values():
             task.check(examples)
         if isinstance(self._splits.train[0], RowExample):
             _try_scoring(task, self._splits.held_out.values())
         self._groups = task.training_sequences(self._splits.train)
         task.log_notes()
-        own = task.balanced_config(self._groups)
-        config = dataclasses.replace(config, finetune=dataclasses.replace(config.finetune, **vars(own)))
-        return with_defaults(config, task.metrics(), len(self._groups))
+        finetune = replace(config.finetune, **vars(task.balanced_config(self._groups)))
+        return with_defaults(replace(config, finetune=finetune), task.metrics(), len(self._groups))
 
     def open(self, context: Context) -> Dataset:
         config, splits, groups, train = context.config, self._splits, self._groups, context.config.train
         rows = example_rows(groups, self._task_type.name, context)
         shape = rows.shape
-        task = self._task_type.from_config(config, dataclasses.replace(context.task.setup, top_labels=1))
+        task = self._task_type.from_config(config, replace(context.task.setup, top_labels=1))
         predictor = Predictor(task, context.mesh)
-        evaluate = scored_sets(splits.held_out, lambda params, some: task.score(some, predictor.predict(params, some)))
         steps, tokens = train.last_step, sum(len(sequence.ids) for group in groups for sequence in group)
         epochs = steps / steps_per_epoch(len(groups), train.batch_size)
         fill = tokens * epochs / (steps * shape.rows * shape.length)
@@ -78,26 +73,26 @@ class LabelledData(TaskData):
             ("steps", f"{steps:,} of {train.batch_size} sequences, in {shape.rows} x {shape.length} ({fill:.0%} full)"),
             ("examples", f"{len(splits.train):,} ({len(groups):,} sequences, {tokens:,} tokens), {epochs:.3g} epochs"),
             *(("held out", f"{name}: {len(examples):,} examples") for name, examples in splits.held_out.items()),
-            ("best by", f"held-out {config.finetune.metric}"),
         ]
-        preview = [("example", task.show(groups[number])) for number in shown_among(len(groups))]
+        preview = [("columns", columns)] if (columns := _columns(splits.inputs)) else []
+        preview += [("example", task.show(groups[number])) for number in shown_among(len(groups))]
         if counts := task.count_labels(groups):
             preview.append(("labels", counts))
-        if columns := _columns(splits.inputs):
-            preview.insert(0, ("columns", columns))
-        return Dataset(
-            [StageData(context.only_stage(shape.rows, shape.length), rows, evaluate)],
+        return example_dataset(
+            context,
+            (shape.rows, shape.length),
+            rows,
+            scored_sets(splits.held_out, lambda params, held: task.score(held, predictor.predict(params, held))),
             summary,
             training_digests=[digest_of(splits.train)],
             held_out_digests=list(map(digest_of, splits.held_out.values())),
-            metric=config.finetune.metric,
             preview=preview,
             inputs=splits.inputs,
         )
 
 
 def _try_scoring(task: FinetuneTask[Any], held_out: Iterable[Sequence[Any]]) -> None:
-    """A user's task, on random logits, so that a mistake in it shows now and not after an epoch."""
+    """Score random logits with a user's task, so that a mistake in it shows now and not after an epoch."""
     for examples in held_out:
         task.targets(examples)
         logits = np.random.default_rng(0).standard_normal((len(examples), task.network.heads[0].outputs), np.float32)
@@ -110,7 +105,7 @@ def _try_scoring(task: FinetuneTask[Any], held_out: Iterable[Sequence[Any]]) -> 
 
 
 def example_rows(groups: Sequence[SequenceGroup], head: str, context: Context, apart: bool = False) -> ExampleRows:
-    """Laid out for this model and mesh."""
+    """Return the training rows, in the batch shape that suits this model and mesh."""
     config, train = context.config, context.config.train
     rows = ExampleRows(groups, head, train.batch_size, train.last_step, config.seed, apart)
     attention_cost = encoder_flops_per_token(config.model, 1) / encoder_flops_per_token(config.model, 0) - 1
@@ -130,28 +125,40 @@ def scored_sets(held_out: Mapping[str, Held], score: Callable[[Params, Held], Me
 
 
 def _columns(inputs: Inputs) -> str:
-    named = {field: inputs[field] for field in FIELDS if field in inputs}
-    return "; ".join(f"{field}={own if isinstance(own, str) else ','.join(own)}" for field, own in named.items())
+    columns = {field: inputs[field] for field in FIELDS if field in inputs}
+    return "; ".join(f"{field}={name if isinstance(name, str) else ','.join(name)}" for field, name in columns.items())
 
 
-def with_defaults(config: Config, metrics: Sequence[str], groups: int) -> Config:
-    finetune, train = config.finetune, config.train
-    if finetune.metric not in (None, *metrics):
-        raise UserError(f"finetune.metric cannot be {finetune.metric} here. Choose from: {', '.join(metrics)}.")
-    epoch = steps_per_epoch(groups, train.batch_size)
-    epochs = finetune.epochs or (_SMALL_EPOCHS if config.model.hidden < _BASE_WIDTH else _EPOCHS)
-    steps = train.steps or max(round(epochs * epoch), 1)
-    rate = config.optimizer.learning_rate
-    if rate is None:
-        rate = _FEATURES_RATE if finetune.feature_layers else default_rate(config.model)
-    # After each epoch; but an epoch of a few examples is not worth a checkpoint.
-    every = epoch * max(steps // epoch // 10, 1)
-    return dataclasses.replace(
-        config,
-        finetune=dataclasses.replace(finetune, metric=finetune.metric or metrics[0]),
-        optimizer=dataclasses.replace(config.optimizer, learning_rate=rate),
-        train=dataclasses.replace(train, steps=steps, eval_every=min(train.eval_every, every), long_fraction=0),
-    )
+def with_defaults(config: Config, metrics: Sequence[str], examples: int) -> Config:
+    """Fill in the metric, the run's length and the learning rate, where the config leaves them open."""
+    config = with_metric(config, metrics)
+    config = with_length(config, examples, _SMALL_EPOCHS if config.model.hidden < _BASE_WIDTH else EPOCHS)
+    return with_rate(config, _FEATURES_RATE if config.finetune.feature_layers else default_rate(config.model))
+
+
+def with_metric(config: Config, metrics: Sequence[str], hint: str = "") -> Config:
+    if (metric := config.finetune.metric) not in (None, *metrics):
+        raise UserError(f"finetune.metric cannot be {metric} here. Choose from: {', '.join(metrics)}{hint}.")
+    return replace(config, finetune=replace(config.finetune, metric=metric or metrics[0]))
+
+
+def with_length(config: Config, examples: int, default_epochs: int) -> Config:
+    train, epoch = config.train, steps_per_epoch(examples, config.train.batch_size)
+    steps = train.steps or max(round((config.finetune.epochs or default_epochs) * epoch), 1)
+    # Evaluate after each epoch, or about ten times in a run of many epochs.
+    eval_every = min(train.eval_every, epoch * max(steps // epoch // 10, 1))
+    return replace(config, train=replace(train, steps=steps, eval_every=eval_every, long_fraction=0))
+
+
+def with_rate(config: Config, default: float) -> Config:
+    if config.optimizer.learning_rate is not None:
+        return config
+    return replace(config, optimizer=replace(config.optimizer, learning_rate=default))
+
+
+def spread(items: Sequence[Item], most: int) -> Sequence[Item]:
+    """Return at most this many of the items, evenly spaced."""
+    return items if len(items) <= most else [items[number * len(items) // most] for number in range(most)]
 
 
 def digest_of(examples: Sequence[Any]) -> str:

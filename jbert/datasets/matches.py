@@ -1,34 +1,38 @@
 """The data that an embedding model and a reranker share: queries, their documents, and hard negatives."""
 
 import abc
+import dataclasses
 import logging
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jbert.config import Config
+from jbert.data.corpus.corpora import Corpora, find_inputs, open_corpora
+from jbert.data.corpus.store import Corpus
 from jbert.data.retrieval.matches import Match, Matches
+from jbert.data.rows.crops import SHORTEST_PASSAGE, Crops
 from jbert.data.rows.example_rows import steps_per_epoch
 from jbert.data.rows.preview import show_tokens, shown_among
 from jbert.data.rows.sequences import SequenceGroup, Shape
-from jbert.datasets.dataset import Context, Dataset, Mine, TaskData
-from jbert.datasets.labelled import digest_of, scored_sets, with_defaults
+from jbert.datasets.corpus import check_corpora
+from jbert.datasets.dataset import Context, Dataset, Mine, TaskData, example_dataset
+from jbert.datasets.labelled import digest_of, scored_sets, spread, with_defaults
 from jbert.errors import UserError
 from jbert.scoring.retrieval import METRICS, trec_eval
 from jbert.tokenizer import Tokenizer
-from jbert.training.loop import StageData
-from jbert.training.stages import Stage
 from jbert.types import Batch, Params
 
 log = logging.getLogger(__name__)
 
 SIMILARITY_METRICS = ("spearman", "pearson")
-_MOST_NEGATIVES = 15  # of an example's own, since the example with the most sets the size of every step's scores
-_MOST_POSITIVES = 100  # that mining looks past
-_MOST_DISTRACTORS = 10_000  # of a corpus, in each evaluation
+_MOST_NEGATIVES = 15  # from the data, since the example with the most sets the size of every step's scores
+_MOST_POSITIVES = 100  # known documents that mining looks past
+_MOST_DISTRACTORS = 10_000  # documents of a BEIR corpus in each evaluation
 
 Score = Callable[[Params, Matches], dict[str, float]]
+_HELD_OUT_CROPS = 1000
 
 
 class Prepared(NamedTuple):
@@ -42,10 +46,10 @@ class Prepared(NamedTuple):
 
 
 class MatchData(TaskData):
-    """Examples that are read whole."""
+    """Matching or scored pairs, which are read whole."""
 
     metrics: Sequence[str] = METRICS
-    negatives_needed = 0  # that are mined by default, if the data has none
+    negatives_needed = 0  # so many are mined by default, if the data has none
 
     def __init__(self, train: Matches, held_out: dict[str, Matches]) -> None:
         self._train, self._held_out = train, held_out
@@ -75,9 +79,8 @@ class MatchData(TaskData):
         for number in shown_among(len(groups)):
             texts = "  |  ".join(show_tokens(tokenizer, tokens.ids) for tokens in groups[number][:3])
             preview.append(("example", f"{texts}  ->  {examples[number].score:g}" if train.is_scored else texts))
-        stage = context.only_stage(shape.rows, shape.length)
-        dataset = match_dataset(config, stage, rows, self._held_out, score, summary, [digest_of(examples)])
-        return dataset._replace(preview=preview, inputs=inputs)
+        fields = dict(training_digests=[digest_of(examples)], preview=preview, inputs=inputs)
+        return match_dataset(context, (shape.rows, shape.length), rows, self._held_out, score, summary, **fields)
 
     def _negatives_to_mine(self, config: Config) -> int:
         count, miner = config.finetune.negatives, config.finetune.miner
@@ -85,51 +88,43 @@ class MatchData(TaskData):
             raise UserError("Scored pairs have no negatives to mine. Unset finetune.negatives and finetune.miner.")
         if count == 0 and miner:
             raise UserError("finetune.miner is set, and finetune.negatives is 0. Unset one of them.")
-        has_own = self._train.is_scored or any(example.negatives for example in self._train.examples)
-        if count == 0 and self.negatives_needed and not has_own:
+        has_negatives = self._train.is_scored or any(example.negatives for example in self._train.examples)
+        if count == 0 and self.negatives_needed and not has_negatives:
             raise UserError("The data has no negatives, and a reranker needs some. Leave finetune.negatives unset.")
         if count is not None:
             return count
         if miner:
             return max(self.negatives_needed, 1)
-        return 0 if has_own else self.negatives_needed
+        return 0 if has_negatives else self.negatives_needed
 
 
 def metrics_of(held_out: dict[str, Matches], for_retrieval: Sequence[str] = METRICS) -> Sequence[str]:
-    are_scored = [own.is_scored for own in held_out.values()] or [False]
+    are_scored = [matches.is_scored for matches in held_out.values()] or [False]
     if not all(are_scored):
-        trec_eval()  # now, and not after the first epoch
+        trec_eval()  # refuses now if it is not installed, and not after the first epoch
     return SIMILARITY_METRICS if are_scored[0] else for_retrieval
 
 
 def match_dataset(
-    config: Config,
-    stage: Stage,
+    context: Context,
+    shape: tuple[int, int],
     rows: Callable[[np.ndarray], Batch],
     held_out: dict[str, Matches],
     score: Score,
     summary: list[tuple[str, str]],
-    training_digests: list[str],
+    **fields: Any,
 ) -> Dataset:
-    held_out = {name: own._replace(corpus=spread(own.corpus, _MOST_DISTRACTORS)) for name, own in held_out.items()}
-    for name, own in held_out.items():
-        among = "" if own.is_scored else f", among {len(own.documents):,} documents"
-        summary = [*summary, ("held out", f"{name}: {len(own.examples):,} pairs{among}")]
-    return Dataset(
-        [StageData(stage, rows, scored_sets(held_out, score))],
-        [*summary, ("best by", f"held-out {config.finetune.metric}")],
-        training_digests,
-        held_out_digests=[digest_of(own.examples) for own in held_out.values()],
-        metric=config.finetune.metric,
-    )
-
-
-def spread(items: Sequence[str], most: int) -> Sequence[str]:
-    return items if len(items) <= most else [items[number * len(items) // most] for number in range(most)]
+    sets = {}
+    for name, matches in held_out.items():
+        sets[name] = matches._replace(corpus=spread(matches.corpus, _MOST_DISTRACTORS))
+        among = "" if matches.is_scored else f", among {len(sets[name].documents):,} documents"
+        summary = [*summary, ("held out", f"{name}: {len(matches.examples):,} pairs{among}")]
+    digests = [digest_of(matches.examples) for matches in sets.values()]
+    return example_dataset(context, shape, rows, scored_sets(sets, score), summary, held_out_digests=digests, **fields)
 
 
 def _with_negatives(train: Matches, count: int, mine: Mine) -> list[Match]:
-    """With so many mined ones beside its own. What the data gives as a match for a query is never its negative."""
+    """Add `count` mined negatives to each example. A document that matches a query is never its negative."""
     if train.is_scored:
         return train.examples
     positives: dict[str, set[str]] = {}
@@ -137,17 +132,74 @@ def _with_negatives(train: Matches, count: int, mine: Mine) -> list[Match]:
         positives.setdefault(example.text, {example.text}).add(example.pair)
     nearest: dict[str, list[str]] = {}
     if count:
-        documents, most_own = train.documents, max(len(example.negatives) for example in train.examples)
-        top = count + min(max(map(len, positives.values())) + most_own, _MOST_POSITIVES)
-        found = mine(list(positives), documents, top).tolist()
-        nearest = {query: [documents[n] for n in numbers] for query, numbers in zip(positives, found, strict=True)}
+        documents, most_listed = train.documents, max(len(example.negatives) for example in train.examples)
+        top = count + min(max(map(len, positives.values())) + most_listed, _MOST_POSITIVES)
+        hits = mine(list(positives), documents, top).tolist()
+        nearest = {query: [documents[n] for n in numbers] for query, numbers in zip(positives, hits, strict=True)}
     if over := sum(len(example.negatives) > _MOST_NEGATIVES for example in train.examples):
         log.warning(f"{over:,} example(s) have over {_MOST_NEGATIVES} negatives, and keep only the first so many.")
 
     def completed(example: Match) -> Match:
         known = positives[example.text]
-        own = [text for text in example.negatives if text not in known][:_MOST_NEGATIVES]
-        mined = [text for text in nearest.get(example.text, ()) if text not in known and text not in own]
-        return example._replace(negatives=(*own, *mined[:count]))
+        listed = [text for text in example.negatives if text not in known][:_MOST_NEGATIVES]
+        mined = [text for text in nearest.get(example.text, ()) if text not in known and text not in listed]
+        return example._replace(negatives=(*listed, *mined[:count]))
 
     return list(map(completed, train.examples))
+
+
+class PlainText:
+    """Plain text as a source of pairs, which are crops. It goes through a token store, as in pre-training."""
+
+    def __init__(self, config: Config, held_out: dict[str, Matches]) -> None:
+        """If there are no `held_out` pairs, they too are cropped from the text."""
+        if config.data.label_field:
+            raise UserError(
+                f"{config.data.train[0]} holds plain text, which has no scores. "
+                "Unset data.label_field, or name a data.pair_field."
+            )
+        log.warning(
+            f"{config.data.train[0]} holds no pairs, so they are cropped from its text. "
+            "To train on two of a table's columns, name them as data.text_field and data.pair_field."
+        )
+        data = dataclasses.replace(config.data, eval=()) if held_out else config.data
+        self._config = dataclasses.replace(config, data=data)
+        self._held_out, self._inputs = held_out, find_inputs(self._config)
+        self._corpora: Corpora | None = None
+
+    def check(self, tokenizer: Tokenizer | None) -> None:
+        check_corpora(self._config, self._inputs, tokenizer)
+
+    def corpora(self, tokenizer: Tokenizer) -> Corpora:
+        self._corpora = self._corpora or open_corpora(self._config, self._inputs, tokenizer)
+        return self._corpora
+
+    def crops(self, tokenizer: Tokenizer) -> list[Crops]:
+        length, seed = self._config.train.seq_len, self._config.seed
+        return [
+            _with_passages(part.name, Crops(part.corpus, tokenizer, length, (seed, number)))
+            for number, part in enumerate(self.corpora(tokenizer).train)
+            if isinstance(part.corpus, Corpus)  # always true in fine-tuning
+        ]
+
+    def held_out(self, tokenizer: Tokenizer) -> dict[str, Matches]:
+        """Return the held-out pairs. Their crops ignore the run's seed, so that runs can be compared."""
+        if self._held_out:
+            return self._held_out
+        sets = {}
+        for name, part in self.corpora(tokenizer).held_out.items():
+            crops = Crops(part.corpus, tokenizer, self._config.train.seq_len, (0,))
+            sets[name] = as_texts(_with_passages(f"What is held out of {name}", crops), tokenizer, _HELD_OUT_CROPS)
+        return sets
+
+
+def as_texts(crops: Crops, tokenizer: Tokenizer, most: int) -> Matches:
+    """Return one pair from each passage, or from `most` passages at random."""
+    pairs = crops.pairs(np.arange(min(crops.count, most)))
+    return Matches([Match("a crop", tokenizer.text_of(a.tolist()), tokenizer.text_of(b.tolist())) for _, a, b in pairs])
+
+
+def _with_passages(name: str, crops: Crops) -> Crops:
+    if not crops.count:
+        raise UserError(f"{name} has no document of {SHORTEST_PASSAGE} tokens to crop. Pass longer ones, or pairs.")
+    return crops

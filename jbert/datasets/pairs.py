@@ -1,10 +1,11 @@
 """The data of an encoder-decoder: pairs of texts in one direction or several, as packed rows."""
 
-import collections
 import dataclasses
+import functools
 import logging
-import zlib
-from typing import Any
+from collections import Counter, deque
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,36 +14,46 @@ from jbert.config.directions import Direction, parse_directions
 from jbert.data.corpus.sampling import sample_of
 from jbert.data.corpus.shards import source_key
 from jbert.data.corpus.vocabulary import SAMPLE_CHARACTERS, cached_vocabulary
-from jbert.data.parallel.encoding import BADLY_MATCHED, CUT, PairRules
+from jbert.data.parallel.encoding import BADLY_MATCHED, CUT, PairRules, with_prefix
 from jbert.data.parallel.files import PairFiles, by_direction, find_with_prefixes
-from jbert.data.parallel.pairs import Pairs, no_pairs, scorable
+from jbert.data.parallel.pairs import Pair, Pairs, no_pairs, scorable
 from jbert.data.parallel.store import PairStore, open_pairs
 from jbert.data.rows.mixing import MixedRows
-from jbert.data.rows.pair_rows import PairRows
+from jbert.data.rows.pair_rows import PairRows, pair_batch
 from jbert.data.rows.preview import SHOWN_EXAMPLES, show_tokens
 from jbert.data.rows.reconstruction import Reconstruction
-from jbert.data.rows.sequences import cut_warning
+from jbert.data.rows.sequences import cut_warning, pack_rows
 from jbert.data.sources.splits import find_splits, joined
-from jbert.datasets.dataset import Context, Dataset, TaskData
-from jbert.datasets.held_out_pairs import PairSet, held_out_pairs
-from jbert.datasets.labelled import default_rate
+from jbert.datasets.dataset import Context, Dataset, TaskData, example_dataset
+from jbert.datasets.labelled import EPOCHS, default_rate, digest_of, spread, with_length, with_metric, with_rate
 from jbert.errors import UserError
-from jbert.models.encoder_decoder import start_id
-from jbert.scoring.generated import SUMMARY, TRANSLATION
+from jbert.models.encoder_decoder import encoder_decoder, start_id
+from jbert.models.generation import Decoding
+from jbert.models.generation_batches import BatchGenerator, Prompt
+from jbert.scoring.generated import SUMMARY, TRANSLATION, generated_metrics, main_scores
 from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.markers import language_token
-from jbert.training.loop import StageData
+from jbert.training.held_out import HeldOut, HeldOutSet
+from jbert.types import Batch, Params
 
 log = logging.getLogger(__name__)
 
-_MOST_HELD_OUT = 4000  # of a direction's pairs, since generating is slow
+_MOST_HELD_OUT = 4000  # pairs in each direction, since generating is slow
 _RECONSTRUCTION = 0.25
-_EPOCHS, _T5_RATE = 3, 3e-4  # T5's weights are far larger than other models'
+_T5_RATE = 3e-4  # T5's weights are far larger than other models'
 _LEAST_CORRELATION, _PAIRS_FOR_CORRELATION = 0.3, 500  # the lengths of translations correlate at about 0.9
 
 
+class PairSet(NamedTuple):
+    """One direction's held-out pairs."""
+
+    files: PairFiles
+    rules: PairRules
+    pairs: Sequence[Pair]
+
+
 class PairData(TaskData):
-    """Aligned files or tables, each direction in a store of its own."""
+    """Aligned files or tables, with one store for each direction."""
 
     def __init__(self, config: Config) -> None:
         directions = parse_directions(config.data.directions)
@@ -53,20 +64,17 @@ class PairData(TaskData):
 
     def check(self, config: Config, tokenizer: Tokenizer | None) -> None:
         for files in self._train + self._held_out:
-            if not collections.deque(Pairs(files, config.data), maxlen=1):  # to the end, where a line may be missing
+            if not deque(Pairs(files, config.data), maxlen=1):  # read to the end, where a line may be missing
                 raise no_pairs(files)
 
     def learn_tokenizer(self, config: Config) -> Tokenizer:
-        """One vocabulary for all the languages."""
+        """Learn one vocabulary for all the languages."""
         one_way = list({frozenset(files.direction or ()): files for files in self._train}.values())
 
         def sample() -> list[str]:
             pairs = (pair for files in one_way for pair in Pairs(files, config.data))
-            if not (
-                passages := sample_of(
-                    (text for pair in pairs for text in (pair.source, *pair.targets)), SAMPLE_CHARACTERS
-                )
-            ):
+            texts = (text for pair in pairs for text in (pair.source, *pair.targets))
+            if not (passages := sample_of(texts, SAMPLE_CHARACTERS)):
                 raise no_pairs(one_way[0])
             log.info(f"Learning the vocabulary from {sum(map(len, passages)):,} characters.")
             return passages
@@ -76,22 +84,12 @@ class PairData(TaskData):
         return cached_vocabulary(key, sample, config.vocab)
 
     def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
-        finetune, train, optimizer = config.finetune, config.train, config.optimizer
-        metrics = TRANSLATION if config.is_translation else SUMMARY + TRANSLATION
-        if finetune.metric not in (None, *metrics):
-            raise UserError(f"finetune.metric cannot be {finetune.metric} here. Choose from: {', '.join(metrics)}.")
-        if finetune.task:
-            epoch = -(-sum(store.row_count for store in self._open_stores(config, tokenizer)) // train.batch_size)
-            steps = train.steps or max(round((finetune.epochs or _EPOCHS) * epoch), 1)
-            every = min(train.eval_every, epoch * max(steps // epoch // 10, 1))
-            train = dataclasses.replace(train, steps=steps, eval_every=every)
-        elif finetune.epochs:
+        config = with_metric(config, TRANSLATION if config.is_translation else SUMMARY + TRANSLATION)
+        if config.finetune.task:
+            config = with_length(config, sum(store.row_count for store in self._open_stores(config, tokenizer)), EPOCHS)
+        elif config.finetune.epochs:
             raise UserError("This run's length is train.steps. Set that, and leave finetune.epochs unset.")
-        if optimizer.learning_rate is None:
-            rate = _T5_RATE if config.model.relative_buckets else default_rate(config.model)
-            optimizer = dataclasses.replace(optimizer, learning_rate=rate)
-        finetune = dataclasses.replace(finetune, metric=finetune.metric or metrics[0])
-        return dataclasses.replace(config, finetune=finetune, train=train, optimizer=optimizer)
+        return with_rate(config, _T5_RATE if config.model.relative_buckets else default_rate(config.model))
 
     def open(self, context: Context) -> Dataset:
         config, setup = context.config, context.task.setup
@@ -100,34 +98,32 @@ class PairData(TaskData):
         lengths, weights = stores[0].lengths, config.data.weights or [store.row_count for store in stores]
         sets = [self._held_out_set(config, tokenizer, number) for number in range(len(stores))]
         share, sources = _reconstruction(config, tokenizer), []
-        for number, (own, store) in enumerate(zip(sets, stores, strict=True)):
-            change = Reconstruction(share, tokenizer.ids_of([own.rules.prefix])[0], tokenizer.frame)
-            sources.append(PairRows(store.row, store.row_count, lengths, start, (config.seed, number), change))
-        evaluate = held_out_pairs(sets, config, setup, lengths, context.mesh)
+        for number, (held_out, store) in enumerate(zip(sets, stores, strict=True)):
+            reconstruction = Reconstruction(share, tokenizer.ids_of([held_out.rules.prefix])[0], tokenizer.frame)
+            sources.append(PairRows(store.row, store.row_count, lengths, start, (config.seed, number), reconstruction))
 
         sides = " and ".join(f"{train.batch_size:,} x {length}" for length in lengths)
         summary = [("steps", f"{train.last_step:,} with batches of {sides}, for the sources and the targets")]
-        for own, store, weight in zip(sets, stores, weights, strict=True):
+        for held_out, store, weight in zip(sets, stores, weights, strict=True):
             epochs = train.last_step * train.batch_size * weight / sum(weights) / store.row_count
             size = f"{store.pair_count:,} pairs of {store.token_counts[0]:,} and {store.token_counts[1]:,} tokens"
-            summary.append((own.files.name, f"{size}, {epochs:.3g} epochs; {len(own.pairs):,} held out"))
+            summary.append((held_out.files.name, f"{size}, {epochs:.3g} epochs; {len(held_out.pairs):,} held out"))
         if share:
             summary.append(("reconstruction", f"in {share:.0%} of the rows, a source is its target with noise"))
-        summary.append(("best by", f"held-out {config.finetune.metric}, with {config.seq2seq.beams} beam(s)"))
         shown = [stores[number % len(stores)] for number in range(SHOWN_EXAMPLES)]
         pairs = [store.row(number * (store.row_count - 1))[-1] for number, store in enumerate(shown)]
-        inputs: dict[str, Any] = {**stores[0].inputs, "max_tokens": lengths[1]}
-        inputs["languages"] = {
-            own.target: _language_prefix(own, tokenizer) for own in parse_directions(config.data.directions)
-        }
-        return Dataset(
-            [StageData(context.only_stage(train.batch_size, lengths[0]), MixedRows(sources, weights), evaluate)],
+        languages = {way.target: _language_prefix(way, tokenizer) for way in parse_directions(config.data.directions)}
+        return example_dataset(
+            context,
+            (train.batch_size, lengths[0]),
+            MixedRows(sources, weights),
+            _evaluator(sets, context, lengths),
             summary,
+            f", with {config.seq2seq.beams} beam(s)",
             training_digests=[store.identity for store in stores],
-            held_out_digests=[f"{zlib.crc32(ascii([pair[1:] for pair in own.pairs]).encode()):08x}" for own in sets],
-            metric=config.finetune.metric,
+            held_out_digests=[digest_of(held_out.pairs) for held_out in sets],
             preview=[("example", "  ->  ".join(show_tokens(tokenizer, ids) for ids in pair)) for pair in pairs],
-            inputs=inputs,
+            inputs={**stores[0].inputs, "max_tokens": lengths[1], "languages": languages},
             target_length=lengths[1],
         )
 
@@ -146,7 +142,7 @@ class PairData(TaskData):
         pairs = scorable(files, list(Pairs(files, config.data, store.inputs)))
         if len(pairs) > _MOST_HELD_OUT:
             log.info(f"Of the {len(pairs):,} held-out pairs in {files.files[0].path}, {_MOST_HELD_OUT:,} are scored.")
-            pairs = [pairs[index * len(pairs) // _MOST_HELD_OUT] for index in range(_MOST_HELD_OUT)]
+            pairs = list(spread(pairs, _MOST_HELD_OUT))
         if len(seen := np.flatnonzero(store.has(np.array(list(map(rules.hash_of, pairs)))))):
             log.warning(
                 f"{len(seen):,} of the {len(pairs):,} held-out pairs are also in the training data, which flatters "
@@ -155,8 +151,43 @@ class PairData(TaskData):
         return PairSet(files, rules, pairs)
 
 
+def _evaluator(sets: Sequence[PairSet], context: Context, lengths: tuple[int, int]) -> HeldOut:
+    """Score the loss and the generated text, with all directions alike. `lengths` are the sources' and the targets'."""
+    config, setup = context.config, context.task.setup
+    tokenizer, frame, start = setup.tokenizer, setup.tokenizer.frame, start_id(setup.architecture, setup.tokenizer)
+    generate = BatchGenerator(encoder_decoder(setup.architecture, setup.vocab_size, setup.compute), context.mesh)
+    beams, length_penalty = config.seq2seq.beams, config.seq2seq.length_penalty
+    decoding = Decoding(tokenizer.size, (tokenizer.end_id,), beams=beams, length_penalty=length_penalty)
+
+    def rows(held_out: PairSet) -> Batch:
+        """Return rows of the pairs that could be trained on. The loss counts only those, and the scores all."""
+        encoded = held_out.rules.encode(held_out.pairs, tokenizer, Counter())
+        pairs = [(source, target) for source, target, *_ in encoded if len(target) <= lengths[1]]
+        packed = pack_rows([(len(source), len(target)) for source, target in pairs], *lengths)
+        return pair_batch([[pairs[number] for number in row] for row in packed], lengths, start)
+
+    def score(held_out: PairSet, params: Params) -> dict[str, float]:
+        room = frame.room(lengths[0])
+        texts = [with_prefix(held_out.rules.prefix, pair.source) for pair in held_out.pairs]
+        sources = [[*frame.before, *ids[:room], *frame.after] for ids in tokenizer.first_ids_of(texts, room)]
+        written = generate(params, [Prompt([start], lengths[1], source=source) for source in sources], decoding)
+        language = held_out.files.direction and held_out.files.direction.target
+        references = [pair.targets for pair in held_out.pairs]
+        texts = list(map(tokenizer.text_of, written))
+        return main_scores(generated_metrics(texts, references, language, not config.is_translation))
+
+    by_name = {
+        held_out.files.name: HeldOutSet(1, functools.partial(rows, held_out), score=functools.partial(score, held_out))
+        for held_out in sets
+    }
+    return HeldOut(by_name, config.train.batch_size)
+
+
 def _reconstruction(config: Config, tokenizer: Tokenizer) -> float:
-    """By default, only where the model could be asked for a direction that it is not trained in."""
+    """Return the share of rows that reconstruct their target.
+
+    By default there are some only if the model could be asked for a direction that it is not trained in.
+    """
     share, directions = config.seq2seq.reconstruction, parse_directions(config.data.directions)
     if tokenizer.for_targets is not tokenizer:
         if share:

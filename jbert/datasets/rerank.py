@@ -1,6 +1,7 @@
 """The data of a reranker: queries with their documents and negatives, or crops of plain text."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 from typing import cast
@@ -12,14 +13,12 @@ from jbert.data.retrieval.documents import Document
 from jbert.data.retrieval.matches import Matches
 from jbert.data.retrieval.splits import read_match_splits
 from jbert.datasets.dataset import Context, TaskData
-from jbert.datasets.labelled import example_rows
-from jbert.datasets.matches import MatchData, Prepared, spread
-from jbert.datasets.plain_text import PlainText, as_texts
+from jbert.datasets.labelled import example_rows, spread
+from jbert.datasets.matches import MatchData, PlainText, Prepared, as_texts
 from jbert.errors import UserError
 from jbert.inference.predictor import Predictor
-from jbert.inference.search import pair_scores, reranked
+from jbert.inference.search import pair_scores, rankings, reranked, similarity_scores
 from jbert.scoring.bm25 import Bm25
-from jbert.scoring.classes import number_scores
 from jbert.scoring.nearest import nearest
 from jbert.scoring.retrieval import METRICS, retrieval_scores
 from jbert.tasks.rerank import Rerank
@@ -48,23 +47,19 @@ class _RerankData(MatchData):
         return super().complete_config(dataclasses.replace(config, finetune=finetune), tokenizer)
 
     def prepare(self, train: Matches, context: Context) -> Prepared:
-        """Scores are scaled to lie from 0 to 1."""
+        """Make a sequence of each query with each of its documents. Gold scores are scaled to lie from 0 to 1."""
         task, scores, pairs = cast(Rerank, context.task), [example.score for example in train.examples], []
         low, high = min(scores), max(scores)
-        for place, query, document, negatives, score in train.examples:
-            target = (score - low) / (high - low) if train.is_scored else 1.0
+        for place, query, document, negatives, gold in train.examples:
+            target = (gold - low) / (high - low) if train.is_scored else 1.0
             pairs.append(TextExample(place, None, query, document, f"{target:.6f}"))
             pairs += [TextExample(place, None, query, text, "0") for text in negatives]
         sequences = (tokens for (tokens,) in task.training_sequences(pairs))
         groups = [list(itertools.islice(sequences, 1 + len(example.negatives))) for example in train.examples]
         task.log_notes()
-        rows, predictor = (
-            example_rows(groups, task.name, context, apart=True),
-            Predictor(task, context.mesh),
-        )
-        return Prepared(
-            groups, rows, rows.shape, lambda *inputs: _score(predictor, *inputs), {"pairs": True, "reranks": True}
-        )
+        rows = example_rows(groups, task.name, context, apart=True)
+        score = functools.partial(_score, Predictor(task, context.mesh))
+        return Prepared(groups, rows, rows.shape, score, {"pairs": True, "reranks": True})
 
 
 class _CroppedData(_RerankData):
@@ -87,19 +82,17 @@ class _CroppedData(_RerankData):
 
 
 def _score(predictor: Predictor, params: Params, matches: Matches) -> dict[str, float]:
-    """A query's candidates are BM25's best, and the documents that the data judges for it."""
+    """Score held-out pairs. A query's candidates are BM25's best, and the documents that the data judges for it."""
     if matches.is_scored:
-        found = pair_scores(predictor, params, [(example.text, example.pair) for example in matches.examples])
-        return number_scores([example.score for example in matches.examples], found)
-    collection = collection_of(matches)
-    judged = {query.text: own for query, own in zip(collection.queries, collection.relevance, strict=True)}
-    queries, texts = spread(list(judged), _HELD_OUT_QUERIES), dict(collection.documents())
-    hits = nearest(Bm25(queries, texts.values()), collection.documents(), _HELD_OUT_CANDIDATES)
+        return similarity_scores(matches, functools.partial(pair_scores, predictor, params))
+    all_queries, relevance, documents = collection_of(matches)
+    judged = {query.text: grades for query, grades in zip(all_queries, relevance, strict=True)}
+    queries, texts = spread(list(judged), _HELD_OUT_QUERIES), dict(documents())
+    by_bm25 = rankings(nearest(Bm25(queries, texts.values()), documents(), _HELD_OUT_CANDIDATES))
     candidates = [
-        list(dict.fromkeys([*(hit.document.id for hit in own), *judged[query]]))
-        for query, own in zip(queries, hits, strict=True)
+        [Document(name, texts[name]) for name in dict.fromkeys([*ids, *judged[query]])]
+        for query, ids in zip(queries, by_bm25, strict=True)
     ]
-    documents = [[Document(name, texts[name]) for name in names] for names in candidates]
-    rankings = [[hit.document.id for hit in own] for own in reranked(predictor, params, queries, documents)]
-    metrics = retrieval_scores(rankings, [judged[query] for query in queries])
+    hits = reranked(predictor, params, queries, candidates)
+    metrics = retrieval_scores(rankings(hits), [judged[query] for query in queries])
     return {name: metrics[name] for name in _RerankData.metrics}

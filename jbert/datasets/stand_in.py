@@ -19,13 +19,13 @@ from jbert.types import Batch
 
 
 class StandInData(TaskData):
-    """It reads no text. Its rows have the real shapes, and its vocabulary has the real size."""
+    """Data that reads no text. Its rows have the real shapes, and its vocabulary has the real size."""
 
     def __init__(self, config: Config) -> None:
         self._paths = [path for path in config.data.train if not path.startswith(TFDS_PREFIX)]
 
     def given_tokenizer(self, config: Config) -> Tokenizer | None:
-        if config.data.tokenizer == PUBLISHED_VOCABULARY:  # which needs no download
+        if config.data.tokenizer == PUBLISHED_VOCABULARY:  # its size is known without a download
             return numbered_tokenizer(PUBLISHED_VOCABULARY_SIZE)
         return super().given_tokenizer(config)
 

@@ -1,26 +1,30 @@
-"""Score a model on any kind of data: by the task that is named, or else by the model's own."""
+"""Score a model on any kind of data: by the task that is named, or else by the one that suits the model."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from jbert.config import FieldConfig
+from jbert.config.directions import parse_directions
 from jbert.config.loading import read_config
-from jbert.data.parallel.files import find_with_prefixes
+from jbert.data.parallel.files import by_direction, find_with_prefixes
+from jbert.data.parallel.pairs import Pairs, scorable
 from jbert.data.sources.find import find_files
+from jbert.data.sources.splits import one_split
 from jbert.errors import UserError
-from jbert.evaluation.language_scores import minimal_pairs, text_perplexity
-from jbert.evaluation.mlm_loss import mlm_report
-from jbert.evaluation.pair_scores import pair_scores
+from jbert.evaluation.language_scores import minimal_pairs, mlm_report, text_perplexity
 from jbert.inference import search
 from jbert.inference.ensemble import Ensemble, Evaluation
+from jbert.inference.generate import Generator
 from jbert.inference.generation_settings import Request
 from jbert.inference.placed import PlacedModel
 from jbert.loading.weights import Weights
+from jbert.scoring.generated import generated_metrics, main_scores
+from jbert.training.held_out import combine_sets
 
 
 class Options(NamedTuple):
-    """Each of these is for some tasks only."""
+    """The settings of `evaluate`, each of which is for some tasks only."""
 
     resamples: int = 0
     stride: int | None = None
@@ -41,7 +45,7 @@ class _Scorer(NamedTuple):
     """A way to score a model that needs no labelled examples."""
 
     report: Callable[[_Job], dict[str, Any]]
-    options: tuple[str, ...] = ()  # those that only it takes
+    options: tuple[str, ...] = ()  # the fields of `Options` that it takes and others do not
 
 
 def _mlm(job: _Job) -> dict[str, Any]:
@@ -57,8 +61,27 @@ def _blimp(job: _Job) -> dict[str, Any]:
 
 
 def _pairs(job: _Job) -> dict[str, Any]:
-    model, files, options = PlacedModel(job.model), find_with_prefixes(job.paths), job.options
-    return pair_scores(model, files, job.fields, options.directions, options.generating, options.resamples)
+    """Generate for the sources and score against the targets. The overall metrics are means over the directions."""
+    model, inputs, request = PlacedModel(job.model), job.model.inputs, job.options.generating
+    directions = parse_directions(job.options.directions or inputs.get("directions", ()))
+    all_files = by_direction(one_split(find_with_prefixes(job.paths)), directions)
+    # A prefix that the user gives to a published model takes the place of the one that asks for a language.
+    names_language = inputs.get("languages") and (request.prefix is None or "directions" in inputs)
+    scores, intervals, count = {}, dict[str, Any](), 0
+    for files in all_files:
+        pairs = scorable(files, list(Pairs(files, job.fields, inputs)))
+        language = files.direction and files.direction.target
+        generate = Generator(model, request._replace(to=language) if names_language else request)
+        texts = generate([(pair.place, pair.source) for pair in pairs])
+        with_rouge = not (language or inputs.get("translates"))
+        metrics = generated_metrics(texts, [pair.targets for pair in pairs], language, with_rouge)
+        scores[files.name], count = main_scores(metrics), count + len(pairs)
+        if job.options.resamples and len(pairs) > 1:
+            prefix = f"{files.name}/" if len(all_files) > 1 else ""
+            by_metric = main_scores(metric.intervals(job.options.resamples) for metric in metrics)
+            intervals |= {prefix + name: ends for name, ends in by_metric.items()}
+    report: dict[str, Any] = {**combine_sets(scores, dict.fromkeys(scores, 1)), "examples": count}
+    return report | {"intervals": intervals} if intervals else report
 
 
 def _search(kind: str, job: _Job) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Scores that need no fine-tuning: a long text's perplexity, and minimal pairs."""
+"""Scores that need no fine-tuning: the masked-language-model loss, perplexity, and minimal pairs."""
 
 import dataclasses
 import math
@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
+import jax
 import numpy as np
 
-from jbert.config import FieldConfig
+from jbert import sharding
+from jbert.config import DataConfig, FieldConfig, MlmConfig
 from jbert.data.corpus.chunks import batch_documents
+from jbert.data.corpus.corpora import whole_corpus
 from jbert.data.labelled.texts import read_texts
 from jbert.data.readers.reader import Reader
 from jbert.data.sources.file import SourceFile
+from jbert.distributed.feed import place
 from jbert.errors import UserError
 from jbert.inference.likelihood import Likelihoods
 from jbert.inference.placed import PlacedModel
@@ -20,19 +24,59 @@ from jbert.inference.scoring_model import LoadedScoringModel
 from jbert.progress import Progress
 from jbert.scoring.intervals import means_of, with_intervals
 from jbert.scoring.perplexity import log_likelihoods
+from jbert.tasks.base.losses import class_stats
+from jbert.tasks.base.task import Setup
+from jbert.tasks.mlm import Mlm
+from jbert.training.held_out import MAX_ROWS, ROWS_SEED, fixed_batches
+from jbert.types import Batch, Params
+
+
+def mlm_report(
+    model: PlacedModel, paths: Sequence[str], fields: FieldConfig, seq_len: int | None, resamples: int
+) -> dict[str, Any]:
+    """Return the loss and accuracy on a text, with the rows and masks that a run's held-out loss uses."""
+    model.require_head("mlm", "be scored on masked text")
+    architecture, tokenizer, config = model.network.architecture, model.tokenizer, MlmConfig(nsp=False)
+    if not 16 <= (seq_len := seq_len or min(_SEQ_LEN, architecture.max_positions)) <= architecture.max_positions:
+        raise UserError(f"--seq-len cannot be {seq_len}. Keep it from 16 to {architecture.max_positions:,}.")
+    task = Mlm(config, Setup(architecture, tokenizer, seq_len, model.network.compute, model.network.vocab_size))
+    corpus = whole_corpus(paths, tokenizer, DataConfig(**dataclasses.asdict(fields)))
+    rows = task.rows(corpus, seq_len, ROWS_SEED)
+    count, batch_size = min(rows.rows_per_epoch, MAX_ROWS), _ROWS_ON_A_DEVICE * model.mesh.size
+
+    def sums(params: Params, batch: Batch) -> jax.Array:
+        """Return each row's summed loss, its number of right answers and its number of targets."""
+        stats = jax.vmap(class_stats)(task.logits(params, batch), batch)
+        return jax.numpy.stack([stats["mlm_loss"].total, *stats["mlm_accuracy"]], axis=1)
+
+    run, row_sums = jax.jit(sharding.on_mesh(model.mesh, sums)), []
+    with Progress("Scoring", count) as progress:
+        for batch in fixed_batches(task, rows(np.arange(count)), batch_size):
+            row_sums.append(np.asarray(run(model.params, place(model.mesh, batch.take, np.arange(batch_size)))))
+            progress.advance(batch_size, f"{count:,} rows")
+    table = np.concatenate(row_sums)[:count].astype(np.float64)
+
+    def scores(numbers: np.ndarray) -> dict[str, float]:
+        loss, right, targets = table[numbers].sum(axis=0).tolist()
+        return {"mlm_loss": loss / max(targets, 1), "mlm_accuracy": right / max(targets, 1)}
+
+    if not (targets := int(table[:, 2].sum())):
+        raise UserError(f"{paths[0]} has no token that {model.name} knows, so none can be masked. Pass another text.")
+    sizes = {"tokens": len(corpus.ids), "masked_tokens": targets, "seq_len": seq_len}
+    return {**scores(np.arange(count)), **sizes, **with_intervals(scores, count, resamples)}
 
 
 def text_perplexity(
     model: PlacedModel, files: Sequence[SourceFile], config: FieldConfig, stride: int | None
 ) -> dict[str, Any]:
-    """A plain file is one text, with all its white space; so is each record of a table."""
+    """Return a decoder's perplexities. A plain file with all its white space is one text, and so is a table's row."""
     likelihoods, reader = Likelihoods(model), Reader(config)
     if stride and stride > likelihoods.window:
         raise UserError(f"--stride={stride} would skip tokens. Pass at most {likelihoods.window}, the model's window.")
     total, tokens, words, size = 0.0, 0, 0, 0
     for texts in batch_documents(text for file in files for text in reader.whole_texts(file)):
         ids = model.tokenizer.ids_of(texts)
-        count = sum(max(len(own) - likelihoods.given_tokens, 0) for own in ids)
+        count = sum(max(len(text_ids) - likelihoods.given_tokens, 0) for text_ids in ids)
         with Progress("Scoring", count * max(len(model.weights.codes), 1)) as progress:
             total -= likelihoods(ids, stride, lambda done: progress.advance(done, "")).sum()
         tokens += count
@@ -52,10 +96,14 @@ def text_perplexity(
     }
 
 
+_SEQ_LEN = 128  # whatever a model was trained on, so that any two can be compared
+_ROWS_ON_A_DEVICE = 8
+
+
 def minimal_pairs(
     model: PlacedModel, files: Sequence[SourceFile], config: FieldConfig, resamples: int = 0
 ) -> dict[str, Any]:
-    """The share of pairs whose acceptable sentence is the likelier, in all and in each file. A tie is wrong."""
+    """Return the share of pairs whose acceptable sentence is the likelier, in all and by file. A tie is wrong."""
     fields = dataclasses.replace(
         config, text_field=config.text_field or "sentence_good", pair_field=config.pair_field or "sentence_bad"
     )
@@ -65,16 +113,16 @@ def minimal_pairs(
         ]
         for file in files
     }
-    if not (sentences := [text for own in pairs.values() for pair in own for text in pair]):
+    if not (sentences := [text for rows in pairs.values() for pair in rows for text in pair]):
         raise UserError(f"{files[0].path} has no pairs. Pass BLiMP's files, or a table with the same two columns.")
     scoring = LoadedScoringModel(model)
-    found = log_likelihoods(sentences, scoring)
-    right = {name: [found[good][0] > found[bad][0] for good, bad in own] for name, own in pairs.items() if own}
+    scores = log_likelihoods(sentences, scoring)
+    right = {name: [scores[good][0] > scores[bad][0] for good, bad in rows] for name, rows in pairs.items() if rows}
     is_right = np.concatenate(list(right.values()))
     return {
         "accuracy": float(is_right.mean()),
         "examples": len(sentences) // 2,
         "scored_by": "likelihood" if scoring.is_decoder else "pseudo-likelihood",
-        "files": {name: float(np.mean(own)) for name, own in right.items()},
+        "files": {name: float(np.mean(rows)) for name, rows in right.items()},
         **with_intervals(means_of({"accuracy": is_right}), len(is_right), resamples),
     }

@@ -26,14 +26,14 @@ def in_chunks(label: str, items: Sequence[Item], work: Callable[[list[Item]], li
         return work(list(items)) if items else []
     results = []
     with Progress(label, len(items)) as progress:
-        for some in chunks(items):
-            results += work(some)
-            progress.advance(len(some), f"{len(results):,}/{len(items):,}")
+        for chunk in chunks(items):
+            results += work(chunk)
+            progress.advance(len(chunk), f"{len(results):,}/{len(items):,}")
     return results
 
 
 def counted(items: Iterable[Item], what: str) -> Iterator[Item]:
-    """The items, with a line now and then that says how many there have been."""
+    """Yield the items, and log now and then how many there have been."""
     last_line = time.monotonic()
     for count, item in enumerate(items, 1):
         yield item

@@ -27,7 +27,7 @@ POOLINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def to_mix(layer: Layers, depth: int) -> Mix:
-    """One layer, the mean of several, or their sum under given weights."""
+    """Return the weighted layers for one layer, for the mean of several, or for a mapping to weights."""
     if not isinstance(layer, Mapping):
         layers = list(layer) if isinstance(layer, Sequence) else [layer]
         layer = {number: layers.count(number) / len(layers) for number in layers}
@@ -50,7 +50,7 @@ class Vectors:
     def __call__(
         self, texts: Sequence[Sequence[int]], mix: Mix, reduce: Callable[[int, np.ndarray], np.ndarray]
     ) -> list[np.ndarray]:
-        """What `reduce` makes of each text's number and its vectors, which include those of [CLS] and [SEP].
+        """Return what `reduce` makes of each text's number and its vectors, which include those of [CLS] and [SEP].
 
         A text past the length limit is read in windows that overlap by half. A token takes its vector from the one
         in which it has the most context, and [CLS] and [SEP] the mean over all.
@@ -71,15 +71,15 @@ class Vectors:
             parts.setdefault(text, {})[place] = vectors
             if len(parts[text]) < len(layouts[text]):
                 continue
-            found = [values for _, values in sorted(parts.pop(text).items(), key=lambda item: item[0])]
-            if len(found) > 1:
-                first = np.mean([values[:before] for values in found], axis=0)
-                last = np.mean([values[len(values) - len(frame.after) :] for values in found], axis=0)
-                own = (
-                    values[before + own.start - start : before + own.stop - start]
-                    for values, (start, _, own) in zip(found, layouts[text], strict=True)
+            by_window = [values for _, values in sorted(parts.pop(text).items(), key=lambda item: item[0])]
+            if len(by_window) > 1:
+                first = np.mean([values[:before] for values in by_window], axis=0)
+                last = np.mean([values[len(values) - len(frame.after) :] for values in by_window], axis=0)
+                middle = (
+                    values[before + kept.start - start : before + kept.stop - start]
+                    for values, (start, _, kept) in zip(by_window, layouts[text], strict=True)
                 )
-                vectors = np.vstack([first, *own, last])
+                vectors = np.vstack([first, *middle, last])
             results[text] = reduce(text, vectors)
         return results
 
@@ -101,13 +101,13 @@ class Vectors:
 
 
 def tokens_in(span: Span | str, text: str, offsets: np.ndarray, place: str) -> np.ndarray:
-    """The numbers of the tokens that overlap a span of characters or a word's first occurrence."""
+    """Return the numbers of the tokens that overlap a span of characters or a word's first occurrence."""
     if isinstance(span, str):
-        found = regex.search(rf"(?<!\w){regex.escape(span)}(?!\w)", text, regex.IGNORECASE)
-        found = found or regex.search(regex.escape(span), text, regex.IGNORECASE)
-        if not found:
+        match = regex.search(rf"(?<!\w){regex.escape(span)}(?!\w)", text, regex.IGNORECASE)
+        match = match or regex.search(regex.escape(span), text, regex.IGNORECASE)
+        if not match:
             raise UserError(f"{place} does not hold `{span}`. Give the word as it stands there, or its (start, end).")
-    start, end = found.span() if isinstance(span, str) else span
+    start, end = match.span() if isinstance(span, str) else span
     numbers = np.flatnonzero((offsets[:, 0] < end) & (offsets[:, 1] > start))
     if not 0 <= start < end <= len(text) or not len(numbers):
         raise UserError(f"{place} has no word from character {start} to {end}. Give a span such as text[start:end].")

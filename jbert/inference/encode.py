@@ -1,4 +1,4 @@
-"""A model's own vectors for queries and documents."""
+"""Sentence vectors for queries and documents."""
 
 import logging
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class SentenceEncoder:
-    """Texts to vectors, as sentence-transformers gives them."""
+    """Turns texts into the vectors that sentence-transformers would give."""
 
     def __init__(self, model: PlacedModel) -> None:
         weights, self._model = model.weights, model
@@ -33,15 +33,15 @@ class SentenceEncoder:
         self.recipe = (weights.recipe or Recipe(model.network.architecture.max_positions)).followed(model.name)
         self._encoder = TextEncoder(model.network, self.recipe, model.tokenizer, model.mesh)
 
-    def prompt(self, role: str | None, given: str | None = None) -> str:
+    def prompt(self, role: str | None, override: str | None = None) -> str:
         prompt = self.recipe.prompt(role)
         others = [name for name in ("passage", "corpus") if self.recipe.prompts.get(name)]
-        if role == DOCUMENT and not prompt and given is None and others:
+        if role == DOCUMENT and not prompt and override is None and others:
             log.warning(
                 f"{self._model.name} has no prompt for documents, and as in sentence-transformers its `{others[0]}` "
                 f"prompt is not used for them. To use it, pass {self.recipe.prompts[others[0]]!r} as their prompt."
             )
-        return prompt if given is None else given
+        return prompt if override is None else override
 
     def width(self, size: int | None = None) -> int:
         if size is not None and not (isinstance(size, int) and 0 < size <= self._encoder.width):
@@ -49,10 +49,10 @@ class SentenceEncoder:
         return size or self._encoder.width
 
     def __call__(self, texts: Sequence[str], prompt: str, size: int | None = None) -> np.ndarray:
-        """With a `size`, each vector is cut to that, and scaled to length 1."""
+        """Return a vector for each text. With a `size`, each is cut to that and scaled to length 1."""
         width, params = self.width(size), self._model.weights.companions | self._model.params
-        found = in_chunks("Encoding", texts, lambda some: list(self._encoder(params, some, prompt)[:, :width]))
-        vectors = np.array(found, np.float32).reshape(len(texts), width)
+        rows = in_chunks("Encoding", texts, lambda chunk: list(self._encoder(params, chunk, prompt)[:, :width]))
+        vectors = np.array(rows, np.float32).reshape(len(texts), width)
         if not np.isfinite(vectors).all():
             raise UserError(f"{self._model.name} gives vectors that are not finite. Check its weights.")
         return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12) if size else vectors

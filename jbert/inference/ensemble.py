@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class Evaluation(NamedTuple):
     """What `evaluate` prints."""
 
-    report: dict[str, Any]  # as JSON
+    report: dict[str, Any]  # what `--json` prints
     breakdown: Breakdown = Breakdown()
 
 
@@ -42,14 +42,14 @@ class Ensemble:
         top_labels: int | None = None,
     ) -> None:
         weights = [load_weights(model) if isinstance(model, str) else model for model in models]
-        wanted, self._members = (benchmark or weights[0].finetune).task, []
-        for each in weights:
-            model = PlacedModel(_for_benchmark(each, benchmark) if benchmark else each, precision)
-            if not (task := model.weights.task(top_labels)) or task.name != wanted:
-                purpose = f" for the task `{wanted}`" if wanted else ""
+        task_name, self._members = (benchmark or weights[0].finetune).task, []
+        for member in weights:
+            model = PlacedModel(_for_benchmark(member, benchmark) if benchmark else member, precision)
+            if not (task := model.weights.task(top_labels)) or task.name != task_name:
+                purpose = f" for the task `{task_name}`" if task_name else ""
                 raise UserError(
-                    f"{each.name} is not fine-tuned{purpose}. Pass a model that is, "
-                    f"or make one with `jbert train --config=finetune/{wanted or 'classify'} --config.init=MODEL`."
+                    f"{member.name} is not fine-tuned{purpose}. Pass a model that is, "
+                    f"or make one with `jbert train --config=finetune/{task_name or 'classify'} --config.init=MODEL`."
                 )
             self._members.append((Predictor(task, model.mesh), model.params))
         self.task, self._inputs = self._members[0][0].task, weights[0].inputs
@@ -57,13 +57,13 @@ class Ensemble:
             _warn_of_other_inputs(weights[0], other)
 
     def read(self, files: Sequence[SourceFile], fields: FieldConfig) -> Iterator[Any]:
-        """Unlabelled examples, from the columns that the model was trained on unless `fields` names others."""
+        """Read unlabelled examples, from the columns that the model was trained on unless `fields` names others."""
         return self.task.read(files, fields, False, self._inputs)
 
     def predict(self, examples: Iterable[Any]) -> Iterator[tuple[Any, Prediction]]:
-        for some in _chunks(examples):
-            outputs = [predictor(params, some) for predictor, params in self._members]
-            yield from zip(some, combine(self.task, some, outputs), strict=True)
+        for chunk in _chunks(examples):
+            outputs = [predictor(params, chunk) for predictor, params in self._members]
+            yield from zip(chunk, combine(self.task, chunk, outputs), strict=True)
         self.task.log_notes()
 
     def evaluate(self, files: Sequence[SourceFile], fields: FieldConfig, resamples: int = 0) -> Evaluation:
@@ -100,7 +100,7 @@ def _for_benchmark(weights: Weights, benchmark: FinetuneConfig) -> Weights:
 
 
 def _chunks(examples: Iterable[Any]) -> Iterator[list[Any]]:
-    """A document's sentences stay together, as they may be each other's context."""
+    """Yield chunks of examples. A document's sentences stay together, as they may be each other's context."""
     chunk: list[Any] = []
     for _, group in itertools.groupby(examples, lambda example: getattr(example, "document", object())):
         chunk += group

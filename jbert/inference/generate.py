@@ -16,13 +16,13 @@ from jbert.tokenizer.markers import language_token
 
 log = logging.getLogger(__name__)
 
-_CONTINUATION_TOKENS, _TARGET_TOKENS = 64, 256  # the most, where neither the user nor the model says
+_CONTINUATION_TOKENS, _TARGET_TOKENS = 64, 256  # the limits, where neither the user nor the model says
 
 PlacedTexts = Sequence[tuple[str, str]]
 
 
 class Generator:
-    """The new text for each input, which depends on that input and the request alone."""
+    """Generates a new text for each input, which depends on that input and the request alone."""
 
     def __init__(self, model: PlacedModel, request: Request) -> None:
         self._model, self._request, self._has_source = model, request, bool(model.network.architecture.decoder_layers)
@@ -43,11 +43,11 @@ class Generator:
         model, tokenizer = self._model, self._model.tokenizer
         if not self._has_source:
             prompts = self._prompts(texts)
-            return list(map(tokenizer.continuation, (own.ids for own in prompts), self._run(prompts)))
-        numbers = [number for number, (_, text) in enumerate(texts) if text.strip()]  # nothing translates into nothing
+            return list(map(tokenizer.continuation, (prompt.ids for prompt in prompts), self._run(prompts)))
+        numbers = [number for number, (_, text) in enumerate(texts) if text.strip()]  # empty sources give empty texts
         prompts = self._sources([texts[number] for number in numbers])
         added = dict(zip(numbers, self._run(prompts), strict=True))
-        is_cut = [len(added[number]) >= own.budget for number, own in zip(numbers, prompts, strict=True)]
+        is_cut = [len(added[number]) >= prompt.budget for number, prompt in zip(numbers, prompts, strict=True)]
         if any(is_cut) and not self._request.max_tokens:
             log.warning(
                 f"{sum(is_cut):,} text(s) of {model.name} had not ended after {prompts[0].budget:,} tokens, the first "
@@ -93,22 +93,19 @@ class Generator:
         model, tokenizer, frame = self._model, self._model.tokenizer, self._model.tokenizer.frame
         sources, room = [with_prefix(self._lead or "", text) for _, text in texts], frame.room(model.weights.seq_len)
         languages = model.weights.inputs.get("languages", {})
-        if tokens := tuple(own for language, own in languages.items() if own == language_token(language)):
+        if tokens := tuple(token for language, token in languages.items() if token == language_token(language)):
             for (place, _), source in zip(texts, sources, strict=True):
                 if not source.startswith(tokens):
                     raise UserError(f"{place} needs a language to go into. Choose `to` from: {', '.join(languages)}.")
-        found = tokenizer.first_ids_of(sources, room)
-        if cut := [place for (place, _), ids in zip(texts, found, strict=True) if len(ids) > room]:
+        source_ids = tokenizer.first_ids_of(sources, room)
+        if cut := [place for (place, _), ids in zip(texts, source_ids, strict=True) if len(ids) > room]:
             log.warning(f"{cut_warning(len(cut), len(texts), model.weights.seq_len)} The first is {cut[0]}.")
         start = self._prompt("The start token", [start_id(model.network.architecture, tokenizer)])
-        return [start._replace(source=[*frame.before, *ids[:room], *frame.after]) for ids in found]
+        return [start._replace(source=[*frame.before, *ids[:room], *frame.after]) for ids in source_ids]
 
     def _prompt(self, place: str, ids: list[int]) -> Prompt:
-        request, published, limit = (
-            self._request,
-            self._model.weights.generation,
-            self._model.network.architecture.max_positions,
-        )
+        request, published = self._request, self._model.weights.generation
+        limit = self._model.network.architecture.max_positions
         room = limit - len(ids) + self._has_source  # the last token of a target is never read
         if not ids:
             raise UserError(f"{place} is empty, and {self._model.name} has no token to start from. Give it a word.")

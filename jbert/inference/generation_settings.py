@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _TRANSFORMERS_TOP_K = 50  # where a model's settings ask for sampling, and name none
 _SAMPLING = ("temperature", "top_k", "top_p")
-_THEIR_NAMES = {
+_TRANSFORMERS_NAMES = {
     **{key: key for key in ("repetition_penalty", "length_penalty", "early_stopping")},
     "beams": "num_beams",
     "no_repeat_ngram": "no_repeat_ngram_size",
@@ -25,7 +25,7 @@ _THEIR_NAMES = {
 
 
 class Request(NamedTuple):
-    """None leaves a setting to the model."""
+    """The user's settings for generation. None leaves a setting to the model."""
 
     max_tokens: int | None = None
     min_tokens: int | None = None
@@ -53,21 +53,19 @@ def decoding_for(request: Request, weights: Weights) -> Decoding:
     if unheeded:
         log.warning(f"The settings of {weights.name} have {', '.join(unheeded)}, which jbert does not follow.")
 
-    given = {
-        key: value for key, value in request._asdict().items() if value is not None and key in Decoding.__annotations__
-    }
-    values = {ours: published[theirs] for ours, theirs in _THEIR_NAMES.items() if theirs in published}
-    if published.get("do_sample") and given.get("beams", 1) == 1:
-        values |= {"temperature": 1.0, "top_k": _TRANSFORMERS_TOP_K} | {
-            key: published[key] for key in _SAMPLING if key in published
-        }
-    elif given.keys() & {"top_k", "top_p"}:
+    requested = {key: value for key, value in request._asdict().items() if value is not None}
+    requested = {key: requested[key] for key in requested.keys() & Decoding.__annotations__}
+    values = {key: published[name] for key, name in _TRANSFORMERS_NAMES.items() if name in published}
+    if published.get("do_sample") and requested.get("beams", 1) == 1:
+        values |= {"temperature": 1.0, "top_k": _TRANSFORMERS_TOP_K}
+        values |= {key: published[key] for key in _SAMPLING if key in published}
+    elif requested.keys() & {"top_k", "top_p"}:
         values["temperature"] = 1.0
-    if (values | given).get("temperature"):
-        if given.get("beams", 1) > 1:
+    if (values | requested).get("temperature"):
+        if requested.get("beams", 1) > 1:
             raise UserError("Beam search does not sample. Leave out the beams, or the temperature, top_k and top_p.")
         values["beams"] = 1
-    decoding = Decoding(weights.tokenizer.size, **_ids(published, weights), **values | given)
+    decoding = Decoding(weights.tokenizer.size, **_ids(published, weights), **values | requested)
 
     if decoding.beams > 1 and weights.network.architecture.row_multiple:
         raise UserError("A Reformer's beams cannot share its chunks. Generate with one beam, or by sampling.")
@@ -112,8 +110,8 @@ def _check(request: Request) -> None:
         "repetition_penalty": (lambda value: value > 0, "a number above 0, such as 1.2; 1 is none"),
         "seed": (is_whole(0, 2**32), "a whole number from 0 to 2**32 - 1"),
     }
-    for key, (holds, wanted) in rules.items():
+    for key, (is_valid, expected) in rules.items():
         value = getattr(request, key)
         is_number = isinstance(value, int | float | np.number) and math.isfinite(value)
-        if value is not None and not (is_number and holds(value)):
-            raise UserError(f"{key} cannot be {value!r}. Pass {wanted}.")
+        if value is not None and not (is_number and is_valid(value)):
+            raise UserError(f"{key} cannot be {value!r}. Pass {expected}.")

@@ -14,11 +14,11 @@ from jbert.errors import UserError
 from jbert.inference.placed import PlacedModel
 from jbert.types import Batch, Params
 
-Advance = Callable[[int], None] | None  # is told of each so many tokens that are scored
+Advance = Callable[[int], None] | None  # is called with the number of tokens that were just scored
 
 
 class Likelihoods:
-    """A text starts from the beginning token. Its end is not scored."""
+    """A decoder's log likelihoods of texts. A text starts from the beginning token, and its end is not scored."""
 
     def __init__(self, model: PlacedModel) -> None:
         model.require_head("lm", "give a perplexity")
@@ -30,14 +30,17 @@ class Likelihoods:
     def __call__(
         self, texts: Sequence[Sequence[int]], stride: int | None = None, advance: Advance = None
     ) -> np.ndarray:
-        """Each text's log likelihood. With control codes, its likelihood is the mean over them."""
-        each = np.array([self.under(code, texts, stride, advance) for code in self._model.weights.codes or [None]])
-        return np.asarray(np.logaddexp.reduce(each, axis=0) - np.log(len(each)))
+        """Return each text's log likelihood. With control codes, the likelihood is the mean over them."""
+        by_code = np.array([self.under(code, texts, stride, advance) for code in self._model.weights.codes or [None]])
+        return np.asarray(np.logaddexp.reduce(by_code, axis=0) - np.log(len(by_code)))
 
     def under(
         self, code: str | None, texts: Sequence[Sequence[int]], stride: int | None = None, advance: Advance = None
     ) -> np.ndarray:
-        """A long text is read in windows, each `stride` tokens on from the last, which score only their new tokens."""
+        """Return the log likelihoods under one code.
+
+        A long text is read in windows, each `stride` tokens on from the last, which score only their new tokens.
+        """
         lead = opening(self._model.tokenizer, code)
         repeated = np.array(lead if code else [], np.int32)  # a code opens every window, as it does every row
         room = self.window - len(repeated)
@@ -62,22 +65,22 @@ class Likelihoods:
     def attribute(
         self, texts: Sequence[str], codes: Sequence[str] = (), top: int | None = None
     ) -> list[dict[str, Any]]:
-        """Each text's likeliest code, if all are equally likely beforehand."""
+        """Return each text's likeliest code, taking all codes as equally likely beforehand."""
         known, name = self._model.weights.codes, self._model.name
-        if known and (strange := [code for code in codes if code not in known]):
-            raise UserError(f"{name} has no control code `{strange[0]}`. Choose from: {', '.join(known)}.")
+        if known and (unknown := [code for code in codes if code not in known]):
+            raise UserError(f"{name} has no control code `{unknown[0]}`. Choose from: {', '.join(known)}.")
         if not (codes := list(dict.fromkeys(codes or known))):
             raise UserError(
                 f"{name} is not fine-tuned and lists no control codes, so it has nothing to choose among. "
                 "Name its codes if it has some, or continue the texts with `generate`."
             )
         ids = self._model.tokenizer.ids_of(texts)
-        found = []
+        records = []
         for shares in softmax(np.transpose([self.under(code, ids) for code in codes])):
             order = np.argsort(-shares, kind="stable")
             listed = {codes[index]: float(shares[index]) for index in (order[:top] if top else range(len(codes)))}
-            found.append({"code": codes[order[0]], "probability": float(shares[order[0]]), "probabilities": listed})
-        return found
+            records.append({"code": codes[order[0]], "probability": float(shares[order[0]]), "probabilities": listed})
+        return records
 
     def _log_probabilities(self, params: Params, batch: Batch) -> jax.Array:
         logits = self._model.network.logits(params, batch)["lm"]

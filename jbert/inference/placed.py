@@ -18,17 +18,14 @@ from jbert.types import Batch, Params
 
 
 class PlacedModel:
-    """What every kind of inference starts from."""
+    """A model on this host's devices, from which every kind of inference starts."""
 
     def __init__(self, weights: Weights, precision: Precision | None = None) -> None:
         self.mesh = make_mesh(MeshConfig(), jax.local_devices())
-        # By default in float32 everywhere, so that a text's vector does not depend on the machine or its neighbours.
+        # The default is float32 everywhere, so that a text's vector depends neither on the machine nor on its batch.
         compute = Compute(precision or "float32", scan=jax.default_backend() != "cpu")
-        self.name, self.tokenizer, self.network = (
-            weights.name,
-            weights.tokenizer,
-            weights.network.clone(compute=compute),
-        )
+        self.name, self.tokenizer = weights.name, weights.tokenizer
+        self.network = weights.network.clone(compute=compute)
         self.weights = weights._replace(network=self.network)
         self.params = weights.params
 
@@ -42,7 +39,7 @@ class PlacedModel:
 
     @functools.cached_property
     def predictor(self) -> Predictor | None:
-        """None unless the model is fine-tuned."""
+        """Return the model's predictor, or None if it is not fine-tuned."""
         task = self.weights.task()
         return Predictor(task, self.mesh) if task else None
 

@@ -11,14 +11,14 @@ from jbert.types import Params
 
 
 class Predictor:
-    """For each example, what its query makes of the model's logits."""
+    """Runs a fine-tuned model, and turns its logits into one output for each example."""
 
     def __init__(self, task: FinetuneTask[Any], mesh: Mesh) -> None:
         self.task = task
         self._run = BatchRunner(task.forward, task.name, mesh, task.seq_len, task.network.architecture.row_multiple)
 
     def __call__(self, params: Params, examples: Sequence[Any]) -> Iterator[Any]:
-        """Each output is made when it is asked for, since with many labels all of them would fill the memory."""
+        """Yield the outputs lazily, since with many labels all of them together would fill the memory."""
         queries = self.task.queries(examples)
         distinct = {id(tokens): tokens for sequences, _ in queries for tokens in sequences}
         keys = list(distinct)
@@ -31,5 +31,5 @@ class Predictor:
 
 
 def combine(task: FinetuneTask[Any], examples: Sequence[Any], outputs: Sequence[Iterable[Any]]) -> Iterator[Prediction]:
-    """`outputs` has an entry for each model."""
-    return (task.predict(example, task.mean(theirs)) for example, *theirs in zip(examples, *outputs, strict=True))
+    """Average the models' outputs, of which `outputs` has a series for each model, into predictions."""
+    return (task.predict(example, task.mean(by_model)) for example, *by_model in zip(examples, *outputs, strict=True))

@@ -48,24 +48,27 @@ class LoadedScoringModel:
         return self._side_by_side(texts, tuple((layer, 1.0) for layer in layers), directions)
 
     def log_likelihoods(self, texts: Sequence[Sequence[int]]) -> np.ndarray:
-        """In a text past the length limit, each token is predicted in the window that gives it the most context."""
+        """Return each text's log likelihood, or an encoder's pseudo log likelihood.
+
+        In a text past the length limit, each token is predicted in the window that gives it the most context.
+        """
         if self.is_decoder:
             return self._likelihoods(texts)
         self._model.require_head(self._head, "give a perplexity")
         sequences, owners, frame = [], [], self.tokenizer.frame
         room = frame.room(self._network.architecture.max_positions)
         for number, ids in enumerate(texts):
-            for start, stop, own in windows(len(ids), room, room // 2):
+            for start, stop, scored in windows(len(ids), room, room // 2):
                 tokens = join(self.tokenizer, ids[start:stop])
-                sequences += [tokens._replace(at=np.array([place - start + len(frame.before)])) for place in own]
-                owners += [number] * len(own)
+                sequences += [tokens._replace(at=np.array([place - start + len(frame.before)])) for place in scored]
+                owners += [number] * len(scored)
         totals = np.zeros(len(texts))
         for number, (log_probability,) in self._masked(self._model.params, sequences):
             totals[owners[number]] += log_probability
         return totals
 
     def _log_probabilities(self, params: Params, batch: Batch) -> jax.Array:
-        """Rows come unmasked, so that they hold the answers, and a text's copies share one array on the host."""
+        """Mask and score the targets. Rows arrive unmasked, so a text's copies share one array on the host."""
         places, is_target = batch.target_positions[self._head], batch.weights[self._head] > 0
         is_masked = ((places[..., None] == jnp.arange(batch.tokens.ids.shape[1])) & is_target[..., None]).any(1)
         if self._head == "plm":  # the target comes last in the order

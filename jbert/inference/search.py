@@ -1,4 +1,4 @@
-"""Search a corpus with an embedding model and perhaps a reranker; and score both on judged data."""
+"""Search a corpus with an embedding model and perhaps a reranker, and score both on judged data."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -39,7 +39,7 @@ class Settings(NamedTuple):
     """How to search. None leaves a setting to the model."""
 
     rerank: str | None = None
-    candidates: int | None = None  # that are reranked
+    candidates: int | None = None  # how many documents are reranked
     query_prompt: str | None = None
     document_prompt: str | None = None
     size: int | None = None
@@ -50,17 +50,32 @@ def is_reranker(weights: Weights) -> bool:
     return weights.finetune.output == "number" and weights.inputs.get("pairs") is not False
 
 
-def pair_scores(predictor: Predictor, params: Params, pairs: Sequence[tuple[str, str]]) -> list[float]:
+def pair_scores(predictor: Predictor, params: Params, queries: Sequence[str], documents: Sequence[str]) -> list[float]:
+    pairs = zip(queries, documents, strict=True)
     return list(predictor(params, [TextExample("", None, query, document, None) for query, document in pairs]))
 
 
 def reranked(
     predictor: Predictor, params: Params, queries: Sequence[str], candidates: Sequence[Sequence[Document]]
-) -> list[list[Hit[Document]]]:
-    """Each query's candidates, the best first."""
-    pairs = [(query, document.text) for query, own in zip(queries, candidates, strict=True) for document in own]
-    scores = iter(pair_scores(predictor, params, pairs))
-    return [sorted((Hit(each, next(scores)) for each in own), key=lambda hit: -hit.score) for own in candidates]
+) -> Hits:
+    """Return each query's candidates in the order of the reranker's scores."""
+    repeated = [query for query, documents in zip(queries, candidates, strict=True) for _ in documents]
+    scores = iter(pair_scores(predictor, params, repeated, [document.text for row in candidates for document in row]))
+    return [sorted((Hit(document, next(scores)) for document in row), key=lambda hit: -hit.score) for row in candidates]
+
+
+def rankings(hits: Hits) -> list[list[str]]:
+    return [[hit.document.id for hit in row] for row in hits]
+
+
+def similarity_scores(
+    matches: Matches, score_pairs: Callable[[Sequence[str], Sequence[str]], Any], resamples: int = 0
+) -> dict[str, Any]:
+    """Return the correlations between the pairs' gold scores and those that `score_pairs` gives their two sides."""
+    _, first, second, _, scores = zip(*matches.examples, strict=True)
+    gold, predicted = np.array(scores), np.array(score_pairs(first, second))
+    intervals = with_intervals(lambda rows: number_scores(gold[rows], predicted[rows]), len(gold), resamples)
+    return {**dict(reversed(number_scores(gold, predicted).items())), **intervals}
 
 
 class Reranker:
@@ -76,22 +91,25 @@ class Reranker:
         self._predictor = self._model.predictor
 
     def __call__(self, queries: Sequence[Document], hits: Hits, depth: int) -> Hits:
-        """The first `depth` of each query's hits in a new order, and then the others."""
-        found: Hits = []
+        """Reorder the first `depth` of each query's hits, and leave the rest after them."""
+        reordered: Hits = []
         step = max(CHUNK // depth, 1)
         with Progress("Reranking", len(queries)) as progress:
             for first in range(0, len(queries), step):
                 texts = [query.text for query in queries[first : first + step]]
-                candidates = [[hit.document for hit in own[:depth]] for own in hits[first : first + step]]
-                found += reranked(self._predictor, self._model.params, texts, candidates)
-                progress.advance(len(texts), f"{len(found):,}/{len(queries):,}")
+                candidates = [[hit.document for hit in row[:depth]] for row in hits[first : first + step]]
+                reordered += reranked(self._predictor, self._model.params, texts, candidates)
+                progress.advance(len(texts), f"{len(reordered):,}/{len(queries):,}")
         self._predictor.task.log_notes()
-        return [best + own[depth:] for best, own in zip(found, hits, strict=True)]
+        return [best + row[depth:] for best, row in zip(reordered, hits, strict=True)]
 
-    def scores(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
-        found = in_chunks("Scoring", pairs, lambda some: pair_scores(self._predictor, self._model.params, some))
+    def scores(self, queries: Sequence[str], documents: Sequence[str]) -> list[float]:
+        def score(pairs: list[tuple[str, str]]) -> list[float]:
+            return pair_scores(self._predictor, self._model.params, *zip(*pairs, strict=True))
+
+        scores = in_chunks("Scoring", list(zip(queries, documents, strict=True)), score)
         self._predictor.task.log_notes()
-        return found
+        return scores
 
 
 def _reranker(settings: Settings) -> Reranker | None:
@@ -113,15 +131,15 @@ def _by_vectors(
 def search(
     model: str, queries: Sequence[Document], documents: Iterable[Document], top: int, settings: Settings
 ) -> Iterator[dict[str, Any]]:
-    """A record for each hit."""
+    """Yield a record for each hit."""
     if (depth := settings.candidates or max(DEPTH, top)) < top:
         raise UserError(
             f"{top} documents cannot be chosen from {depth} candidates. Raise --candidates, or lower --top."
         )
     reranker = _reranker(settings)
     hits = _by_vectors(load_weights(model), queries, documents, depth if reranker else top, settings)
-    for query, own in zip(queries, reranker(queries, hits, depth) if reranker else hits, strict=True):
-        for rank, (document, score) in enumerate(own[:top], 1):
+    for query, row in zip(queries, reranker(queries, hits, depth) if reranker else hits, strict=True):
+        for rank, (document, score) in enumerate(row[:top], 1):
             ids = {"query_id": query.id, "rank": rank, "id": document.id, "score": score}
             yield ids | {"query": query.text, "text": document.text}
 
@@ -134,7 +152,7 @@ def search_report(
     task: str | None = None,
     resamples: int = 0,
 ) -> dict[str, Any]:
-    """For the task `retrieval` or `similarity`; without one, for that which the data suits."""
+    """Score a model on the task `retrieval` or `similarity`, or else on the one that the data suits."""
     if task != "similarity" and (beir := find_beir(paths)):
         qrels = beir.qrels.test or beir.qrels.dev or beir.qrels.other or beir.qrels.train
         log.info(f"Scoring by the judgements in {', '.join(file.path for file in qrels)}.")
@@ -152,7 +170,7 @@ def search_report(
 
 
 def _retrieval_report(weights: Weights, collection: Collection, settings: Settings, resamples: int) -> dict[str, Any]:
-    """The metrics of the last stage, and under their names those of the stages before it and of BM25."""
+    """Return the last stage's metrics, and under prefixes those of the stage before it and of BM25."""
     trec_eval()  # before the corpus is read
     if is_reranker(weights):
         _refuse_for_reranker(weights, settings._replace(candidates=None))
@@ -165,24 +183,19 @@ def _retrieval_report(weights: Weights, collection: Collection, settings: Settin
         for count, document in enumerate(documents(), 1):  # noqa: B007
             yield document.text
 
-    def without_queries(hits: Hits, is_found: Callable[[float], bool] = lambda score: True) -> Hits:
-        """Some corpora hold the queries, each of which would find itself first."""
+    def without_queries(hits: Hits) -> Hits:
+        """Drop each query from its hits, unless it is judged. Some corpora hold the queries."""
         return [
-            [
-                hit
-                for hit in own
-                if is_found(hit.score) and (hit.document.id in judged or not _is_same(query, hit.document))
-            ]
-            for query, own, judged in zip(queries, hits, relevance, strict=True)
+            [hit for hit in row if hit.document.id in judged or not _is_same(query, hit.document)]
+            for query, row, judged in zip(queries, hits, relevance, strict=True)
         ]
 
     def scores(hits: Hits, prefix: str = "") -> dict[str, list[float]]:
-        found = each_querys_scores([[hit.document.id for hit in own] for own in hits], relevance)
-        return {prefix + name: value for name, value in found.items()}
+        return {prefix + name: values for name, values in each_querys_scores(rankings(hits), relevance).items()}
 
     top = max(depth, DEPTH) + 1
     hits = nearest(Bm25([query.text for query in queries], texts()), documents(), top)
-    hits = without_queries(hits, lambda score: score > 0)
+    hits = without_queries([[hit for hit in row if hit.score > 0] for row in hits])
     others = scores(hits, "bm25/")
     if not is_reranker(weights):
         hits = without_queries(_by_vectors(weights, queries, documents(), top, settings))
@@ -194,31 +207,30 @@ def _retrieval_report(weights: Weights, collection: Collection, settings: Settin
 
 
 def _is_same(query: Document, document: Document) -> bool:
-    return query.id == document.id and document.text.endswith(query.text)  # after a title
+    return query.id == document.id and document.text.endswith(query.text)  # the document may open with a title
 
 
 def _similarity_report(weights: Weights, matches: Matches, settings: Settings, resamples: int) -> dict[str, Any]:
     if settings.rerank or settings.candidates:
         raise UserError("Scored pairs are not ranked. Leave out --rerank and --candidates.")
-    _, texts, pairs, _, scores = zip(*matches.examples, strict=True)
+    count = {"examples": len(matches.examples)}
     if is_reranker(weights):
         _refuse_for_reranker(weights, settings)
-        found: Any = Reranker(weights, settings.precision).scores(list(zip(texts, pairs, strict=True)))
-    else:
-        encoder = SentenceEncoder(PlacedModel(weights, settings.precision))
-        first = encoder(
-            texts, encoder.prompt(QUERY if matches.has_queries else None, settings.query_prompt), settings.size
-        )
-        prompt = encoder.prompt(DOCUMENT if matches.has_queries else None, settings.document_prompt)
-        found = paired_similarities(first, encoder(pairs, prompt, settings.size), encoder.recipe.similarity)
+        return similarity_scores(matches, Reranker(weights, settings.precision).scores, resamples) | count
+    encoder = SentenceEncoder(PlacedModel(weights, settings.precision))
+
+    def similarities(first: Sequence[str], second: Sequence[str]) -> np.ndarray:
+        roles = (QUERY, DOCUMENT) if matches.has_queries else (None, None)
+        first_vectors = encoder(first, encoder.prompt(roles[0], settings.query_prompt), settings.size)
+        second_vectors = encoder(second, encoder.prompt(roles[1], settings.document_prompt), settings.size)
         encoder.log_cuts()
-    truth, predicted = np.array(scores), np.array(found)
-    intervals = with_intervals(lambda rows: number_scores(truth[rows], predicted[rows]), len(scores), resamples)
-    return {**dict(reversed(number_scores(truth, predicted).items())), "examples": len(scores), **intervals}
+        return paired_similarities(first_vectors, second_vectors, encoder.recipe.similarity)
+
+    return similarity_scores(matches, similarities, resamples) | count
 
 
 def _refuse_for_reranker(weights: Weights, settings: Settings) -> None:
-    if given := [name for name, value in settings._asdict().items() if value is not None and name != "precision"]:
+    if flags := [name for name, value in settings._asdict().items() if value is not None and name != "precision"]:
         raise UserError(
-            f"{weights.name} is a reranker, which has no vectors. Leave out --{given[0].replace('_', '-')}."
+            f"{weights.name} is a reranker, which has no vectors. Leave out --{flags[0].replace('_', '-')}."
         )

@@ -80,12 +80,9 @@ def _fill_masks(network: Network, params: Params, tokenizer: Tokenizer, corpus: 
     batch = batch.with_ids(ids)._replace(target_positions={"mlm": positions[:, None]})
     network = network.clone(compute=dataclasses.replace(network.compute, attention="xla"))
     predict = jax.jit(lambda params, batch: jax.nn.softmax(network.logits(params, batch)["mlm"][:, 0]))
-    shown = []
-    for row, length, answer, shares in zip(
-        ids, lengths[:, 0], answers, np.asarray(predict(params, batch)), strict=True
-    ):
+    probabilities, shown = np.asarray(predict(params, batch)), []
+    for row, length, answer, shares in zip(ids, lengths[:, 0], answers, probabilities, strict=True):
         best = (f"{tokenizer.decode([index])} {shares[index]:.0%}" for index in np.argsort(-shares)[:_PREDICTIONS])
-        shown.append(
-            (tokenizer.decode(row[1 : 1 + length]), f"{', '.join(best)}  (it was: {tokenizer.decode([answer])})")
-        )
+        guesses = f"{', '.join(best)}  (it was: {tokenizer.decode([answer])})"
+        shown.append((tokenizer.decode(row[1 : 1 + length]), guesses))
     return shown

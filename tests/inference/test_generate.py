@@ -1,4 +1,4 @@
-"""Generating, perplexity, minimal pairs and attribution, against Transformers."""
+"""Generating, a line's perplexity and attribution, against Transformers."""
 
 import json
 import math
@@ -13,30 +13,24 @@ from transformers.generation import logits_process
 import jbert
 from jbert import metrics
 from jbert.models.generation import Decoding, Prompts
+from tests.support.decoders import END, START, publish_decoder, reference_log_likelihood
 from tests.support.helpers import jbert as command
-from tests.support.helpers import refusal, write_files
-from tests.support.published import PIECES, TOKENIZER, publish
+from tests.support.helpers import refusal
+from tests.support.published import TOKENIZER, publish
 
 PROMPTS = ["the cat sees the", "dog", "the teacher paints the window. the doctor finds the letter, the river", "a b"]
-START, END = 2, 3
 
 
 @pytest.fixture(scope="module")
 def decoder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("decoder")
-    return folder, publish(folder, "GPT2LMHeadModel", spread=0.7, tie_word_embeddings=False), jbert.load(folder)
+    return folder, publish_decoder(folder), jbert.load(folder)
 
 
-def their_text(theirs, prompt, **settings):
+def reference_text(reference, prompt, **settings):
     (ids,) = TOKENIZER.ids_of([prompt])
-    added = theirs.generate(torch.tensor([ids]), **settings)[0, len(ids) :].tolist()
+    added = reference.generate(torch.tensor([ids]), **settings)[0, len(ids) :].tolist()
     return TOKENIZER.continuation(ids, added)
-
-
-def their_log_likelihood(theirs, ids, first=1):
-    with torch.no_grad():
-        logits = theirs(torch.tensor([ids])).logits[0, :-1]
-    return logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]][first - 1 :].sum().item()
 
 
 def with_settings(folder, tmp_path, name, **settings):
@@ -48,9 +42,11 @@ def with_settings(folder, tmp_path, name, **settings):
 
 @pytest.mark.parametrize("penalty", [1.0, 1.7])
 def test_greedy_text_of_a_batch_is_transformers_for_each_prompt(decoder, penalty):
-    _, theirs, model = decoder
+    _, reference, model = decoder
     found = model.generate(PROMPTS, 14, repetition_penalty=penalty)
-    assert found == [their_text(theirs, own, max_new_tokens=14, repetition_penalty=penalty) for own in PROMPTS]
+    assert found == [
+        reference_text(reference, prompt, max_new_tokens=14, repetition_penalty=penalty) for prompt in PROMPTS
+    ]
     assert len(set(found)) == len(found)
     assert max(len(set(text)) for text in found) > 4  # a model that only repeats itself would show little
 
@@ -74,9 +70,9 @@ def test_a_reformer_generates_what_its_full_forward_pass_would(tmp_path):
 
 
 def test_it_stops_at_the_end_token_of_the_models_settings(decoder, tmp_path):
-    folder, theirs, _ = decoder
+    folder, reference, _ = decoder
     (ids,) = TOKENIZER.ids_of([PROMPTS[0]])
-    added = theirs.generate(torch.tensor([ids]), max_new_tokens=14, repetition_penalty=1.7)[0, len(ids) :].tolist()
+    added = reference.generate(torch.tensor([ids]), max_new_tokens=14, repetition_penalty=1.7)[0, len(ids) :].tolist()
     settings = dict(eos_token_id=[added[5]], repetition_penalty=1.7, max_new_tokens=14)
     model = jbert.load(with_settings(folder, tmp_path, "generation_config.json", **settings))
     assert model.generate(PROMPTS)[0] == TOKENIZER.continuation(ids, added[: added.index(added[5])]) != ""
@@ -117,8 +113,8 @@ def test_a_models_own_sampling_is_the_default_and_survives_an_export(decoder, tm
 
 
 def test_a_prompt_may_fill_all_but_one_position_and_no_more(decoder):
-    _, theirs, model = decoder
-    assert model.generate("cat " * 63) == their_text(theirs, "cat " * 63, max_new_tokens=1)
+    _, reference, model = decoder
+    assert model.generate("cat " * 63) == reference_text(reference, "cat " * 63, max_new_tokens=1)
     with pytest.raises(jbert.UserError, match="Input 1 fills the model's 64 positions"):
         model.generate(["cat", "cat " * 64])
     with pytest.raises(jbert.UserError, match="ask for at most 4 tokens"):
@@ -135,10 +131,10 @@ def test_a_setting_out_of_range_is_refused(decoder, setting):
 
 
 def test_the_command_writes_a_line_or_a_record_for_each_input(decoder, tmp_path):
-    folder, theirs, model = decoder
+    folder, reference, model = decoder
     (prompts := tmp_path / "prompts.txt").write_text(f"{PROMPTS[0]}\n\n{PROMPTS[1]}\n")
     from_start = TOKENIZER.continuation(
-        [START], theirs.generate(torch.tensor([[START]]), max_new_tokens=14)[0, 1:].tolist()
+        [START], reference.generate(torch.tensor([[START]]), max_new_tokens=14)[0, 1:].tolist()
     )
     expected = [model.generate(PROMPTS[0], 14), from_start, model.generate(PROMPTS[1], 14)]
     for name in ("out.txt", "out.jsonl"):
@@ -166,109 +162,33 @@ def test_what_a_model_cannot_do_is_refused(decoder, tmp_path):
 
 
 def test_a_decoders_vectors_are_its_hidden_states(decoder):
-    _, theirs, model = decoder
-    expected = theirs.transformer(torch.tensor(TOKENIZER.ids_of(PROMPTS[:1]))).last_hidden_state[0].detach()
+    _, reference, model = decoder
+    expected = reference.transformer(torch.tensor(TOKENIZER.ids_of(PROMPTS[:1]))).last_hidden_state[0].detach()
     np.testing.assert_allclose(model.embed(PROMPTS, pooling="last")[0], expected[-1], atol=1e-5)
     np.testing.assert_allclose(model.embed(PROMPTS[0], spans="sees"), expected[2], atol=1e-5)
     assert model.embed("cat " * 100, pooling="none").shape == (100, 18)
 
 
 def test_each_lines_perplexity_starts_from_the_beginning_token(decoder):
-    _, theirs, model = decoder
+    _, reference, model = decoder
     ids = TOKENIZER.ids_of(PROMPTS)
-    totals = np.array([their_log_likelihood(theirs, [START, *own]) for own in ids])
+    totals = np.array([reference_log_likelihood(reference, [START, *line]) for line in ids])
     scores = metrics.perplexity(PROMPTS, model)
     np.testing.assert_allclose(scores.segments["perplexity"], np.exp(-totals / list(map(len, ids))), rtol=1e-5)
     assert scores["perplexity"] == pytest.approx(math.exp(-totals.sum() / sum(map(len, ids))), rel=1e-5)
 
 
-@pytest.mark.parametrize(("flags", "stride"), [([], 32), (["--stride=10"], 10), (["--stride=64"], 63)])
-def test_a_long_text_is_scored_in_sliding_windows_for_each_token_word_and_byte(decoder, tmp_path, flags, stride):
-    folder, theirs, _ = decoder
-    text = " 北京 is\n\n" + " ".join(np.random.default_rng(0).choice(PIECES[-12:], 150)) + ".\n"
-    (tmp_path / "long.txt").write_text(text)
-    ids, total, scored = [START, *TOKENIZER.ids_of([text])[0]], 0.0, 1
-    for start in range(0, len(ids), stride):
-        if scored < len(ids):
-            total, scored = total - their_log_likelihood(theirs, ids[start : start + 64], scored - start), start + 64
-    found = json.loads(command("evaluate", f"--model={folder}", f"--data={tmp_path}/long.txt", "--json", *flags).out)
-    counts = {"tokens": len(ids) - 1, "words": 152, "bytes": len(text.encode())}
-    expected = dict(
-        zip(
-            ("perplexity", "word_perplexity", "byte_perplexity"),
-            np.exp(total / np.array([*counts.values()])),
-            strict=True,
-        )
-    )
-    assert found == pytest.approx(
-        counts | expected | {"bits_per_byte": math.log2(expected["byte_perplexity"])}, rel=1e-5
-    )
-
-
-def pseudo_log_likelihood(theirs, text):
-    ids = torch.tensor(
-        TOKENIZER.with_template("cls_last" if theirs.config.model_type == "xlnet" else "cls_first").encode(text)
-    )
-    total = 0.0
-    for place in np.flatnonzero(TOKENIZER.is_ordinary[ids]):
-        is_target = torch.arange(len(ids)) == place
-        if theirs.config.model_type == "xlnet":
-            hiding = dict(
-                perm_mask=is_target.expand(1, len(ids), -1).float(), target_mapping=is_target[None, None].float()
-            )
-            types = 2 * (ids == TOKENIZER.cls_id).long()
-            logits = theirs(ids[None], token_type_ids=types[None], **hiding).logits[0, 0]
-        else:
-            logits = theirs(ids.where(~is_target, TOKENIZER.mask_id)[None]).logits[0, place]
-        total += logits.log_softmax(-1)[ids[place]].item()
-    return total
-
-
-@pytest.mark.parametrize("kind", ["GPT2LMHeadModel", "BertForMaskedLM", "XLNetLMHeadModel"])
-@pytest.mark.slow
-def test_minimal_pairs_are_scored_by_likelihood_or_pseudo_likelihood(tmp_path, kind):
-    theirs, draw = publish(tmp_path / "model", kind, spread=0.5), np.random.default_rng(0)
-    pairs = {
-        name: [[" ".join(draw.choice(PIECES[-18:], 3)) for _ in "gb"] for _ in range(count)]
-        for name, count in [("one", 9), ("two", 14)]
-    }
-    pairs["one"].append(["the cat", "the cat"])
-    files = {
-        f"{name}.jsonl": "".join(
-            json.dumps({"sentence_good": good, "sentence_bad": bad, "field": "syntax"}) + "\n" for good, bad in own
-        )
-        for name, own in pairs.items()
-    }
-
-    def score(text):
-        if kind == "GPT2LMHeadModel":
-            return their_log_likelihood(theirs, [START, *TOKENIZER.ids_of([text])[0]])
-        return pseudo_log_likelihood(theirs, text)
-
-    right = {name: [score(good) > score(bad) for good, bad in own] for name, own in pairs.items()}
-    outcome = command(
-        "evaluate",
-        f"--model={tmp_path}/model",
-        "--task=blimp",
-        f"--data={write_files(tmp_path / 'blimp', files)}",
-        "--json",
-    )
-    found = json.loads(outcome.out)
-    assert found["files"] == {name: np.mean(own) for name, own in right.items()}
-    assert (found["accuracy"], found["examples"]) == (np.mean(right["one"] + right["two"]), 24)
-
-
 def test_a_control_code_opens_the_prompt_and_a_text_goes_to_its_likeliest(decoder, tmp_path):
-    folder, theirs, _ = decoder
+    folder, reference, _ = decoder
     model = jbert.load(with_settings(folder, tmp_path, "config.json", jbert={"codes": ["river", "a cat"]}))
-    assert model.generate("the", 14, code="a cat") == their_text(theirs, "a cat [CLS] the", max_new_tokens=14)
+    assert model.generate("the", 14, code="a cat") == reference_text(reference, "a cat [CLS] the", max_new_tokens=14)
     for code in (None, "dog"):
         with pytest.raises(jbert.UserError, match="river, a cat"):
             model.generate("the", code=code)
 
     (ids,) = TOKENIZER.ids_of([PROMPTS[0]])
-    leads = [[*own, START] for own in TOKENIZER.ids_of(model.codes)]
-    totals = torch.tensor([their_log_likelihood(theirs, [*lead, *ids], len(lead)) for lead in leads])
+    leads = [[*code_ids, START] for code_ids in TOKENIZER.ids_of(model.codes)]
+    totals = torch.tensor([reference_log_likelihood(reference, [*lead, *ids], len(lead)) for lead in leads])
     found = model.attribute(PROMPTS)[0]
     assert found["code"] == model.codes[totals.argmax()]
     assert list(found["probabilities"].values()) == pytest.approx(totals.softmax(0).tolist(), abs=1e-5)
@@ -279,11 +199,11 @@ def test_a_control_code_opens_the_prompt_and_a_text_goes_to_its_likeliest(decode
 @pytest.mark.slow
 def test_the_published_distilgpt2_generates_transformers_text():
     name, prompts = "distilbert/distilgpt2", ["The capital of France", "Café — naïve 東京\n\nIn 1905,", " "]
-    theirs, tokenizer = (
+    reference, tokenizer = (
         transformers.AutoModelForCausalLM.from_pretrained(name),
         transformers.AutoTokenizer.from_pretrained(name),
     )
     for prompt, found in zip(prompts, jbert.load(name).generate(prompts, 16), strict=True):
         ids = tokenizer(prompt, return_tensors="pt").input_ids
-        added = theirs.generate(ids, max_new_tokens=16)[0, ids.shape[1] :]
+        added = reference.generate(ids, max_new_tokens=16)[0, ids.shape[1] :]
         assert found == tokenizer.decode(added, skip_special_tokens=True)

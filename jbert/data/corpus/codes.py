@@ -1,4 +1,4 @@
-"""Where each record has its own control code, the records of one code become a corpus."""
+"""Group records that carry a control code into one corpus for each code."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ _INDEX = "codes.json"
 
 
 def by_code(inputs: Inputs, config: DataConfig) -> Inputs:
-    """A code's weight is its share of the text. The files have their texts under `text`, as they were read."""
+    """Return a corpus of JSON lines for each code, weighted by its share of the text."""
     train, held_out = (_split(entries, config) for entries in inputs)
     if unknown := {entry.code for entry in held_out} - {entry.code for entry in train}:
         raise UserError(

@@ -1,4 +1,4 @@
-"""From the `data` section to a tokenizer and to training and held-out documents."""
+"""Find and open the training and held-out corpora that the `data` section names."""
 
 import contextlib
 import logging
@@ -35,7 +35,7 @@ from jbert.version import READING
 log = logging.getLogger(__name__)
 
 _TAIL_SHARE = 0.05  # of the last document, held out where there are too few to spare whole ones
-_MOST_TOKENS_AT_RANDOM = 2**30  # unless data.order is set. Runs' orders depend on it.
+_MOST_TOKENS_AT_RANDOM = 2**30  # larger stores are read in blocks by default; a change reorders stored runs
 
 
 class Input(NamedTuple):
@@ -59,8 +59,8 @@ class TrainingCorpus(NamedTuple):
 
     name: str
     weight: float
-    corpus: Corpus | Segments  # the second is read in blocks
-    counts: np.ndarray  # of each id
+    corpus: Corpus | Segments  # `Segments` are read in blocks
+    counts: np.ndarray  # how often each id occurs
     identity: str
     code: str | None = None
 
@@ -81,10 +81,10 @@ class Corpora(NamedTuple):
     held_out: dict[str, HeldOutCorpus]  # by name
 
     def log_frequencies(self, with_ends: bool = False) -> np.ndarray:
-        """Of each id in the training mix, with one added to every count. A decoder also predicts documents' ends."""
+        """Return each id's add-one log frequency in the training mix. `with_ends` counts documents' end tokens too."""
         is_end = (np.arange(self.tokenizer.size) == self.tokenizer.special.end) & with_ends
         counts = [part.counts + 1 + is_end * part.corpus.document_count for part in self.train]
-        frequencies = [own / own.sum() for own in counts]
+        frequencies = [count / count.sum() for count in counts]
         return np.log(np.average(frequencies, axis=0, weights=[part.weight for part in self.train]))
 
 
@@ -157,7 +157,7 @@ def with_earlier_stores(inputs: Inputs, identities: Sequence[str], data: DataCon
         if isinstance(entry.source, list) and content in stores:
             train[number] = entry._replace(source=(store := stores[content]))
             if not data.eval and int(training_sentences) < store.manifest["sentences"]:
-                held_out = []  # the store holds out its own, whatever today's reading finds among the files
+                held_out = []  # the store has its held-out documents, whatever splits the files have
     return Inputs(train, held_out)
 
 
@@ -169,11 +169,11 @@ def open_corpora(config: Config, inputs: Inputs, tokenizer: Tokenizer, pair_head
         if pair_head:
             _check_has_pairs(store, entry.name, pair_head)
         open_split = _in_blocks if _is_read_in_blocks(store, config) else _whole
-        corpus, spared, counts = open_split(store, entry.name, not inputs.eval)
+        corpus, split_off, counts = open_split(store, entry.name, not inputs.eval)
         counts = np.pad(counts, (0, tokenizer.size - len(counts)))
-        if spared:
-            counts = counts - np.bincount(spared.ids, minlength=len(counts))
-            held_out[entry.name] = HeldOutCorpus(entry.weight, spared, entry.code)
+        if split_off:
+            counts = counts - np.bincount(split_off.ids, minlength=len(counts))
+            held_out[entry.name] = HeldOutCorpus(entry.weight, split_off, entry.code)
             if twins := store.manifest.get("near_twins"):
                 log.warning(f"{entry.name}: {twin_warning(twins)}")
         identity = f"{store.manifest['content']}:{corpus.sentence_count}"
@@ -202,27 +202,27 @@ def _opened(store: StoreHeader) -> TokenStore:
 
 
 def _whole(header: StoreHeader, name: str, holds_out: bool) -> tuple[Corpus, Corpus | None, np.ndarray]:
-    """The documents to train on, those held out, and how often each id occurs in both."""
+    """Return the documents to train on, those held out, and how often each id occurs in both."""
     store = _opened(header)
-    corpus, spared = _split(store, name) if holds_out else (store.corpus, None)
-    return corpus, spared, store.counts
+    corpus, held_out = _split(store, name) if holds_out else (store.corpus, None)
+    return corpus, held_out, store.counts
 
 
 def _in_blocks(store: StoreHeader, name: str, holds_out: bool) -> tuple[Segments, Corpus | None, np.ndarray]:
-    """As `_whole`, but only what is held out is read now."""
-    every, spared = split_in_segments(store)
+    """Return the same as `_whole`, but read only the held-out documents now."""
+    segments, held_out = split_in_segments(store)
     counts = read_array(store, "counts", 0, store.manifest["vocab_size"])
     if counts.sum() != store.manifest["tokens"]:
         raise damaged(store.folder, "counts.bin has changed")
     if not holds_out:
-        return every, None, counts
-    if not spared.document_count:
+        return segments, None, counts
+    if not held_out.document_count:
         raise UserError(f"{name} has too few documents to be read in blocks. Set data.order=random.")
-    return Segments(store, every.index[:-1]), spared.read(0), counts
+    return Segments(store, segments.index[:-1]), held_out.read(0), counts
 
 
 def whole_corpus(paths: Sequence[str], tokenizer: Tokenizer, reading: DataConfig) -> Corpus:
-    """Every document of a text to score, or of a store."""
+    """Return every document of a text to score, or of a store."""
     store = _store_at(paths)
     if store and store.tokenizer.fingerprint != tokenizer.fingerprint:
         raise UserError(f"{paths[0]} was made with {store.tokenizer}, and the model has {tokenizer}. Pass text.")
@@ -251,7 +251,7 @@ def _store(entry: Input, tokenizer: Tokenizer, reading: DataConfig) -> StoreHead
 
 
 def _damage(folder: Path) -> str | None:
-    """Of a store in the cache. One that is unfinished is left to whoever is preparing it."""
+    """Return what is wrong with a cached store, if anything. An unfinished one is left to whoever is preparing it."""
     if not (folder / MANIFEST).exists():
         return None if is_store(folder) or is_vacant(folder) else f"It has no {MANIFEST}."
     try:
@@ -289,9 +289,9 @@ def _split(store: TokenStore, name: str) -> tuple[Corpus, Corpus]:
 
 
 def _unseen(held_out: TokenStore, train: Sequence[StoreHeader], name: str) -> Corpus:
-    """The held-out documents that are not also training documents."""
+    """Return the held-out documents that are not also training documents."""
     seen = np.zeros(len(held_out.hashes), bool)
-    for hashes in (own for store in train for own in hashes_of(store)):
+    for hashes in (block for store in train for block in hashes_of(store)):
         seen |= np.isin(held_out.hashes, hashes)
     if seen.all():
         log.warning(f"Every document of {name} is also in the training text, so the held-out metrics will flatter.")

@@ -1,4 +1,4 @@
-"""Which files hold a direction's pairs: aligned ones, found by their suffixes, or tables."""
+"""Find the files that hold a direction's pairs: aligned files, known by their suffixes, or tables."""
 
 import dataclasses
 import logging
@@ -42,8 +42,8 @@ class PairFiles(NamedTuple):
 
 
 def find_with_prefixes(paths: Sequence[str]) -> list[SourceFile]:
-    """As `find_files`, but `data/train` may also stand for data/train.en, data/train.de and so on."""
-    found: dict[str, SourceFile] = {}
+    """List files as `find_files` does, but let `data/train` also stand for data/train.en, data/train.de and so on."""
+    by_path: dict[str, SourceFile] = {}
     for path in paths:
         try:
             files = find_files([path])
@@ -53,12 +53,12 @@ def find_with_prefixes(paths: Sequence[str]) -> list[SourceFile]:
             except UserError:
                 raise error from None
             if not re.search(r"[*?\[]", path):  # then train.tok.en is another corpus, and not more of train.en
-                wanted = re.compile(rf"{re.escape(PurePosixPath(path).name)}\.[\w-]+{_ENDING}")
-                files = [dataclasses.replace(own, name="") for own in files if wanted.fullmatch(own.name)]
+                pattern = re.compile(rf"{re.escape(PurePosixPath(path).name)}\.[\w-]+{_ENDING}")
+                files = [dataclasses.replace(file, name="") for file in files if pattern.fullmatch(file.name)]
             if not files:
                 raise
-        found |= {file.path: file for file in files}
-    return without_descriptions(list(found.values()))
+        by_path |= {file.path: file for file in files}
+    return without_descriptions(list(by_path.values()))
 
 
 def by_direction(files: Sequence[SourceFile], directions: Sequence[Direction]) -> list[PairFiles]:
@@ -74,21 +74,21 @@ def by_direction(files: Sequence[SourceFile], directions: Sequence[Direction]) -
     used = {file for pairs in (plain, *aligned.values()) for pair in pairs for file in pair}
     suffixes = [_LANGUAGE, *map(re.escape, languages), *(suffix for sides in _SIDES for suffix in sides)]
     stems = _by_stem([file for file in files if not format_suffix(file.path)], "|".join(suffixes))
-    in_sets = {file for own in stems.values() if len(own) > 1 for file in own.values()}
+    in_sets = {file for by_suffix in stems.values() if len(by_suffix) > 1 for file in by_suffix.values()}
     others = [file for file in files if file not in used and file not in in_sets]
-    for own in stems.values():
-        for suffix, file in own.items():
+    for by_suffix in stems.values():
+        for suffix, file in by_suffix.items():
             if file in others and (used or suffix in languages) and not file.path.endswith(".txt"):
                 raise UserError(f"{file.path} has no file in another language beside it. Add that, or leave this out.")
     if used and (unread := [file for file in others if file.in_folder]):
         log.warning(f"There are aligned files, so these are not read: {listed(unread)}. To read one too, name it.")
     tables = [file for file in others if not (used and file.in_folder)]
 
-    found = [PairFiles(direction, pairs, tables, plain_order) for direction, pairs in aligned.items()]
-    found = found or [PairFiles(None, plain, tables, None)]
-    if empty := [each.direction for each in found if not each.files]:
+    directed = [PairFiles(direction, pairs, tables, plain_order) for direction, pairs in aligned.items()]
+    directed = directed or [PairFiles(None, plain, tables, None)]
+    if empty := [pair_files.direction for pair_files in directed if not pair_files.files]:
         raise _no_files(empty[0], files, sorted({suffix for sides in stems.values() for suffix in sides}))
-    return found
+    return directed
 
 
 def _no_files(direction: Direction | None, files: Sequence[SourceFile], suffixes: Sequence[str]) -> UserError:
@@ -101,14 +101,12 @@ def _no_files(direction: Direction | None, files: Sequence[SourceFile], suffixes
 
 def _aligned(files: Sequence[SourceFile], source: str, target: str) -> list[tuple[SourceFile, SourceFile]]:
     stems = _by_stem(files, f"{re.escape(source)}|{re.escape(target)}")
-    return [(own[source], own[target]) for own in stems.values() if len(own) == 2]
+    return [(sides[source], sides[target]) for sides in stems.values() if len(sides) == 2]
 
 
 def _by_stem(files: Sequence[SourceFile], suffixes: str) -> dict[str, dict[str, SourceFile]]:
-    pattern, stems = (
-        re.compile(rf"((?:.*[./_-])??)({suffixes}){_ENDING}"),
-        defaultdict[str, dict[str, SourceFile]](dict),
-    )
+    pattern = re.compile(rf"((?:.*[./_-])??)({suffixes}){_ENDING}")
+    stems = defaultdict[str, dict[str, SourceFile]](dict)
     for file in files:
         if (match := pattern.fullmatch(file.path)) and (other := stems[match[1]].setdefault(match[2], file)) != file:
             raise UserError(f"{other.path} and {file.path} could both be meant. Move one away, or name the files.")

@@ -39,7 +39,7 @@ _PAIRS_BETWEEN_LINES = 200 * _POOL
 
 
 class PairStore:
-    """An open store."""
+    """One direction's pairs, opened from the cache."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, manifest = folder, read_json(folder / _MANIFEST)
@@ -63,17 +63,17 @@ class PairStore:
         return [(self._tokens[start:middle], self._tokens[middle:stop]) for start, middle, stop in bounds]
 
     def has(self, hashes: np.ndarray) -> np.ndarray:
-        found = np.zeros(len(hashes), bool)
+        is_stored = np.zeros(len(hashes), bool)
         with (self._folder / "hashes.bin").open("rb") as file:
             while len(block := np.fromfile(file, _INDEX, 2**18)):
-                found |= np.isin(hashes, block)
-        return found
+                is_stored |= np.isin(hashes, block)
+        return is_stored
 
 
 def open_pairs(
     files: PairFiles, config: DataConfig, rules: PairRules, tokenizer: Tokenizer, hold_out: bool
 ) -> PairStore:
-    """Built if the cache lacks it. With `hold_out`, some pairs are kept as texts, and are in no row."""
+    """Open the store, and build it if the cache lacks it. With `hold_out`, some pairs stay as texts, in no row."""
     settings = [files.direction, files.plain_order, len(files.aligned), config.pair_field, dataclasses.astuple(rules)]
     key = source_key(files.files, config, str([*settings, tokenizer.fingerprint, tokenizer.frame, hold_out]))
     folder = cache_folder() / "pairs" / key
@@ -107,37 +107,38 @@ def _write_ids(
     folder: Path, pairs: Iterable[Pair], rules: PairRules, tokenizer: Tokenizer, drop_duplicates: bool, hold_out: bool
 ) -> dict[str, Any]:
     account, seen, stream = Counter[str](), set[Pair](), iter(pairs)
-    spared: dict[int, Pair] = {}  # those with the lowest hashes
+    held_out: dict[int, Pair] = {}  # the pairs with the lowest hashes
     moments, longest_target, end = np.zeros((3, 3)), 0, 0  # sums of the products of 1 and the two lengths
     with contextlib.ExitStack() as closing:
         tokens, offsets, hashes = (closing.enter_context((folder / f"{name}.bin").open("wb")) for name in _ARRAYS[:3])
         offsets.write(np.zeros(1, _INDEX).tobytes())
         for read in itertools.count(_POOL, _POOL):
-            if not (some := list(itertools.islice(stream, _POOL))):
+            if not (pool := list(itertools.islice(stream, _POOL))):
                 break
             if drop_duplicates:
-                some = _unseen(some, seen, account)
-            if not (kept := rules.encode(some, tokenizer, account)):
+                pool = _unseen(pool, seen, account)
+            if not (kept := rules.encode(pool, tokenizer, account)):
                 continue
-            sides = [ids for own in kept for ids in own[:2]]
-            lengths, own_hashes = np.array(list(map(len, sides)), _INDEX), [rules.hash_of(own.pair) for own in kept]
+            sides = [ids for encoded in kept for ids in encoded[:2]]
+            lengths = np.array(list(map(len, sides)), _INDEX)
+            pool_hashes = [rules.hash_of(encoded.pair) for encoded in kept]
             tokens.write(np.fromiter(itertools.chain.from_iterable(sides), tokenizer.id_type).tobytes())
             offsets.write((end + np.cumsum(lengths, dtype=_INDEX)).tobytes())
-            hashes.write(np.array(own_hashes, _INDEX).tobytes())
+            hashes.write(np.array(pool_hashes, _INDEX).tobytes())
             terms: np.ndarray = np.column_stack([np.ones(len(kept)), lengths.reshape(-1, 2)])
             moments, longest_target = moments + terms.T @ terms, max(longest_target, int(lengths[1::2].max()))
             end += int(lengths.sum())
             if hold_out:
-                spared = dict(zip(own_hashes, (own.pair for own in kept), strict=True)) | spared
-                spared = {number: spared[number] for number in heapq.nsmallest(_MOST_HELD_OUT, spared)}
+                held_out = dict(zip(pool_hashes, (encoded.pair for encoded in kept), strict=True)) | held_out
+                held_out = {number: held_out[number] for number in heapq.nsmallest(_MOST_HELD_OUT, held_out)}
             if read % _PAIRS_BETWEEN_LINES == 0:
                 log.info(f"Read {read:,} pairs.")
 
     count, sources, targets = map(int, moments[0])
     covariance, target_length = moments[1:, 1:] * count - np.outer(moments[0, 1:], moments[0, 1:]), rules.length
     if count and not rules.max_ratio:  # a row of summaries is far shorter than their sources'
-        wanted = max(longest_target, _SPARE_TARGET_ROOM * rules.length * targets / sources)
-        target_length = min(rules.length, int(-(-wanted // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE))
+        room = max(longest_target, _SPARE_TARGET_ROOM * rules.length * targets / sources)
+        target_length = min(rules.length, int(-(-room // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE))
     spreads = covariance[0, 0] * covariance[1, 1]
     return {
         "id_type": tokenizer.id_type.str,
@@ -145,7 +146,7 @@ def _write_ids(
         "token_counts": [sources, targets],
         "length_correlation": float(covariance[0, 1] / spreads**0.5) if spreads > 0 else 1.0,
         "account": dict(+account),
-        "held_out": list(spared.values())[: max(round(_HELD_OUT_SHARE * count), 1)],
+        "held_out": list(held_out.values())[: max(round(_HELD_OUT_SHARE * count), 1)],
     }
 
 
@@ -161,7 +162,7 @@ def _unseen(pairs: list[Pair], seen: set[Pair], account: Counter[str]) -> list[P
 
 
 def _write_rows(folder: Path, lengths: list[int], threshold: int | None) -> int:
-    """Packs the pairs whose hash is over the threshold, and counts them."""
+    """Pack the pairs whose hash is over the threshold into rows, and return their number."""
     packed = 0
     with contextlib.ExitStack() as closing:
         members, rows = (closing.enter_context((folder / f"{name}.bin").open("wb")) for name in _ARRAYS[3:])

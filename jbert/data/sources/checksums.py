@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def with_checksums(files: Sequence[SourceFile]) -> list[SourceFile]:
-    """Each file with a digest of its bytes: the storage's own, or else its SHA-256."""
+    """Return the files, each with a digest of its bytes: the one that the storage keeps, or else its SHA-256."""
     if all(file.checksum for file in files):
         return list(files)
     path = cache_folder() / "digests.sqlite"

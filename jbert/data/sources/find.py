@@ -1,4 +1,4 @@
-"""From what users point at (files, folders, globs, archives, buckets, data sets) to a list of files."""
+"""List the files at what users name: files, folders, globs, archives, buckets and data sets."""
 
 import dataclasses
 import glob
@@ -23,13 +23,13 @@ _PATTERN = re.compile(r"[*?\[]")
 
 
 def find_files(inputs: Sequence[str]) -> list[SourceFile]:
-    """Every file once, in an order that depends on the inputs' order and on names alone."""
+    """Return every file once, in an order that depends only on the inputs' order and on names."""
     files: dict[str, SourceFile] = {}
     for pattern in inputs:
-        found = _expand(pattern)
-        if not found:
+        matches = _expand(pattern)
+        if not matches:
             raise UserError(f"No file matches {pattern}. Pass a file, a folder, or a glob in quotes.")
-        for file in found:
+        for file in matches:
             files.setdefault(file.path if "://" in file.path else os.path.abspath(file.path), file)
     return list(files.values())
 
@@ -45,25 +45,25 @@ def _expand(pattern: str) -> list[SourceFile]:
         dataset = open_dataset(pattern.removeprefix(TFDS_PREFIX))
         return [dataclasses.replace(file, decode_records=dataset.records) for file in find_files(dataset.shards)]
     pattern = os.path.expanduser(pattern)
-    found = sorted(_listed(pattern), key=lambda file: file.path)
-    return _unpacked(found) if found else _inside_archive(pattern)
+    files = sorted(_listed(pattern), key=lambda file: file.path)
+    return _unpacked(files) if files else _inside_archive(pattern)
 
 
 def _listed(pattern: str) -> list[SourceFile]:
-    named, matches = _in_bucket(pattern) if "://" in pattern else _on_disk(pattern)
-    found = []
+    is_named, matches = _in_bucket(pattern) if "://" in pattern else _on_disk(pattern)
+    listing = []
     for match, files in matches.items():
         # Below a glob, names start at its first part that varies.
         depth = next((n for n, part in enumerate(PurePosixPath(pattern).parts) if _PATTERN.search(part)), 0)
-        prefix = () if named else PurePosixPath(match).parts[depth:]
+        prefix = () if is_named else PurePosixPath(match).parts[depth:]
         if any(file.in_folder for file in files):
             files = data_among(files, match)
-        found += [dataclasses.replace(file, name="/".join(filter(None, [*prefix, file.name]))) for file in files]
-    return found if named else data_among(found, pattern)
+        listing += [dataclasses.replace(file, name="/".join(filter(None, [*prefix, file.name]))) for file in files]
+    return listing if is_named else data_among(listing, pattern)
 
 
 def _on_disk(pattern: str) -> tuple[bool, dict[str, list[SourceFile]]]:
-    """Whether the pattern is a plain name, and the files of each match."""
+    """Return whether the pattern is a plain name, and the files of each match."""
 
     def files(match: str) -> Iterator[SourceFile]:
         if os.path.isfile(match):
@@ -104,8 +104,8 @@ def _in_bucket(pattern: str) -> tuple[bool, dict[str, list[SourceFile]]]:
 
 
 def _unpacked(files: Sequence[SourceFile], with_archives: bool = True) -> list[SourceFile]:
-    """Each archive and workbook replaced by what it holds."""
-    found, beside = [], {(PurePosixPath(file.path).name, file.size) for file in files}
+    """Replace each archive and workbook with what it holds."""
+    unpacked, beside = [], {(PurePosixPath(file.path).name, file.size) for file in files}
     for file in files:
         if with_archives and archives.ARCHIVE.search(file.path):
             inside = data_among(archives.members(file), file.path)
@@ -116,13 +116,13 @@ def _unpacked(files: Sequence[SourceFile], with_archives: bool = True) -> list[S
         elif excel.WORKBOOK.search(file.path):
             inside = _checked_sheets(file)
         else:
-            found.append(file)
+            unpacked.append(file)
             continue
         if len(inside) == 1:
-            found.append(dataclasses.replace(inside[0], name=file.name))
+            unpacked.append(dataclasses.replace(inside[0], name=file.name))
         else:
-            found += [dataclasses.replace(own, name=f"{file.name}/{own.name}".lstrip("/")) for own in inside]
-    return found
+            unpacked += [dataclasses.replace(part, name=f"{file.name}/{part.name}".lstrip("/")) for part in inside]
+    return unpacked
 
 
 def _checked_sheets(workbook: SourceFile) -> list[SourceFile]:
@@ -136,20 +136,20 @@ def _checked_sheets(workbook: SourceFile) -> list[SourceFile]:
 
 
 def _inside_archive(pattern: str) -> list[SourceFile]:
-    """For `data.zip/train.csv`, `data.zip/folder` and `book.xlsx/Sheet1`."""
+    """Return the files at a path such as `data.zip/train.csv`, `data.zip/folder` or `book.xlsx/Sheet1`."""
     for slash in re.finditer("/", pattern):
-        outer, wanted = pattern[: slash.start()], pattern[slash.end() :].strip("/")
+        outer, inner = pattern[: slash.start()], pattern[slash.end() :].strip("/")
         is_workbook = bool(excel.WORKBOOK.search(outer))
         if not (is_workbook or archives.ARCHIVE.search(outer)):
             continue
         files = [file for file in _listed(outer) if file.path == outer]
-        inside = [own for file in files for own in (excel.sheets if is_workbook else archives.members)(file)]
-        if exact := [dataclasses.replace(own, name="") for own in inside if own.name == wanted]:
+        inside = [member for file in files for member in (excel.sheets if is_workbook else archives.members)(file)]
+        if exact := [dataclasses.replace(member, name="") for member in inside if member.name == inner]:
             return _unpacked(exact, with_archives=False)
-        below = [own for own in inside if own.name.startswith(f"{wanted}/")]
+        below = [member for member in inside if member.name.startswith(f"{inner}/")]
         if below:
-            renamed = [dataclasses.replace(own, name=own.name.removeprefix(f"{wanted}/")) for own in below]
+            renamed = [dataclasses.replace(member, name=member.name.removeprefix(f"{inner}/")) for member in below]
             return _unpacked(data_among(renamed, pattern), with_archives=False)
         if inside:
-            raise UserError(f"{outer} has no {wanted}. It holds: {', '.join(own.name for own in inside[:10])}.")
+            raise UserError(f"{outer} has no {inner}. It holds: {', '.join(member.name for member in inside[:10])}.")
     return []

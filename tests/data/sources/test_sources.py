@@ -36,7 +36,9 @@ def splits_of(folder, **settings):
 
 
 def examples(path, **settings):
-    return [(own.text, own.label) for own in read_texts(find_files([str(path)]), FieldConfig(**settings), True)]
+    return [
+        (example.text, example.label) for example in read_texts(find_files([str(path)]), FieldConfig(**settings), True)
+    ]
 
 
 def pack(path, files):
@@ -258,7 +260,7 @@ def test_a_folder_for_each_class(tmp_path, top):
     files |= {f"{top}car/test drive.txt": "A car.", f"{top}urls.txt": "http://a", "README": "Vehicles"}
     splits = read_splits(read_texts, DataConfig(train=(str(write_files(tmp_path, files)),)))
     assert len(splits.given_for_training) == 19
-    assert all(own.text.startswith(f"A {own.label}.") for own in splits.given_for_training)
+    assert all(example.text.startswith(f"A {example.label}.") for example in splits.given_for_training)
     new = list(read_texts(find_files([f"{tmp_path}/{top}car"]), FieldConfig(), False, splits.inputs))
     assert (len(new), new[0].id, new[0].text) == (10, "0.txt", "A car.\nNumber 0.")
 
