@@ -53,11 +53,11 @@ def _mlm(job: _Job) -> dict[str, Any]:
 
 
 def _perplexity(job: _Job) -> dict[str, Any]:
-    return text_perplexity(PlacedModel(job.model), find_files(job.paths), job.fields, job.options.stride)
+    return text_perplexity(PlacedModel(job.model), one_split(find_files(job.paths)), job.fields, job.options.stride)
 
 
 def _blimp(job: _Job) -> dict[str, Any]:
-    return minimal_pairs(PlacedModel(job.model), find_files(job.paths), job.fields, job.options.resamples)
+    return minimal_pairs(PlacedModel(job.model), one_split(find_files(job.paths)), job.fields, job.options.resamples)
 
 
 def _pairs(job: _Job) -> dict[str, Any]:

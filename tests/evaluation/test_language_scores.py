@@ -9,7 +9,7 @@ import torch
 
 from tests.support.decoders import START, publish_decoder, reference_log_likelihood
 from tests.support.helpers import jbert as command
-from tests.support.helpers import write_files
+from tests.support.helpers import refusal, write_files
 from tests.support.published import PIECES, TOKENIZER, publish
 
 
@@ -21,10 +21,8 @@ def test_a_long_text_is_scored_in_sliding_windows_for_each_token_word_and_byte(t
     ids, total, scored = [START, *TOKENIZER.ids_of([text])[0]], 0.0, 1
     for start in range(0, len(ids), stride):
         if scored < len(ids):
-            total, scored = (
-                total - reference_log_likelihood(reference, ids[start : start + 64], scored - start),
-                start + 64,
-            )
+            total -= reference_log_likelihood(reference, ids[start : start + 64], scored - start)
+            scored = start + 64
     report = json.loads(command("evaluate", f"--model={folder}", f"--data={tmp_path}/long.txt", "--json", *flags).out)
     counts = {"tokens": len(ids) - 1, "words": 152, "bytes": len(text.encode())}
     expected = dict(
@@ -37,6 +35,12 @@ def test_a_long_text_is_scored_in_sliding_windows_for_each_token_word_and_byte(t
     assert report == pytest.approx(
         counts | expected | {"bits_per_byte": math.log2(expected["byte_perplexity"])}, rel=1e-5
     )
+
+
+def test_a_perplexity_does_not_mix_splits(tmp_path):
+    publish_decoder(tmp_path / "model")
+    data = write_files(tmp_path / "text", {"train.txt": "the cat", "test.txt": "the dog"})
+    assert "several splits" in refusal("evaluate", f"--model={tmp_path}/model", f"--data={data}")
 
 
 def pseudo_log_likelihood(reference, text):

@@ -34,22 +34,26 @@ RECIPES = {
 }
 
 
-def assert_same_vectors(ours, theirs, texts=TEXTS):
-    for role, encode in {None: theirs.encode, "query": theirs.encode_query, "document": theirs.encode_document}.items():
-        np.testing.assert_allclose(ours.encode(texts, role), encode(texts), rtol=0, atol=1e-5)
+def assert_same_vectors(model, reference, texts=TEXTS):
+    for role, encode in {
+        None: reference.encode,
+        "query": reference.encode_query,
+        "document": reference.encode_document,
+    }.items():
+        np.testing.assert_allclose(model.encode(texts, role), encode(texts), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.slow
 def test_a_recipe_is_followed_and_its_export_carries_it(tmp_path, name):
-    theirs = publish_embedder(tmp_path / "in", **RECIPES[name])
-    assert_same_vectors(ours := jbert.load(tmp_path / "in"), theirs)
-    cut = theirs.encode(TEXTS, prompt="cat ", truncate_dim=5, normalize_embeddings=True)
-    np.testing.assert_allclose(ours.encode(TEXTS, prompt="cat ", size=5), cut, atol=1e-5)
-    ours.export(tmp_path / "out")
-    assert_same_vectors(ours, exported := their_model(tmp_path / "out"))
-    assert exported.similarity_fn_name == theirs.similarity_fn_name
-    assert_same_vectors(jbert.load(tmp_path / "out"), theirs)
+    reference = publish_embedder(tmp_path / "in", **RECIPES[name])
+    assert_same_vectors(model := jbert.load(tmp_path / "in"), reference)
+    cut = reference.encode(TEXTS, prompt="cat ", truncate_dim=5, normalize_embeddings=True)
+    np.testing.assert_allclose(model.encode(TEXTS, prompt="cat ", size=5), cut, atol=1e-5)
+    model.export(tmp_path / "out")
+    assert_same_vectors(model, exported := their_model(tmp_path / "out"))
+    assert exported.similarity_fn_name == reference.similarity_fn_name
+    assert_same_vectors(jbert.load(tmp_path / "out"), reference)
 
 
 @pytest.mark.slow
@@ -59,7 +63,7 @@ def test_published_models(name):
 
 
 def test_embed_says_when_there_is_a_recipe_and_writes_a_table_for_a_database(tmp_path):
-    theirs = publish_embedder(tmp_path / "in", prompts=PROMPTS)
+    reference = publish_embedder(tmp_path / "in", prompts=PROMPTS)
     (tmp_path / "in.jsonl").write_text(json_lines({"_id": f"d{n}", "text": text} for n, text in enumerate(TEXTS)))
     command = "embed", f"--model={tmp_path}/in", f"--input={tmp_path}/in.jsonl"
     assert "--pooling=model" in succeeds(*command, f"--output={tmp_path}/plain.npy").err
@@ -70,7 +74,7 @@ def test_embed_says_when_there_is_a_recipe_and_writes_a_table_for_a_database(tmp
     assert "1 text(s) cut to 64 tokens" in outcome.err
     table = pyarrow.parquet.read_table(tmp_path / "own.parquet").to_pydict()
     assert (table["id"], table["text"]) == ([f"d{n}" for n in range(5)], TEXTS)
-    np.testing.assert_allclose(table["embedding"], theirs.encode_query(TEXTS), atol=1e-5)
+    np.testing.assert_allclose(table["embedding"], reference.encode_query(TEXTS), atol=1e-5)
     for arguments, complaint in {
         ("--role=query",): "Pass --pooling=model",
         ("--pooling=model", "--layer=1"): "Leave out --layer",
@@ -83,13 +87,21 @@ def test_embed_says_when_there_is_a_recipe_and_writes_a_table_for_a_database(tmp
 @pytest.mark.parametrize(
     ("file", "change", "complaint"),
     [
-        ("modules.json", lambda own: [*own, own[1] | {"type": "sentence_transformers.models.LayerNorm"}], "LayerNorm"),
-        ("modules.json", lambda own: [own[0] | {"type": "custom_st.Transformer"}, *own[1:]], "code of its own"),
-        ("modules.json", lambda own: [own[0], own[1] | {"path": "lost"}], "there is no lost/config.json"),
-        ("modules.json", lambda own: {"not": "a list"}, "damaged"),
-        ("sentence_bert_config.json", lambda own: own | {"query_length": 8}, "query_length=8"),
-        ("2_Dense/config.json", lambda own: own | {"use_residual": True}, "use_residual"),
-        ("2_Dense/config.json", lambda own: own | {"activation_function": "torch.nn.Sigmoid"}, "Sigmoid"),
+        (
+            "modules.json",
+            lambda stored: [*stored, stored[1] | {"type": "sentence_transformers.models.LayerNorm"}],
+            "LayerNorm",
+        ),
+        (
+            "modules.json",
+            lambda stored: [stored[0] | {"type": "custom_st.Transformer"}, *stored[1:]],
+            "code of its own",
+        ),
+        ("modules.json", lambda stored: [stored[0], stored[1] | {"path": "lost"}], "there is no lost/config.json"),
+        ("modules.json", lambda stored: {"not": "a list"}, "damaged"),
+        ("sentence_bert_config.json", lambda stored: stored | {"query_length": 8}, "query_length=8"),
+        ("2_Dense/config.json", lambda stored: stored | {"use_residual": True}, "use_residual"),
+        ("2_Dense/config.json", lambda stored: stored | {"activation_function": "torch.nn.Sigmoid"}, "Sigmoid"),
     ],
 )
 def test_a_recipe_that_cannot_be_followed_is_refused_and_the_model_still_loads(tmp_path, file, change, complaint):
@@ -115,6 +127,6 @@ def test_a_recipe_may_lower_the_case_for_a_cased_tokenizer(tmp_path):
     for name, lower_case in {"tokenizer_config.json": False, "sentence_bert_config.json": True}.items():
         path = tmp_path / "in" / name
         path.write_text(json.dumps(json.loads(path.read_text()) | {"do_lower_case": lower_case}))
-    ours = jbert.load(tmp_path / "in")
-    assert ours.tokenizer.encode("Cat") != ours.tokenizer.encode("cat")
-    np.testing.assert_allclose(ours.encode(TEXTS), their_model(tmp_path / "in").encode(TEXTS), atol=1e-5)
+    model = jbert.load(tmp_path / "in")
+    assert model.tokenizer.encode("Cat") != model.tokenizer.encode("cat")
+    np.testing.assert_allclose(model.encode(TEXTS), their_model(tmp_path / "in").encode(TEXTS), atol=1e-5)

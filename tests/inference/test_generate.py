@@ -44,9 +44,8 @@ def with_settings(folder, tmp_path, name, **settings):
 def test_greedy_text_of_a_batch_is_transformers_for_each_prompt(decoder, penalty):
     _, reference, model = decoder
     found = model.generate(PROMPTS, 14, repetition_penalty=penalty)
-    assert found == [
-        reference_text(reference, prompt, max_new_tokens=14, repetition_penalty=penalty) for prompt in PROMPTS
-    ]
+    settings = dict(max_new_tokens=14, repetition_penalty=penalty)
+    assert found == [reference_text(reference, prompt, **settings) for prompt in PROMPTS]
     assert len(set(found)) == len(found)
     assert max(len(set(text)) for text in found) > 4  # a model that only repeats itself would show little
 

@@ -33,12 +33,12 @@ def scores(*arguments):
 
 @pytest.mark.slow
 def test_search_and_its_scores_are_those_of_sentence_transformers(tmp_path, beir):
-    theirs = publish_embedder(tmp_path / "in", prompts={"query": "is a ", "document": "the "})
+    embedder = publish_embedder(tmp_path / "in", prompts={"query": "is a ", "document": "the "})
     publish(tmp_path / "cross", "BertForSequenceClassification", num_labels=1)
     model, cross = f"--model={tmp_path}/in", CrossEncoder(str(tmp_path / "cross"), activation_fn=torch.nn.Identity())
     (tmp_path / "queries.txt").write_text("\n".join(queries := [*QUERIES[:3], "=cat"]))
     command = "search", model, f"--corpus={beir}", f"--queries={tmp_path}/queries.txt", "--top=4"
-    expected = theirs.similarity(theirs.encode_query(queries), theirs.encode_document(DOCUMENTS)).topk(9)
+    expected = embedder.similarity(embedder.encode_query(queries), embedder.encode_document(DOCUMENTS)).topk(9)
 
     succeeds(*command, f"--output={tmp_path}/hits.csv")
     hits = list(csv.DictReader((tmp_path / "hits.csv").read_text("utf-8-sig").splitlines()))
@@ -51,8 +51,8 @@ def test_search_and_its_scores_are_those_of_sentence_transformers(tmp_path, beir
     ranked = cross.rank(
         queries[0], [DOCUMENTS[number] for number in expected.indices[0]], top_k=4, return_documents=True
     )
-    assert [(own["text"], own["score"]) for own in hits] == [
-        (own["text"], pytest.approx(own["score"], abs=1e-5)) for own in ranked
+    assert [(row["text"], row["score"]) for row in hits] == [
+        (row["text"], pytest.approx(row["score"], abs=1e-5)) for row in ranked
     ]
 
     names = [str(number) for number in range(len(PAIRS))]
@@ -63,7 +63,7 @@ def test_search_and_its_scores_are_those_of_sentence_transformers(tmp_path, beir
         precision_recall_at_k=[100],
         write_csv=False,
     )
-    reference, found = evaluator(theirs), scores(model, f"--data={beir}")
+    reference, found = evaluator(embedder), scores(model, f"--data={beir}")
     for metric in ("ndcg@10", "mrr@10", "recall@100"):
         assert found[metric] == pytest.approx(reference[f"cosine_{metric}"])
     assert found["recall@100"] > 0
@@ -72,10 +72,10 @@ def test_search_and_its_scores_are_those_of_sentence_transformers(tmp_path, beir
 
     rows = [{"sentence1": a, "sentence2": b, "score": len(b)} for a, b in PAIRS[:30]]
     (tmp_path / "sts.jsonl").write_text(json_lines(rows))
-    cosines = theirs.similarity_pairwise(theirs.encode(QUERIES[:30]), theirs.encode(DOCUMENTS[:30]))
-    for own, values in {model: cosines, f"--model={tmp_path}/cross": cross.predict(PAIRS[:30])}.items():
+    cosines = embedder.similarity_pairwise(embedder.encode(QUERIES[:30]), embedder.encode(DOCUMENTS[:30]))
+    for flag, values in {model: cosines, f"--model={tmp_path}/cross": cross.predict(PAIRS[:30])}.items():
         spearman = scipy.stats.spearmanr(values, [row["score"] for row in rows]).statistic
-        assert scores(own, f"--data={tmp_path}/sts.jsonl", "--task=similarity")["spearman"] == pytest.approx(spearman)
+        assert scores(flag, f"--data={tmp_path}/sts.jsonl", "--task=similarity")["spearman"] == pytest.approx(spearman)
 
     for arguments, complaint in {
         ("--candidates=9",): "Pass --rerank=MODEL",
@@ -94,13 +94,13 @@ def test_an_embedding_model_learns_and_its_export_gives_its_vectors(tmp_path, be
     outcome = succeeds("train", "--config=finetune/embed", *flags(SMALL | settings), f"--workdir={run}")
     assert "with 322 hard negatives" in outcome.err
     assert "search --model=" in outcome.out
-    before, after = (scores(f"--model={own}", f"--data={beir}") for own in (init, run))
+    before, after = (scores(f"--model={path}", f"--data={beir}") for path in (init, run))
     assert after["ndcg@10"] > 0.8 > 0.3 > max(before["ndcg@10"], after["bm25/ndcg@10"])
     assert scores(f"--model={run}", f"--data={beir}", "--size=12")["ndcg@10"] > 0.7
     succeeds("export", f"--model={run}", f"--output={export}")
-    theirs = their_model(export)
-    assert (theirs.prompts["query"], theirs.max_seq_length, theirs.similarity_fn_name) == ("is a ", 32, "cosine")
-    np.testing.assert_allclose(load(run).encode(QUERIES, "query"), theirs.encode_query(QUERIES), atol=1e-5)
+    embedder = their_model(export)
+    assert (embedder.prompts["query"], embedder.max_seq_length, embedder.similarity_fn_name) == ("is a ", 32, "cosine")
+    np.testing.assert_allclose(load(run).encode(QUERIES, "query"), embedder.encode_query(QUERIES), atol=1e-5)
     assert str(tmp_path) not in (export / "README.md").read_text()
 
 
@@ -136,8 +136,8 @@ def test_a_reranker_learns_and_its_export_scores_alike_in_sentence_transformers(
     found = scores(f"--model={run}", f"--data={beir}", "--candidates=5")
     assert found["mrr@10"] > 0.9 > 0.3 > found["bm25/mrr@10"]
     succeeds("export", f"--model={run}", f"--output={run}-hf")
-    theirs = CrossEncoder(f"{run}-hf", activation_fn=torch.nn.Identity()).predict(PAIRS[:9])
-    np.testing.assert_allclose([own["number"] for own in load(run).predict(PAIRS[:9])], theirs, atol=1e-4)
+    logits = CrossEncoder(f"{run}-hf", activation_fn=torch.nn.Identity()).predict(PAIRS[:9])
+    np.testing.assert_allclose([row["number"] for row in load(run).predict(PAIRS[:9])], logits, atol=1e-4)
     assert scores(f"--model={run}-hf", f"--data={beir}", "--candidates=5") == found
     again = flags(SMALL | {"init": f"{run}-hf", "data.train": corpus_file, "train.steps": 1})
     outcome = succeeds("train", "--config=finetune/rerank", *again, f"--workdir={run}-again")

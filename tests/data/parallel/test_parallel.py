@@ -52,7 +52,7 @@ def found(folder, paths, directions="en-de"):
 
 def read(folder, paths, directions="en-de", **settings):
     pairs = (Pairs(files, DataConfig(**settings)) for files in found(folder, paths, directions))
-    return [[(pair.source, *pair.targets) for pair in own] for own in pairs]
+    return [[(pair.source, *pair.targets) for pair in direction] for direction in pairs]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def read(folder, paths, directions="en-de", **settings):
         ({"x.de-en.txt": lines(map("\t".join, BOTH))}, "x.de-en.txt"),
         ({"x.jsonl": records({"id": 1, "translation": {"de": b, "en": a}} for a, b in BOTH)}, "x.jsonl"),
         ({"x.csv": table(["id", "translation"], [("7", repr({"de": b, "en": a})) for a, b in BOTH])}, "x.csv"),
-        ({"x.jsonl": records({"translations": dict(language=["en", "de"], translation=own)} for own in BOTH)}, "x"),
+        ({"x.jsonl": records({"translations": dict(language=["en", "de"], translation=texts)} for texts in BOTH)}, "x"),
     ],
 )
 def test_every_layout_gives_the_same_pairs_in_both_directions(tmp_path, files, path):
@@ -135,7 +135,7 @@ def words(ids):
 def random_pairs(count):
     draw = random.Random(0)
     sizes = ((size, max(size + draw.randint(-2, 2), 1)) for size in (draw.randint(3, 14) for _ in range(count)))
-    return [tuple(draw.choices(range(5, 1000), k=size) for size in own) for own in sizes]
+    return [tuple(draw.choices(range(5, 1000), k=size) for size in lengths) for lengths in sizes]
 
 
 def store_of(folder, pairs, direction="en-de", max_ratio=3.0, hold_out=False, **settings):
@@ -147,7 +147,9 @@ def store_of(folder, pairs, direction="en-de", max_ratio=3.0, hold_out=False, **
 
 
 def stored_pairs(store):
-    return sorted(tuple(own[:-1].tolist() for own in pair) for row in range(store.row_count) for pair in store.row(row))
+    return sorted(
+        tuple(side[:-1].tolist() for side in pair) for row in range(store.row_count) for pair in store.row(row)
+    )
 
 
 def test_empty_overlong_and_badly_matched_pairs_are_dropped_and_counted(tmp_path):
@@ -171,7 +173,7 @@ def test_an_epoch_has_each_pair_once_in_full_rows_that_depend_on_their_number_al
     source, target = batch.streams.values()
     for row in range(store.row_count):
         for number in range(1, source.segment_ids[row].max() + 1):
-            first, second = (own.segment_ids[row] == number for own in (source, target))
+            first, second = (side.segment_ids[row] == number for side in (source, target))
             wanted = batch.targets["seq2seq"][row, second].tolist()
             assert target.ids[row, second].tolist() == [0, *wanted[:-1]]
             assert target.positions[row, second].tolist() == list(range(len(wanted)))

@@ -36,9 +36,8 @@ def splits_of(folder, **settings):
 
 
 def examples(path, **settings):
-    return [
-        (example.text, example.label) for example in read_texts(find_files([str(path)]), FieldConfig(**settings), True)
-    ]
+    stream = read_texts(find_files([str(path)]), FieldConfig(**settings), True)
+    return [(example.text, example.label) for example in stream]
 
 
 def pack(path, files):
