@@ -1,5 +1,6 @@
-"""Settings: frozen sections, and how config files and flags become them."""
+"""A run's settings as frozen dataclasses, and how config files and flags become them."""
 
+# ruff: noqa: F401
 from jbert.config.config import Config
 from jbert.config.model import Architecture, Compute, GrowConfig, ModelConfig
 from jbert.config.sections import (
@@ -21,28 +22,3 @@ from jbert.config.sections import (
     TuningConfig,
     VocabConfig,
 )
-
-__all__ = [
-    "Architecture",
-    "Compute",
-    "Config",
-    "DataConfig",
-    "DistillConfig",
-    "ElectraConfig",
-    "FieldConfig",
-    "FinetuneConfig",
-    "GrowConfig",
-    "MeshConfig",
-    "MlmConfig",
-    "ModelConfig",
-    "NoKeys",
-    "OptimizerConfig",
-    "PermutationConfig",
-    "PretrainConfig",
-    "ReadConfig",
-    "Seq2SeqConfig",
-    "SpanCorruptionConfig",
-    "TrainConfig",
-    "TuningConfig",
-    "VocabConfig",
-]

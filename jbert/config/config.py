@@ -1,4 +1,4 @@
-"""A run's whole config: what follows from its sections together, and which of their values cannot go together."""
+"""A run's whole config, with the properties and checks that span several sections."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -45,7 +45,7 @@ class Config:
             raise UserError("Only fine-tuning can choose train.steps and optimizer.learning_rate. Set them both.")
         if not self.init and self.grow != GrowConfig():
             raise UserError("There is no model to grow. Pass --config.init=MODEL, or set the keys in `model` instead.")
-        if not self.source:  # whose shape is not known yet
+        if not self.source:  # A source model's shape is checked once it is loaded.
             self.check_shape()
 
     @property
@@ -55,7 +55,7 @@ class Config:
 
     @property
     def template(self) -> Template:
-        """How the run lays out a text. A decoder that is fine-tuned needs a start, and a border inside a pair."""
+        """The layout of a text's special tokens. Fine-tuning a decoder adds a start token and a pair's separator."""
         if self.model.decoder_layers:
             return "cls_first" if self.model.decoder_start == "eos" else "ended"
         if self.model.causal:

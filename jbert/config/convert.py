@@ -23,7 +23,7 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`{"train": {"steps": 1}}` as `{"train.steps": 1}`."""
+    """Return nested values under dotted keys, such as `train.steps`."""
     flat = {}
     for name, value in values.items():
         flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value})
@@ -33,8 +33,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def to_config(values: Mapping[str, Any]) -> Config:
     """Build a `Config` from nested or dotted keys. Those left out take their defaults."""
     flat = flatten(values)
-    tasks = dict.fromkeys(_entry_names(flat, "tasks."), SubtaskConfig())
-    known = flatten(dataclasses.asdict(Config()) | {"tasks": {n: dataclasses.asdict(own) for n, own in tasks.items()}})
+    known = as_flat(Config(tasks=dict.fromkeys(_entry_names(flat, "tasks."), SubtaskConfig())))
     for key in flat:
         if key not in known:
             raise UserError(f"There is no config key {key}. Did you mean {_nearest_key(key, list(known))}?")
@@ -46,19 +45,20 @@ def sized_keys(flat: Mapping[str, Any]) -> list[str]:
 
 
 def sized_values(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """For the keys that are left to the model's size."""
+    """Return the values of the keys that are set to `by_size`."""
     if not (keys := sized_keys(flat)):
         return {}
 
-    def own(key: str, default: int) -> int:
+    def value_of(key: str, default: int) -> int:
         return default if key in keys else _convert(key, flat.get(key, default), Count)
 
-    rules = by_size(own("model.hidden", Architecture.hidden), own("model.layers", Architecture.layers))
-    # Where the user has set other rows, the long phase is no shorter and has no fewer tokens.
-    rows, length = (own(key, rules[key]) for key in ("train.batch_size", "train.seq_len"))
+    rules = by_size(value_of("model.hidden", Architecture.hidden), value_of("model.layers", Architecture.layers))
+    # If the user set the batch or the length, the long stage still has rows as long, and as many tokens in a step.
+    rows, length = (value_of(key, rules[key]) for key in ("train.batch_size", "train.seq_len"))
     longest = flat.get("model.max_positions") or Architecture.max_positions
     long_length = min(max(rules["train.long_seq_len"], length), _convert("model.max_positions", longest, Count))
-    rules["train.long_seq_len"], unit = own("train.long_seq_len", long_length), rules["train.long_batch_size"]
+    rules["train.long_seq_len"] = value_of("train.long_seq_len", long_length)
+    unit = rules["train.long_batch_size"]
     rules["train.long_batch_size"] = unit * math.ceil(rows * length / rules["train.long_seq_len"] / unit)
     return {key: rules[key] for key in keys}
 
@@ -71,14 +71,14 @@ def to_section(section: type[Section], flat: Mapping[str, Any], prefix: str = ""
             fields[name] = to_section(hint, flat, f"{key}.")
         elif get_origin(hint) is dict:
             entries = _entry_names(flat, f"{key}.")
-            fields[name] = {own: to_section(get_args(hint)[1], flat, f"{key}.{own}.") for own in entries}
+            fields[name] = {entry: to_section(get_args(hint)[1], flat, f"{key}.{entry}.") for entry in entries}
         elif key in flat:
             fields[name] = _convert(key, flat[key], hint)
     return section(**fields)
 
 
 def _entry_names(flat: Mapping[str, Any], prefix: str) -> list[str]:
-    """In alphabetical order, since a `ConfigDict` keeps no other."""
+    """Return the names under a prefix, sorted, since a `ConfigDict` keeps no other order."""
     return sorted({key.removeprefix(prefix).partition(".")[0] for key in flat if key.startswith(prefix)})
 
 
@@ -93,7 +93,7 @@ def changed_keys(section: Any) -> list[str]:
 
 
 def part_of(section: Any, part: type[Section]) -> Section:
-    """Those of a section's keys that `part`, another dataclass, names."""
+    """Return a `part`, which is a dataclass, with its fields taken from the section."""
     return part(**{name: getattr(section, name) for name in get_type_hints(part)})
 
 
@@ -141,7 +141,7 @@ def _to_number(key: str, value: Any, kind: type) -> int | float:
 
 
 def as_list(value: Any) -> list[Any]:
-    """A list as it is, and text split at its commas unless it names an existing path."""
+    """Return the value as a list. Text is split at its commas, unless it names an existing path."""
     if isinstance(value, list | tuple):
         return list(value)
     if isinstance(value, str) and not os.path.exists(value):

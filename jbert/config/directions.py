@@ -1,4 +1,4 @@
-"""From which language into which."""
+"""Translation directions, such as en-de."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -18,15 +18,16 @@ from jbert.errors import UserError, first_line
 
 Shipped = Mapping[str, Mapping[str, Any]]  # shipped configs by name, each as dotted keys
 
-_IN_EVERY_WHOLE_SECTION = {"family", "layers", "hidden", "heads", "pooling", "norm_epsilon", "biases", "scan", "remat"}
+_KEYS_OF_A_FULL_SECTION = {"family", "layers", "hidden", "heads", "pooling", "norm_epsilon", "biases", "scan", "remat"}
 
-# A user's file calls `load_config` itself, so `read_config_file` cannot hand its two tables down as arguments.
+# The shipped values to reuse, and those that were loaded. A user's file calls `load_config` itself, so
+# `read_config_file` cannot pass these down as arguments.
 _watching: contextvars.ContextVar[tuple[Shipped, dict[str, Mapping[str, Any]]] | None]
 _watching = contextvars.ContextVar("watching", default=None)
 
 
 class _WatchedSection(ConfigDict):
-    """It knows which of its keys have been set since it was made, even to the values that they had."""
+    """A config section that records which keys are assigned, even if they get the values that they had."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -37,12 +38,12 @@ class _WatchedSection(ConfigDict):
         vars(self).get("assigned", set()).add(key)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # which sets every key
+        super().__setstate__(state)  # This sets every key, so `assigned` is restored after it.
         object.__setattr__(self, "assigned", set(state.get("assigned", ())))
 
 
 def dotted(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted keys. A value that still follows this config's size is `BY_SIZE` again, for a later change of size."""
+    """Return the values under dotted keys. One that still follows the model's size becomes `BY_SIZE` again."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, SizedValue) and value.follows(config.get("model")):
@@ -50,23 +51,23 @@ def dotted(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, FieldReference):
             return plain(value.get())
         if isinstance(value, ConfigDict):
-            return {name: plain(own) for name, own in value.items(preserve_field_references=True)}
-        return {name: plain(own) for name, own in value.items()} if isinstance(value, Mapping) else value
+            return {name: plain(entry) for name, entry in value.items(preserve_field_references=True)}
+        return {name: plain(entry) for name, entry in value.items()} if isinstance(value, Mapping) else value
 
     return flatten(plain(config))
 
 
 def chosen_keys(values: ConfigDict | Mapping[str, Any]) -> frozenset[str]:
-    """The keys of `model` that the user set. Of a section that lists them all, as a stored one does, none is known."""
+    """Return the keys of `model` that the user set. A full section, such as a stored one, counts as setting none."""
     if isinstance(section := values.get("model"), _WatchedSection):
         named = frozenset(vars(section)["assigned"])
     else:
         named = frozenset(key.removeprefix("model.") for key in dotted(values) if key.startswith("model."))
-    return frozenset() if named >= _IN_EVERY_WHOLE_SECTION else named
+    return frozenset() if named >= _KEYS_OF_A_FULL_SECTION else named
 
 
 def load_config(name_or_path: str | os.PathLike[str]) -> ConfigDict:
-    """A shipped config such as "base", or the config in a file, with every key present and free to change."""
+    """Return a shipped config such as "base", or the config in a file, with every key present and free to change."""
     flat = _values(_find(os.fspath(name_or_path)))[0]
     values = dataclasses.asdict(to_config(flat))
     # Values are checked when the config is used, with better messages than ConfigDict's own.
@@ -82,7 +83,7 @@ def load_config(name_or_path: str | os.PathLike[str]) -> ConfigDict:
 def _unchecked(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return ConfigDict({name: _unchecked(own) for name, own in value.items()}, type_safe=False)
+    return ConfigDict({name: _unchecked(entry) for name, entry in value.items()}, type_safe=False)
 
 
 def read_config(name_or_path: str, overrides: Mapping[str, Any]) -> Config:
@@ -117,7 +118,7 @@ def given_config(values: Mapping[str, Any], overrides: Mapping[str, Any], chosen
 
 
 def _values(path: Path) -> tuple[Mapping[str, Any], frozenset[str]]:
-    """With the chosen keys."""
+    """Return a config file's values under dotted keys, and the keys of `model` that the user set in it."""
     watching, folder = _watching.get(), _shipped_folder().resolve()
     if not watching or not path.resolve().is_relative_to(folder):
         config = _run(path)

@@ -17,11 +17,11 @@ class Recipe(NamedTuple):
     prompts: Mapping[str, str] = {}  # by role
     default_role: str | None = None
     lower_case: bool = False
-    pooling: tuple[str, ...] = ("mean",)  # several are joined
-    include_prompt: bool = True  # in the pooling
+    pooling: tuple[str, ...] = ("mean",)  # several are concatenated
+    include_prompt: bool = True  # whether the prompt's tokens are pooled
     dense: tuple[tuple[int, str], ...] = ()  # each layer's size and activation
     normalize: bool = False
-    size: int | None = None  # to which the vector is cut at the very end
+    size: int | None = None  # the width to which the final vector is cut
     similarity: str = "cosine"
     unsupported: str | None = None  # a step that jbert cannot follow
 
@@ -31,7 +31,7 @@ class Recipe(NamedTuple):
         return recipe._replace(pooling=tuple(recipe.pooling), dense=tuple((size, name) for size, name in recipe.dense))
 
     def widths(self, hidden: int) -> list[int]:
-        """After the pooling, and after each dense layer."""
+        """Return the vector's width after the pooling, and after each dense layer."""
         return [hidden * len(self.pooling), *(size for size, _ in self.dense)]
 
     def width(self, hidden: int) -> int:
@@ -45,6 +45,7 @@ class Recipe(NamedTuple):
         return roles.get(role or self.default_role or "", "")
 
     def followed(self, model: str) -> "Recipe":
+        """Return this recipe, or refuse the model if the recipe has a step that jbert lacks."""
         if self.unsupported:
             raise UserError(
                 f"{model} makes its vectors with {self.unsupported}, which jbert lacks. Pass another model."

@@ -21,7 +21,7 @@ from jbert.config.values import (
 from jbert.errors import UserError
 
 PUBLISHED_VOCABULARY, PUBLISHED_VOCABULARY_SIZE = "google-bert/bert-base-uncased", 30_522
-REQUIRED = "required"  # as `init`, in a config that makes no sense without one
+REQUIRED = "required"  # the value of `init` in a config that needs a model to start from
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,12 @@ class DataConfig(FieldConfig):
         if len(set(self.codes)) < len(self.codes):
             raise UserError("data.codes names a code twice. Give each corpus its own, or put those in one folder.")
         parse_directions(self.directions)
-        key, each, weighed = (
-            ("directions", "direction", self.directions) if self.directions else ("train", "corpus", self.train)
-        )
+        key, unit = ("directions", "direction") if self.directions else ("train", "corpus")
+        weighed = self.directions or self.train
         if self.weights and weighed and len(self.weights) != len(weighed):
             raise UserError(
                 f"data.weights has {len(self.weights)} entries and data.{key} has {len(weighed)}. "
-                f"Give one weight for each {each}, with commas between them."
+                f"Give one weight for each {unit}, with commas between them."
             )
 
 
@@ -94,12 +93,18 @@ class VocabConfig:
 
 
 @dataclass(frozen=True)
-class MlmConfig:
-    """The keys of `pretrain` that every masked task has."""
+class MaskConfig:
+    """The keys of `pretrain` that choose the tokens to predict. A multi-task run's MLM has only these."""
 
     mask_rate: Annotated[float, Range(0.01, 1)] = 0.15
     whole_word: bool = False
     max_ngram: Count = 1
+
+
+@dataclass(frozen=True)
+class MlmConfig(MaskConfig):
+    """The keys of `pretrain` that every masked task has."""
+
     random_share: Share = 0.1
     kept_share: Share = 0.1
     nsp: bool = True
@@ -148,19 +153,16 @@ class DistillConfig(MlmConfig):
 
 
 @dataclass(frozen=True)
-class PermutationConfig:
+class PermutationConfig(MaskConfig):
     """The keys of `pretrain` that permutation language modelling reads."""
 
-    mask_rate: Annotated[float, Range(0.01, 1)] = 0.15
-    whole_word: bool = False
-    max_ngram: Count = 1
     short_rate: Share = 0.1
     memory: Annotated[int, Range(0)] = 0
 
 
 @dataclass(frozen=True)
 class NoKeys:
-    """The config of a task that has no keys of its own."""
+    """The config of a task that reads no key of its section."""
 
 
 @dataclass(frozen=True)
@@ -185,7 +187,7 @@ class PretrainConfig(DistillConfig, ElectraConfig, PermutationConfig, SpanCorrup
 
 @dataclass(frozen=True)
 class TuningConfig:
-    """The keys of `finetune` that every fine-tuning task has: which layers learn, how fast, and from what else."""
+    """The keys of `finetune` that every fine-tuning task has: which layers learn, how fast, and the LM loss."""
 
     frozen_layers: Annotated[int, Range(0)] | None = None
     feature_layers: tuple[Annotated[int, Range(-1000)], ...] = ()
@@ -194,17 +196,11 @@ class TuningConfig:
 
 
 @dataclass(frozen=True)
-class MiningConfig:
-    """The keys of `finetune` that find hard negatives, for an embedding model or a reranker."""
+class EmbeddingConfig(TuningConfig):
+    """The keys of `finetune` that an embedding model reads. A reranker also reads `negatives` and `miner`."""
 
     negatives: Annotated[int, Range(0)] | None = None
     miner: str | None = None
-
-
-@dataclass(frozen=True)
-class EmbeddingConfig(MiningConfig):
-    """The keys of `finetune` that only an embedding model has, beside those."""
-
     pooling: Literal["mean", "cls", "max", "lasttoken"] | None = None
     query_prompt: str | None = None
     document_prompt: str | None = None
@@ -213,7 +209,7 @@ class EmbeddingConfig(MiningConfig):
 
 
 @dataclass(frozen=True)
-class FinetuneConfig(EmbeddingConfig, TuningConfig):
+class FinetuneConfig(EmbeddingConfig):
     """The `finetune` section. A task gets only the keys that its own config names."""
 
     task: str | None = None
@@ -226,15 +222,6 @@ class FinetuneConfig(EmbeddingConfig, TuningConfig):
     context: bool = False
     class_weights: tuple[str, ...] = ()
     patience: Count | None = None
-
-
-@dataclass(frozen=True)
-class MaskConfig:
-    """The keys of `pretrain` that masked language modelling has beside other tasks."""
-
-    mask_rate: Annotated[float, Range(0.01, 1)] = 0.15
-    whole_word: bool = False
-    max_ngram: Count = 1
 
 
 @dataclass(frozen=True)
@@ -318,13 +305,13 @@ class TrainConfig:
 
     @property
     def last_step(self) -> int:
-        """`steps`, once a fine-tuning run has counted its examples."""
+        """The number of steps, which a fine-tuning run knows only once it has counted its examples."""
         assert self.steps
         return self.steps
 
     @property
     def averaged_steps(self) -> list[int]:
-        """The last step and the regular saves before it, so that an interruption's save has no bearing on the mean."""
+        """The steps whose checkpoints are averaged: the last, and regular saves before it, but no interruption's."""
         regular = range(self.save_every, self.last_step, self.save_every)
         return [*regular[max(len(regular) - self.average_checkpoints + 1, 0) :], self.last_step]
 

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict, FieldReference
 
 from jbert.config.values import nearest_divisor
 
-BY_SIZE = "by_size"  # as the value of a key that has a rule
+BY_SIZE = "by_size"  # set a key to this to have its rule choose the value
 
 
 def by_size(width: int, depth: int) -> dict[str, Any]:
@@ -49,11 +49,11 @@ def keys_sized_by_source(sized: Collection[str]) -> list[str]:
 
 
 class SizedValue(FieldReference):
-    """In a `ConfigDict`, it reads as its rule's value for the size that `model` has at the time, until it is set."""
+    """A `ConfigDict` value that follows its rule for the model's current size, until it is assigned."""
 
     def __init__(self, model: ConfigDict, key: str) -> None:
         super().__init__(0, object)
-        # Not the section itself, which holds this value: a ConfigDict with a cycle cannot be copied.
+        # The section holds this value, so keeping the section would make a cycle, which ConfigDict cannot copy.
         self._size: tuple[FieldReference, ...] = model.get_ref("hidden"), model.get_ref("layers")
         self._key = key
 
@@ -66,7 +66,7 @@ class SizedValue(FieldReference):
         self._size = ()
 
     def get(self) -> Any:
-        return by_size(*(int(own.get()) for own in self._size))[self._key] if self._size else super().get()
+        return by_size(*(int(size.get()) for size in self._size))[self._key] if self._size else super().get()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)  # the base class restores only its own attributes

@@ -1,4 +1,4 @@
-"""One file for each task: its keys, its heads, its loss, and in fine-tuning its predictions and scores."""
+"""The tasks, one to a file. A task defines its config keys, heads and loss, and in fine-tuning also its metrics."""
 
 from jbert.config import Config
 from jbert.errors import UserError
@@ -6,7 +6,7 @@ from jbert.tasks.base.task import Task
 from jbert.tasks.multitask import Multitask
 from jbert.tasks.table import TASKS, custom_task
 
-TASKS["multitask"] = Multitask  # which looks its own tasks up in the table, and so cannot be imported there
+TASKS["multitask"] = Multitask  # It looks its subtasks up in the table, so table.py cannot import it.
 
 
 def task_of(config: Config) -> type[Task]:

@@ -4,16 +4,17 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from jbert.config import Config, NoKeys
 from jbert.data.corpus.store import Corpus
 from jbert.data.rows.causal import CausalRows
 from jbert.models import sizes
 from jbert.models.heads import lm_head
 from jbert.models.network import Network
-from jbert.tasks.base.losses import class_stats
 from jbert.tasks.base.pretrain import PretrainTask, loss_plot
 from jbert.tasks.base.task import DECODER, Setup
-from jbert.types import Batch, DropoutKey, Params, Stats
+from jbert.types import Batch, DropoutKey, Params
 
 
 class CausalLm(PretrainTask):
@@ -34,14 +35,12 @@ class CausalLm(PretrainTask):
     def rows(self, corpus: Corpus, seq_len: int, seed: tuple[int, ...], code: str | None = None) -> CausalRows:
         return CausalRows(corpus, self.tokenizer, seq_len, seed, code)
 
-    def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
-        return class_stats(self.network.run(params, batch.tokens, {"lm": None}, key).logits, batch)
+    def logits(self, params: Params, batch: Batch, key: DropoutKey | None = None) -> dict[str, jax.Array]:
+        return self.network.run(params, batch.tokens, {"lm": None}, key).logits
 
     def flops_per_token(self, seq_len: int) -> float:
-        architecture = self.network.architecture
-        return sizes.encoder_flops_per_token(architecture, seq_len) + sizes.lm_flops(
-            architecture, self.network.vocab_size
-        )
+        model = self.network.architecture
+        return sizes.encoder_flops_per_token(model, seq_len) + sizes.lm_flops(model, self.network.vocab_size)
 
     def describe(self) -> str:
         return "the next token"

@@ -14,12 +14,13 @@ from jbert.data.rows.preview import show_tokens
 from jbert.data.rows.sequences import SequenceGroup, TokenSequence
 from jbert.models.heads import Head
 from jbert.scoring.intervals import Resampled, means_of
-from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query, wrong_input
+from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query
+from jbert.tasks.base.texts import wrong_input
 from jbert.types import Batch
 
 
 class Choice(FinetuneTask[ChoiceExample]):
-    """Each choice is scored with its context, and a softmax spans an example's choices."""
+    """Multiple choice, as in SWAG. Each choice is scored with its context, and a softmax spans the choices."""
 
     name = "choice"
     config_type = TuningConfig
@@ -27,11 +28,11 @@ class Choice(FinetuneTask[ChoiceExample]):
     read = staticmethod(read_choices)
 
     @staticmethod
-    def example(given: Any, place: str) -> ChoiceExample:
-        match given:
+    def example(value: Any, place: str) -> ChoiceExample:
+        match value:
             case {"context": str(context), "choices": [str(), *_] as choices}:
                 return ChoiceExample(place, None, context, tuple(choices), None)
-        raise wrong_input(given, place, "a dict with a `context` and a list of `choices`")
+        raise wrong_input(value, place, "a dict with a `context` and a list of `choices`")
 
     @classmethod
     def head(cls, config: TuningConfig) -> Head:
@@ -41,7 +42,7 @@ class Choice(FinetuneTask[ChoiceExample]):
         return ("accuracy",)
 
     def training_sequences(self, examples: Sequence[ChoiceExample]) -> list[SequenceGroup]:
-        """An example's choices share a row. Each one's target: whether it is the first, and whether it is right."""
+        """Return a group for each example. A choice's two targets say whether it is the first and the right one."""
         return [
             [
                 tokens._replace(targets=np.array([[number == 0, number == example.label]], np.float32))
@@ -59,7 +60,7 @@ class Choice(FinetuneTask[ChoiceExample]):
         return ", ".join(f"choice {number}: {count:,}" for number, count in enumerate(counts, 1))
 
     def prepare(self, batch: Batch, key: jax.Array) -> Batch:
-        """An example counts once, at its right choice."""
+        """Weigh only the right choice, so that each example counts once."""
         return super().prepare(batch._replace(weights={self.name: batch.targets[self.name][..., 1]}), key)
 
     def slot_losses(self, logits: jax.Array, targets: jax.Array, batch: Batch) -> jax.Array:
@@ -86,7 +87,7 @@ class Choice(FinetuneTask[ChoiceExample]):
 
     def resampled_scores(self, examples: Sequence[ChoiceExample], predictions: Sequence[Prediction]) -> Resampled:
         pairs = zip(examples, predictions, strict=True)
-        return means_of({"accuracy": [example.label == found["choice"] for example, found in pairs]})
+        return means_of({"accuracy": [example.label == prediction["choice"] for example, prediction in pairs]})
 
     def _tokens(self, examples: Sequence[ChoiceExample]) -> list[list[TokenSequence]]:
         contexts = self.ids_to_cut([example.context for example in examples])

@@ -1,7 +1,6 @@
-"""A text or a pair of texts to a class, several labels or a number."""
+"""Sequence classification: a text or a pair of texts gets a class, several labels or a number."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ import optax
 from jbert.config.values import Output
 from jbert.data.checks.labels import Vector, check_classes, kind_of_output, split_labels
 from jbert.data.checks.numbers import read_numbers
-from jbert.data.labelled.labels import Labels, Probabilities, labels_seen, read_label_names, require_distinct, softmax
+from jbert.data.labelled.labels import Probabilities, labels_seen, read_label_names, require_distinct, softmax
 from jbert.data.labelled.texts import TextExample, read_texts
 from jbert.data.rows.preview import show_tokens
 from jbert.data.rows.sequences import SequenceGroup
@@ -22,9 +21,9 @@ from jbert.errors import UserError
 from jbert.models.heads import Head, LabelHead
 from jbert.scoring import classes
 from jbert.scoring.intervals import Resampled
-from jbert.tasks.base.class_weights import BALANCED, balanced, by_class, parse_weights
-from jbert.tasks.base.finetune import Breakdown, FinetuneTask, LabelsConfig, Prediction, Query, text_and_pair
-from jbert.types import Batch
+from jbert.tasks.base.finetune import Breakdown, LabelsConfig, Prediction, Query
+from jbert.tasks.base.labels import LabelTask
+from jbert.tasks.base.texts import text_and_pair
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ _PROBLEM_TYPES = {
     "labels": "multi_label_classification",
     "number": "regression",
 }
-_MOST_CONFUSED_CLASSES = 1000  # that get a confusion matrix
+_MOST_CONFUSED_CLASSES = 1000  # With more classes, there is no confusion matrix.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +44,7 @@ class ClassifyConfig(LabelsConfig):
     class_weights: tuple[str, ...] = ()
 
 
-class Classify(FinetuneTask[TextExample]):
+class Classify(LabelTask[TextExample]):
     """Classification, multi-label classification or regression, as `output` says."""
 
     name = "classify"
@@ -54,23 +53,25 @@ class Classify(FinetuneTask[TextExample]):
     read = staticmethod(read_texts)
 
     @staticmethod
-    def example(given: Any, place: str) -> TextExample:
-        return TextExample(place, None, *text_and_pair(given, place), None)
+    def example(value: Any, place: str) -> TextExample:
+        return TextExample(place, None, *text_and_pair(value, place), None)
 
     @staticmethod
     def complete_config(config: ClassifyConfig, examples: Sequence[TextExample]) -> ClassifyConfig:
-        given = [example.label if example.label is not None else () for example in examples]
-        config = dataclasses.replace(config, output=config.output or kind_of_output(given, bool(config.labels)))
+        raw_labels = [example.label if example.label is not None else () for example in examples]
+        config = dataclasses.replace(config, output=config.output or kind_of_output(raw_labels, bool(config.labels)))
         if config.output == "number" and config.class_weights:
             raise UserError("The labels are numbers, which have no classes to weigh. Unset finetune.class_weights.")
         if config.output == "number":
             return dataclasses.replace(config, labels=config.labels[:1] or ("number",))
         require_distinct(config.labels)
-        sets = [_labels_of(example, config) for example in examples]
-        check_classes(sets)
+        label_sets = [_labels_of(example, config) for example in examples]
+        check_classes(label_sets)
         if isinstance(first := examples[0].label, Vector):
             return dataclasses.replace(config, labels=config.labels or tuple(map(str, range(first.width))))
-        return dataclasses.replace(config, labels=config.labels or labels_seen([name for own in sets for name in own]))
+        return dataclasses.replace(
+            config, labels=config.labels or labels_seen([name for names in label_sets for name in names])
+        )
 
     @classmethod
     def head(cls, config: ClassifyConfig) -> Head:
@@ -79,19 +80,16 @@ class Classify(FinetuneTask[TextExample]):
     @staticmethod
     def read_settings(settings: Mapping[str, Any], outputs: int | None) -> dict[str, Any]:
         labels = read_label_names(settings, outputs)
-        named = [ours for ours, theirs in _PROBLEM_TYPES.items() if theirs == settings.get("problem_type")]
+        named = [output for output, problem in _PROBLEM_TYPES.items() if problem == settings.get("problem_type")]
         by_size = "number" if len(labels) == 1 else "class"
         return {"labels": labels, "output": named[0] if named else by_size}
 
     def write_settings(self) -> dict[str, Any]:
         return self.labels.settings() | {"problem_type": _PROBLEM_TYPES[self.config.output or "class"]}
 
-    @functools.cached_property
-    def labels(self) -> Labels:
-        return Labels(self.config.labels)
-
-    def describe(self) -> str:
-        return f"{super().describe()}; {self.labels.describe(self.config.class_weights)}"
+    @property
+    def is_multi_label(self) -> bool:
+        return bool(self.config.output == "labels")
 
     def metrics(self) -> tuple[str, ...]:
         return _METRICS[self.config.output or "class"]
@@ -99,48 +97,32 @@ class Classify(FinetuneTask[TextExample]):
     def show(self, group: SequenceGroup) -> str:
         if self.config.output == "number":
             return super().show(group)
-        names = [self.config.labels[index] for index in self._indices(group)]
+        names = [self.config.labels[index] for index in self.label_indices(group)]
         return f"{show_tokens(self.tokenizer, group[0].ids)}  ->  {', '.join(names) or 'no label'}"
 
     def count_labels(self, groups: Sequence[SequenceGroup]) -> str:
         if self.config.output != "number":
-            return self.labels.counts([index for group in groups for index in self._indices(group)])
+            return super().count_labels(groups)
         numbers = np.array([group[0].targets.item() for group in groups])
         return f"numbers from {numbers.min():g} to {numbers.max():g}, with a mean of {numbers.mean():.4g}"
 
-    def _indices(self, group: SequenceGroup) -> list[int]:
+    def label_indices(self, group: SequenceGroup) -> list[int]:
         targets = group[0].targets[0]
         return [int(targets[0])] if self.config.output == "class" else np.flatnonzero(targets).tolist()
 
     def check(self, examples: Sequence[TextExample]) -> None:
-        self._truth(examples)
+        self._gold(examples)
 
     def targets(self, examples: Sequence[TextExample]) -> np.ndarray:
-        return self._truth(examples).astype(np.float32).reshape(len(examples), -1)
-
-    def balanced_config(self, groups: Sequence[SequenceGroup]) -> Any:
-        """Classes count alike; with several labels, each one's presence counts as much as its absence."""
-        if self.config.class_weights != BALANCED:
-            parse_weights(self.config.class_weights, self.labels)
-            return self.config
-        names = self.config.labels
-        counts = np.bincount([index for group in groups for index in self._indices(group)], minlength=len(names))
-        is_multi_label = self.config.output == "labels"
-        against = np.maximum(len(groups) - counts, 1) if is_multi_label else len(groups) / np.count_nonzero(counts)
-        return dataclasses.replace(self.config, class_weights=balanced(names, against, counts))
-
-    def prepare(self, batch: Batch, key: jax.Array) -> Batch:
-        if self.config.class_weights and self.config.output == "class":
-            batch = by_class(batch, self.name, parse_weights(self.config.class_weights, self.labels))
-        return super().prepare(batch, key)
+        return self._gold(examples).astype(np.float32).reshape(len(examples), -1)
 
     def losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
         if self.config.output == "number":
             return (logits - targets)[:, 0] ** 2
-        if self.config.output == "labels":
-            weights = jnp.where(targets > 0, parse_weights(self.config.class_weights, self.labels), 1)
+        if self.is_multi_label:
+            weights = jnp.where(targets > 0, self.class_weights(), 1)
             return (weights * optax.sigmoid_binary_cross_entropy(logits, targets)).mean(axis=-1)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, targets[:, 0].astype(int))
+        return super().losses(logits, targets)
 
     def queries(self, examples: Sequence[TextExample]) -> list[Query]:
         def to_probabilities(logits: list[np.ndarray]) -> Any:
@@ -164,57 +146,57 @@ class Classify(FinetuneTask[TextExample]):
             probabilities = dict(zip(names, mean.tolist(), strict=True))
         else:
             likeliest = np.argpartition(-mean, min(top, len(names)) - 1)[:top].tolist()
-            probabilities = {
-                names[index]: float(mean[index]) for index in sorted(likeliest, key=lambda n: (-mean[n], n))
-            }
-        if self.config.output == "labels":
+            likeliest.sort(key=lambda index: (-mean[index], index))
+            probabilities = {names[index]: float(mean[index]) for index in likeliest}
+        if self.is_multi_label:
             return {"labels": [names[index] for index in np.flatnonzero(mean > 0.5)], "probabilities": probabilities}
         best = int(mean.argmax())
         return {"label": names[best], "probability": float(mean[best]), "probabilities": probabilities}
 
     def score(self, examples: Sequence[TextExample], predictions: Sequence[Prediction]) -> dict[str, float]:
-        truth, found = self._truth(examples), self._found(predictions)
-        if self.config.output != "labels" and len(set(found.tolist())) == 1 < len(set(truth.tolist())):
+        gold, predicted = self._gold(examples), self._predicted(predictions)
+        if not self.is_multi_label and len(set(predicted.tolist())) == 1 < len(set(gold.tolist())):
             answer = predictions[0].get("number", predictions[0].get("label"))
             log.warning(
-                f"The model answers `{answer}` to all {len(found):,} examples. If that lasts, try a lower "
+                f"The model answers `{answer}` to all {len(predicted):,} examples. If that lasts, try a lower "
                 "optimizer.learning_rate, more finetune.epochs or another seed."
             )
-        return self._scores(truth, found)
+        return self._scores(gold, predicted)
 
     def resampled_scores(self, examples: Sequence[TextExample], predictions: Sequence[Prediction]) -> Resampled:
-        truth, found = self._truth(examples), self._found(predictions)
-        return lambda rows: self._scores(truth[rows], found[rows])
+        gold, predicted = self._gold(examples), self._predicted(predictions)
+        return lambda rows: self._scores(gold[rows], predicted[rows])
 
     def breakdown(self, examples: Sequence[TextExample], predictions: Sequence[Prediction]) -> Breakdown:
         if self.config.output == "number":
             return Breakdown()
-        truth, found, names = self._truth(examples), self._found(predictions), self.config.labels
-        if self.config.output == "labels" or len(names) > _MOST_CONFUSED_CLASSES:
-            return Breakdown(classes.class_rows(truth, found, names))
-        return Breakdown(classes.class_rows(truth, found, names), (names, classes.confusion(truth, found, len(names))))
+        gold, predicted, names = self._gold(examples), self._predicted(predictions), self.config.labels
+        rows = classes.class_rows(gold, predicted, names)
+        if self.is_multi_label or len(names) > _MOST_CONFUSED_CLASSES:
+            return Breakdown(rows)
+        return Breakdown(rows, (names, classes.confusion(gold, predicted, len(names))))
 
-    def _scores(self, truth: np.ndarray, found: np.ndarray) -> dict[str, float]:
+    def _scores(self, gold: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
         if self.config.output == "number":
-            return classes.number_scores(truth, found)
-        if self.config.output == "labels":
-            return classes.multi_label_scores(truth, found)
-        return classes.class_scores(truth, found, self.config.labels, 1 if len(self.config.labels) == 2 else None)
+            return classes.number_scores(gold, predicted)
+        if self.is_multi_label:
+            return classes.multi_label_scores(gold, predicted)
+        return classes.class_scores(gold, predicted, self.config.labels, 1 if len(self.config.labels) == 2 else None)
 
-    def _found(self, predictions: Sequence[Prediction]) -> np.ndarray:
+    def _predicted(self, predictions: Sequence[Prediction]) -> np.ndarray:
         if self.config.output == "number":
-            return np.array([own["number"] for own in predictions])
-        if self.config.output == "labels":
-            return self._vectors([[self.labels.index(name, "") for name in own["labels"]] for own in predictions])
-        return np.array([self.labels.index(own["label"], "") for own in predictions])
+            return np.array([prediction["number"] for prediction in predictions])
+        if self.is_multi_label:
+            return self._vectors([[self.labels.index(name, "") for name in answer["labels"]] for answer in predictions])
+        return np.array([self.labels.index(prediction["label"], "") for prediction in predictions])
 
-    def _truth(self, examples: Sequence[TextExample]) -> np.ndarray:
+    def _gold(self, examples: Sequence[TextExample]) -> np.ndarray:
         if self.config.output == "number":
             return np.array(read_numbers([(example.place, str(example.label)) for example in examples], None))
-        chosen = list(map(self._chosen, examples))
+        chosen = list(map(self._gold_indices, examples))
         return np.array([index for (index,) in chosen]) if self.config.output == "class" else self._vectors(chosen)
 
-    def _chosen(self, example: TextExample) -> list[int]:
+    def _gold_indices(self, example: TextExample) -> list[int]:
         names = _labels_of(example, self.config)
         if not isinstance(example.label, Vector):
             return [self.labels.index(name, example.place) for name in names]

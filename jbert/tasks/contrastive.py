@@ -1,14 +1,13 @@
-"""An embedding model: a query's vector must be nearer to its document's than to any other in the batch."""
+"""Contrastive training of an embedding model: a query must be nearer to its document than to others in the batch."""
 
-import dataclasses
 import itertools
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jbert.config import Config, FinetuneConfig, TuningConfig
+from jbert.config import Config, FinetuneConfig
 from jbert.config.recipe import DOCUMENT, QUERY, Recipe
 from jbert.config.sections import EmbeddingConfig
 from jbert.data.rows.match_rows import TERM
@@ -17,29 +16,26 @@ from jbert.models import sizes
 from jbert.models.network import Network
 from jbert.models.sentence_vectors import sentence_vectors, unit_length
 from jbert.sharding import by_rows, whole
-from jbert.tasks.base.finetune import SEARCH_KEYS
-from jbert.tasks.base.layer_rates import check_layers, layer_scales
 from jbert.tasks.base.losses import weighted
-from jbert.tasks.base.task import Part, Setup, Task
+from jbert.tasks.base.task import Part, Setup
+from jbert.tasks.base.tuning import SEARCH_KEYS, TuningTask
 from jbert.types import Array, Batch, DropoutKey, Params, Stat, Stats
 
 
-@dataclasses.dataclass(frozen=True)
-class ContrastiveConfig(EmbeddingConfig, TuningConfig):
-    """The keys of `finetune` that contrastive training reads."""
+class Contrastive(TuningTask):
+    """InfoNCE over the whole batch, or CoSENT for scored pairs, summed over the Matryoshka sizes.
 
+    The loss compares examples across micro-batches, so this is a `JointObjective`, with `outputs` and `joint_loss`.
+    """
 
-class Contrastive(Task):
-    """InfoNCE over the whole batch, or CoSENT for scored pairs; summed over the nested sizes. A `JointObjective`."""
-
-    name, section = TERM, "finetune"
-    config_type: ClassVar[type] = ContrastiveConfig
+    name = TERM
+    config_type = EmbeddingConfig
     other_keys = SEARCH_KEYS
     key_advice = {"model.pooling": "Set finetune.pooling instead"}
     pipeline = "sentence-similarity"
-    most_tokens_on_cpu = 2**15  # people choose huge batches here, which should not fill a laptop's memory
+    most_tokens_on_cpu = 2**15  # Contrastive batches are huge, and should not fill a laptop's memory.
 
-    def __init__(self, config: ContrastiveConfig, setup: Setup) -> None:
+    def __init__(self, config: EmbeddingConfig, setup: Setup) -> None:
         super().__init__(config, setup)
         assert setup.recipe
         self.recipe, self.network = setup.recipe, Network(setup.architecture, setup.vocab_size, compute=setup.compute)
@@ -50,27 +46,17 @@ class Contrastive(Task):
         return super().used_keys(config) - {"finetune.feature_layers", "finetune.lm_weight"}
 
     @classmethod
-    def check_config(cls, config: Config) -> None:
-        super().check_config(config)
-        check_layers(config)
-
-    @classmethod
-    def trained_recipe(cls, config: Config, given: Recipe | None) -> Recipe:
+    def trained_recipe(cls, config: Config, initial: Recipe | None) -> Recipe:
         """Return the first model's recipe with the run's settings. Its vectors are compared by their cosine."""
         finetune, length = config.finetune, config.train.seq_len
         if config.model.row_multiple:
             raise UserError("A Reformer's vector depends on the other texts in its row. Start from another model.")
-        recipe = given.followed(str(config.init)) if given else Recipe(length)
+        recipe = initial.followed(str(config.init)) if initial else Recipe(length)
         if finetune.pooling and len(recipe.pooling) > 1 and recipe.dense:
             raise UserError(f"{config.init} has dense layers over several poolings. Leave finetune.pooling unset.")
-        prompts = {
-            role: text
-            for role, text in {QUERY: finetune.query_prompt, DOCUMENT: finetune.document_prompt}.items()
-            if text
-        }
-        recipe = recipe._replace(
-            max_length=length, prompts={**recipe.prompts, **prompts}, normalize=True, similarity="cosine"
-        )
+        new_prompts = {QUERY: finetune.query_prompt, DOCUMENT: finetune.document_prompt}
+        prompts = {**recipe.prompts, **{role: text for role, text in new_prompts.items() if text}}
+        recipe = recipe._replace(max_length=length, prompts=prompts, normalize=True, similarity="cosine")
         recipe = recipe._replace(pooling=(finetune.pooling,)) if finetune.pooling else recipe
         if config.model.causal and "cls" in recipe.pooling:
             raise UserError("A decoder's first token has seen nothing of its text. Set finetune.pooling=lasttoken.")
@@ -84,7 +70,7 @@ class Contrastive(Task):
             raise UserError("The examples of a batch are compared with each other. Set train.batch_size to 2 or more.")
 
     def init(self, key: jax.Array) -> Params:
-        """Dense layers only ever come from the model that the run starts from."""
+        """Return new parameters. The dense layers are placeholders, which the run's initial model always replaces."""
         shapes = itertools.pairwise(self.recipe.widths(self.setup.architecture.hidden))
         dense = {
             f"dense_{n}": {"kernel": jnp.zeros(shape), "bias": jnp.zeros(shape[1])} for n, shape in enumerate(shapes)
@@ -94,9 +80,6 @@ class Contrastive(Task):
     def parts(self, params: Params) -> dict[str, Part]:
         return {"encoder": (self.network, {"encoder": params["encoder"]})}
 
-    def rate_scales(self, params: Params) -> Any:
-        return layer_scales(self.config, self.setup.architecture.layers, params)
-
     def outputs(self, params: Params, batch: Batch, key: DropoutKey | None) -> jax.Array:
         return sentence_vectors(self.network, self.recipe, params, batch, key)
 
@@ -104,33 +87,32 @@ class Contrastive(Task):
         return self.joint_loss(self.outputs(params, batch, key), batch)
 
     def joint_loss(self, outputs: jax.Array, batch: Batch) -> Stats:
-        targets = {name: own.reshape(-1, *own.shape[2:]) for name, own in batch.targets.items()}
+        targets = {name: rows.reshape(-1, *rows.shape[2:]) for name, rows in batch.targets.items()}
         weights = batch.weights[TERM].ravel()
-        # [examples, texts, width]. Crops have a row for each example, and so need no slots.
-        texts = (
-            by_rows(whole(outputs.reshape(-1, outputs.shape[-1]))[targets["slots"]]) if "slots" in targets else outputs
-        )
+        texts = outputs  # [examples, texts, width], which crops already are, as they have a row for each example
+        if "slots" in targets:
+            texts = by_rows(whole(outputs.reshape(-1, outputs.shape[-1]))[targets["slots"]])
         nested = [unit_length(texts[..., :size]) for size in self._sizes]
         if "scores" in targets:
-            loss = sum(self._cosent(own, targets["scores"], weights > 0) for own in nested)
+            loss = sum(self._cosent(vectors, targets["scores"], weights > 0) for vectors in nested)
             return {f"{TERM}_loss": Stat(loss * weights.sum(), weights.sum())}
         allowed = _candidates(targets)
-        losses, is_first = zip(*(self._info_nce(own, allowed) for own in nested), strict=True)
+        losses, is_first = zip(*(self._info_nce(vectors, allowed) for vectors in nested), strict=True)
         return {
             f"{TERM}_loss": weighted(jnp.stack(losses).sum(0), weights),
             f"{TERM}_accuracy": weighted(is_first[0], weights),
         }
 
     def _info_nce(self, texts: jax.Array, allowed: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Each query's loss, and whether its document comes first."""
+        """Return each query's loss, and whether its document ranks first."""
         documents = whole(texts[:, 1:].reshape(-1, texts.shape[-1]))
         scores = by_rows(self.config.scale * jnp.matmul(texts[:, 0], documents.T, precision="highest"))
         scores = jnp.where(allowed, scores, -jnp.inf)
-        own = jnp.take_along_axis(scores, jnp.arange(len(texts))[:, None] * (texts.shape[1] - 1), axis=1)[:, 0]
-        return jax.nn.logsumexp(scores, axis=1) - own, own == scores.max(axis=1)
+        positive = jnp.take_along_axis(scores, jnp.arange(len(texts))[:, None] * (texts.shape[1] - 1), axis=1)[:, 0]
+        return jax.nn.logsumexp(scores, axis=1) - positive, positive == scores.max(axis=1)
 
     def _cosent(self, texts: jax.Array, scores: Array, is_real: Array) -> jax.Array:
-        """Each two pairs add to the loss by how far the lower-scored one's cosine is above the other's."""
+        """Return the CoSENT loss, which grows wherever a lower-scored pair has a higher cosine than another pair."""
         cosines = self.config.scale * jnp.sum(texts[:, 0] * texts[:, 1], axis=-1)
         is_lower = (scores[:, None] < scores) & is_real[:, None] & is_real
         return jax.nn.logsumexp(jnp.append(jnp.where(is_lower, cosines[:, None] - cosines, -jnp.inf), 0))
@@ -145,13 +127,15 @@ class Contrastive(Task):
         return {"Use it": f"search --model={model} --corpus=FILE --queries=FILE --output=hits.jsonl"}
 
     def describe(self) -> str:
-        return (
-            f"contrastive; {' and '.join(self.recipe.pooling)} pooling; vectors of {', '.join(map(str, self._sizes))}"
-        )
+        pooling = " and ".join(self.recipe.pooling)
+        return f"contrastive; {pooling} pooling; vectors of {', '.join(map(str, self._sizes))}"
 
 
 def _candidates(targets: dict[str, Array]) -> jax.Array:
-    """[queries, documents]: a query's own document, and all that are no copy of that or of the query, and no match."""
+    """Return a mask of [queries, documents]: each query's positive, and all that may serve as its negatives.
+
+    A copy of the query or of its positive is no negative, and neither is another known match.
+    """
     keys = jnp.asarray(targets["keys"])
     documents = whole(keys[:, 1:].reshape(-1, keys.shape[-1]))
     allowed = ~(keys[:, None, :2] == documents[:, None]).any(axis=(2, 3))

@@ -1,4 +1,4 @@
-"""Distillation: MLM, the teacher's softened predictions, and the direction of its last hidden states."""
+"""Distillation: MLM, plus matching a teacher's softened predictions and the direction of its last hidden states."""
 
 import dataclasses
 
@@ -14,11 +14,11 @@ from jbert.tasks.base.task import Setup
 from jbert.tasks.mlm import Mlm, masked_model_flops
 from jbert.types import Batch, DropoutKey, Params, Stats
 
-_FORWARD_SHARE = 1 / 3  # of a training step's work
+_FORWARD_SHARE = 1 / 3  # the forward pass's share of a training step's FLOPs
 
 
 class Distill(Mlm):
-    """DistilBERT's objective. Only training needs `setup.teacher`, which is run as the student is."""
+    """DistilBERT's objective. Only training needs `setup.teacher`, which runs with the student's compute settings."""
 
     name = "distill"
     config_type = DistillConfig
@@ -54,11 +54,12 @@ class Distill(Mlm):
         student = self.network.run(params, batch.tokens, {**batch.target_positions, **scored}, key, with_hidden=True)
         teacher = self._teacher.run(params["teacher"], batch.tokens, scored, with_hidden=True)
 
-        ours = student.logits["mlm"]
-        theirs = teacher.logits["mlm"][..., : ours.shape[-1]]  # a teacher's vocabulary may be padded
-        softened = [jax.nn.log_softmax(logits / temperature) for logits in (ours, theirs)]
+        student_logits = student.logits["mlm"]
+        teacher_logits = teacher.logits["mlm"][..., : student_logits.shape[-1]]  # without any padded vocabulary
+        softened = [jax.nn.log_softmax(logits / temperature) for logits in (student_logits, teacher_logits)]
         divergence = temperature**2 * optax.losses.kl_divergence_with_log_targets(*softened)
-        stats = class_stats(student.logits | {"mlm": gather(ours, masked) if self._is_everywhere else ours}, batch)
+        at_masks = gather(student_logits, masked) if self._is_everywhere else student_logits
+        stats = class_stats(student.logits | {"mlm": at_masks}, batch)
         stats["soft_loss"] = weighted(divergence, batch.weights["soft"])
         if self.config.cosine_weight:
             distances = optax.losses.cosine_distance(student.hidden, teacher.hidden, epsilon=1e-12)
@@ -67,8 +68,8 @@ class Distill(Mlm):
 
     def flops_per_token(self, seq_len: int) -> float:
         share = 1 if self._is_everywhere else self.config.mask_rate
-        own, teacher = (masked_model_flops(network, seq_len, share) for network in (self.network, self._teacher))
-        return own + _FORWARD_SHARE * teacher
+        student, teacher = (masked_model_flops(network, seq_len, share) for network in (self.network, self._teacher))
+        return student + _FORWARD_SHARE * teacher
 
     def describe(self) -> str:
         return f"{super().describe()}, and a teacher's predictions at temperature {self.config.temperature:g}"

@@ -1,7 +1,5 @@
 """XLNet's pre-training: some tokens are predicted in a random order, each from the rest and from those before it."""
 
-from typing import ClassVar
-
 import jax
 import jax.numpy as jnp
 
@@ -14,19 +12,18 @@ from jbert.models.heads import lm_head
 from jbert.models.network import Network
 from jbert.models.xlnet import Memory, Permutation
 from jbert.nn.dropout import fold_in
-from jbert.tasks.base.losses import class_stats
 from jbert.tasks.base.pretrain import PretrainTask, loss_plot
 from jbert.tasks.base.task import XLNET, Setup
-from jbert.types import Batch, DropoutKey, Params, Stats, Tokens
+from jbert.types import Batch, DropoutKey, Params, Tokens
 
-_MEMORY_DROPOUT = 3  # the network has taken the keys before it
+_MEMORY_DROPOUT = 3  # folded into the dropout key; the network uses the lower numbers
 
 
 class PermutationLm(PretrainTask):
-    """The targets are chosen as MLM's are, but stay in the text: the order alone hides them."""
+    """Permutation language modelling. Targets are chosen as in MLM, but are hidden by the order and not by [MASK]."""
 
     name = term = "plm"
-    config_type: ClassVar[type] = PermutationConfig
+    config_type = PermutationConfig
     special_tokens = ("pad", "cls", "sep", "mask")
     model_kinds = (XLNET,)
     plot = loss_plot(term)
@@ -47,7 +44,7 @@ class PermutationLm(PretrainTask):
         chosen, ids = self._masker(batch, choice_key), batch.tokens.ids
         positions, weights = chosen.target_positions["mlm"], chosen.weights["mlm"]
         is_target = ((positions[..., None] == jnp.arange(ids.shape[1])) & (weights[..., None] > 0)).any(axis=1)
-        # As the authors have it, [SEP] and [CLS] have a place in the order too, so they learn to sum up any tokens.
+        # As in the authors' code, [SEP] and [CLS] also get a place in the order, so they can attend to targets.
         is_ranked = is_target | (ids == self.tokenizer.sep_id) | (ids == self.tokenizer.cls_id)
         return batch._replace(
             target_positions={"plm": positions},
@@ -61,11 +58,8 @@ class PermutationLm(PretrainTask):
         memory = None if batch.memory is None else self._remember(params, batch.memory, fold_in(key, _MEMORY_DROPOUT))
         return self.network.run(params, batch.tokens, {"plm": None}, key, permutation=permutation, memory=memory).logits
 
-    def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
-        return class_stats(self.logits(params, batch, key), batch)
-
     def _remember(self, params: Params, tokens: Tokens, key: DropoutKey | None) -> Memory:
-        """The authors carry these states over from the step before. Computing them keeps each step self-contained."""
+        """Compute the memory's hidden states. The authors reuse the last step's; this keeps each step self-contained."""
         layers = self.network.encode(jax.lax.stop_gradient(params), tokens, key=key, all_layers=True).layers
         assert layers is not None
         return Memory(layers[:-1], tokens.segment_ids)

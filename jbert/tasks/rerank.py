@@ -8,7 +8,7 @@ import jax
 import optax
 
 from jbert.config import Config
-from jbert.tasks.base.finetune import SEARCH_KEYS
+from jbert.tasks.base.tuning import SEARCH_KEYS
 from jbert.tasks.classify import Classify
 
 
@@ -29,7 +29,7 @@ class Rerank(Classify):
         return "rerank: the log odds that a document matches a query"
 
     def loaded_settings(self, config: Config, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The trained model is used as any other that gives a pair of texts a number."""
+        """Load the trained model as a regression model on pairs of texts."""
         return {"finetune": dataclasses.replace(config.finetune, task=Classify.name)}
 
     def usage(self, model: str, config: Config, inputs: Mapping[str, Any]) -> dict[str, str]:

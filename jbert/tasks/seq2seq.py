@@ -1,7 +1,7 @@
-"""A text to a text: translation and summaries, from scratch or from a published model."""
+"""Sequence-to-sequence training for translation and summaries, from scratch or from a published model."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from jbert.config import Config, FinetuneConfig, Seq2SeqConfig
 from jbert.config.directions import parse_directions
@@ -21,7 +21,7 @@ class Seq2Seq(Task):
     """Each target token is predicted from the source and the target's earlier ones."""
 
     name = section = term = HEAD
-    config_type: ClassVar[type] = Seq2SeqConfig
+    config_type = Seq2SeqConfig
     other_keys = (*_DATA_KEYS, "pretrain.task", *FINETUNING_KEYS, *VOCAB_KEYS)
     key_advice = {"data.label_field": "The target's column is data.pair_field."}
     model_kinds = (ENCODER_DECODER, T5)
@@ -48,16 +48,14 @@ class Seq2Seq(Task):
 
     @classmethod
     def checked_tokenizer(cls, config: Config, tokenizer: Tokenizer) -> Tokenizer:
-        """With a token for each language, if there are several to write."""
+        """Return the tokenizer, with a token for each target language if there are several."""
         languages = sorted({direction.target for direction in parse_directions(config.data.directions)})
         tokenizer = super().checked_tokenizer(config, tokenizer)
         return tokenizer.with_special(list(map(language_token, languages))) if len(languages) > 1 else tokenizer
 
     def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
-        """Like dropout, label smoothing is left out of the held-out loss."""
-        return class_stats(
-            self.network.logits(params, batch, key), batch, 0 if key is None else self.config.label_smoothing
-        )
+        smoothing = 0 if key is None else self.config.label_smoothing  # The held-out loss is not smoothed.
+        return class_stats(self.network.logits(params, batch, key), batch, smoothing)
 
     def flops_per_token(self, seq_len: int) -> float:
         network, target_length = self.network, self.setup.target_length or seq_len
@@ -68,11 +66,11 @@ class Seq2Seq(Task):
         return "a text to a text" + (f", with label smoothing of {smoothing:g}" if smoothing else "")
 
     def format_metrics(self, line: Line) -> str:
-        """Of each direction, only the BLEU."""
+        """Return the overall metrics as text, and for each direction only its BLEU."""
         return super().format_metrics({name: line[name] for name in line if name.count("/") < 2 or "bleu" in name})
 
     def loaded_settings(self, config: Config, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The loaded model generates as it did when it was scored."""
+        """Return the settings with which the loaded model generates as it did when it was scored."""
         inputs = {**inputs, "prefix": self.config.prefix, "directions": list(config.data.directions)}
         inputs["translates"] = config.is_translation
         generation = {"num_beams": self.config.beams, "max_new_tokens": inputs.pop("max_tokens", config.train.seq_len)}

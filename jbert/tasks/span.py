@@ -1,4 +1,4 @@
-"""A question to the span of a context that answers it, or to no answer."""
+"""Extractive question answering: the model finds the span of a context that answers a question, if any does."""
 
 import dataclasses
 import functools
@@ -19,11 +19,12 @@ from jbert.errors import UserError
 from jbert.models.heads import Head
 from jbert.scoring.intervals import Resampled, means_of
 from jbert.scoring.squad import answer_scores, each_answers_scores, is_scored_by_character
-from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query, wrong_input
+from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query
+from jbert.tasks.base.texts import wrong_input
 from jbert.types import Batch
 
 _LONGEST_QUESTION, _LONGEST_ANSWER = 64, 30  # tokens
-_OVERLAP = 128  # of windows, where no step is set
+_OVERLAP = 128  # the tokens that two windows share, unless finetune.window_step is set
 _CANDIDATES = 20
 _NO_ANSWER = (0, 0)
 
@@ -54,11 +55,11 @@ class Span(FinetuneTask[SpanExample]):
     read = staticmethod(read_spans)
 
     @staticmethod
-    def example(given: Any, place: str) -> SpanExample:
-        match given:
+    def example(value: Any, place: str) -> SpanExample:
+        match value:
             case {"question": str(question), "context": str(context)}:
                 return SpanExample(place, None, question, context, None)
-        raise wrong_input(given, place, "a dict with a `question` and a `context`")
+        raise wrong_input(value, place, "a dict with a `question` and a `context`")
 
     @staticmethod
     def complete_config(config: SpanConfig, examples: Sequence[SpanExample]) -> SpanConfig:
@@ -75,13 +76,13 @@ class Span(FinetuneTask[SpanExample]):
         return ("f1", "exact_match")
 
     def check(self, examples: Sequence[SpanExample]) -> None:
-        if is_scored_by_character(_true_answers(examples)):
+        if is_scored_by_character(_gold_answers(examples)):
             self.note("question(s) are scored by character, as the answers are written without spaces", len(examples))
         what = "question(s) have no answer, which the model cannot say without finetune.no_answer or --task=squad2"
         self.note(what, 0 if self.config.no_answer else sum(not example.answers for example in examples))
 
     def training_sequences(self, examples: Sequence[SpanExample]) -> list[SequenceGroup]:
-        """Every window. One that does not hold the whole answer points at its [CLS], from which targets count."""
+        """Return a sequence for each window. Targets count from [CLS], and are 0 unless it holds the whole answer."""
         groups: list[SequenceGroup] = []
         for example, passage in zip(examples, self._passages(examples), strict=True):
             first, last = 0, -1
@@ -97,9 +98,8 @@ class Span(FinetuneTask[SpanExample]):
 
     def show(self, group: SequenceGroup) -> str:
         ids, (first, last) = group[0].ids, group[0].targets[0].astype(int) + group[0].at
-        answer = (
-            show_tokens(self.tokenizer, ids[first : last + 1]) if group[0].targets.any() else "no answer in this window"
-        )
+        has_answer = group[0].targets.any()
+        answer = show_tokens(self.tokenizer, ids[first : last + 1]) if has_answer else "no answer in this window"
         return f"{show_tokens(self.tokenizer, ids)}  ->  {answer}"
 
     def count_labels(self, groups: Sequence[SequenceGroup]) -> str:
@@ -107,16 +107,16 @@ class Span(FinetuneTask[SpanExample]):
         return f"{answered:,} window(s) with an answer, {len(groups) - answered:,} without"
 
     def training_positions(self, batch: Batch) -> None:
-        """A target stands for a whole window."""
+        """Ask for the logits at every position, since the softmax spans a whole window."""
 
     def slot_losses(self, logits: jax.Array, targets: jax.Array, batch: Batch) -> jax.Array:
-        opening = batch.target_positions[self.name]
-        own = (
-            jnp.take_along_axis(batch.tokens.segment_ids, opening, axis=1)[:, :, None]
-            == batch.tokens.segment_ids[:, None, :]
+        cls_positions = batch.target_positions[self.name]
+        segments = batch.tokens.segment_ids
+        in_window = jnp.take_along_axis(segments, cls_positions, axis=1)[:, :, None] == segments[:, None, :]
+        totals = jax.nn.logsumexp(jnp.where(in_window[..., None], logits[:, None], -jnp.inf), axis=2)
+        return (totals - jnp.take_along_axis(logits, cls_positions[..., None] + targets.astype(int), axis=1)).mean(
+            axis=-1
         )
-        totals = jax.nn.logsumexp(jnp.where(own[..., None], logits[:, None], -jnp.inf), axis=2)
-        return (totals - jnp.take_along_axis(logits, opening[..., None] + targets.astype(int), axis=1)).mean(axis=-1)
 
     def queries(self, examples: Sequence[SpanExample]) -> list[Query]:
         return [
@@ -138,13 +138,15 @@ class Span(FinetuneTask[SpanExample]):
         return {"answer": example.context[start:end], "start": start, "end": end, "probability": probability}
 
     def score(self, examples: Sequence[SpanExample], predictions: Sequence[Prediction]) -> dict[str, float]:
-        return answer_scores(_true_answers(examples), [own["answer"] for own in predictions])
+        return answer_scores(_gold_answers(examples), [prediction["answer"] for prediction in predictions])
 
     def resampled_scores(self, examples: Sequence[SpanExample], predictions: Sequence[Prediction]) -> Resampled:
-        return means_of(each_answers_scores(_true_answers(examples), [own["answer"] for own in predictions]))
+        return means_of(
+            each_answers_scores(_gold_answers(examples), [prediction["answer"] for prediction in predictions])
+        )
 
     def _probabilities(self, passage: _Passage, logits: list[np.ndarray]) -> dict[tuple[int, int], float]:
-        """The best spans of characters, with their probabilities among themselves."""
+        """Return the best spans of characters, with probabilities that are normalised over those spans."""
         scores: dict[tuple[int, int], float] = {}
         for window, offset, values in zip(passage.windows, passage.firsts, logits, strict=True):
             # An answer neither starts nor ends with a token that is only white space.
@@ -157,16 +159,16 @@ class Span(FinetuneTask[SpanExample]):
                 span = int(passage.offsets[first, 0]), int(passage.offsets[last, 1])
                 scores[span] = max(scores.get(span, -np.inf), sums[best])
         if self.config.no_answer or not scores:
-            scores[_NO_ANSWER] = min(
-                values[own.at].sum() for values, own in zip(logits, passage.sequences, strict=True)
-            )
+            pairs = zip(logits, passage.sequences, strict=True)
+            scores[_NO_ANSWER] = min(values[tokens.at].sum() for values, tokens in pairs)
         return dict(zip(scores, softmax(np.array(list(scores.values()))).tolist(), strict=True))
 
     def _passages(self, examples: Sequence[SpanExample]) -> list[_Passage]:
         texts = list(dict.fromkeys(example.context for example in examples))
         contexts = dict(zip(texts, self.tokenizer.ids_and_offsets(texts), strict=True))
         passages, longest = [], min(_LONGEST_QUESTION, self.seq_len // 2)
-        for example, question in zip(examples, self.ids_to_cut([each.question for each in examples]), strict=True):
+        questions = self.ids_to_cut([example.question for example in examples])
+        for example, question in zip(examples, questions, strict=True):
             self.note(f"question(s) cut to {longest} tokens", len(question) > longest)
             (ids, offsets), question = contexts[example.context], question[:longest]
             room = self.tokenizer.frame.room(self.seq_len, is_pair=True) - len(question)
@@ -184,5 +186,5 @@ class Span(FinetuneTask[SpanExample]):
         return passages
 
 
-def _true_answers(examples: Sequence[SpanExample]) -> list[list[str]]:
+def _gold_answers(examples: Sequence[SpanExample]) -> list[list[str]]:
     return [[answer.text for answer in example.answers or ()] for example in examples]

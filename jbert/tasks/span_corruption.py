@@ -1,6 +1,4 @@
-"""T5's pre-training: the decoder writes out the spans that the source has lost."""
-
-from typing import ClassVar
+"""T5's pre-training: spans are cut out of the source, and the decoder writes them."""
 
 import numpy as np
 
@@ -10,19 +8,18 @@ from jbert.data.rows.span_corruption import CorruptedRows, span_counts
 from jbert.errors import UserError
 from jbert.models import sizes
 from jbert.models.encoder_decoder import HEAD, encoder_decoder
-from jbert.tasks.base.losses import class_stats
 from jbert.tasks.base.pretrain import PretrainTask, loss_plot
 from jbert.tasks.base.task import T5, Setup
 from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.markers import SENTINELS
-from jbert.types import Batch, DropoutKey, Params, Stats
+from jbert.types import Batch, Stats
 
 
 class SpanCorruption(PretrainTask):
     """An encoder-decoder's pre-training on plain text."""
 
     name, term = "span_corruption", HEAD
-    config_type: ClassVar[type] = SpanCorruptionConfig
+    config_type = SpanCorruptionConfig
     special_tokens = ("pad", "sep")
     pipeline = "text2text-generation"
     model_kinds = (T5,)
@@ -44,22 +41,16 @@ class SpanCorruption(PretrainTask):
         return CorruptedRows(corpus, self.tokenizer, self.config, seq_len, seed)
 
     def unigram_stats(self, batch: Batch, log_frequencies: np.ndarray) -> Stats:
-        """The sentinels and the end token always come in one order, so they cost nothing."""
+        """Return the unigram loss, in which the sentinels and the end token are free, as their order is fixed."""
         return super().unigram_stats(batch, log_frequencies * self.tokenizer.is_ordinary)
 
-    def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
-        return class_stats(self.network.logits(params, batch, key), batch)
-
     def flops_per_token(self, seq_len: int) -> float:
-        network = self.network
-        return sizes.pair_flops_per_token(
-            network.architecture, network.vocab_size, seq_len, self._target_length(seq_len)
-        )
+        network, target_length = self.network, self._target_length(seq_len)
+        return sizes.pair_flops_per_token(network.architecture, network.vocab_size, seq_len, target_length)
 
     def describe(self) -> str:
-        return (
-            f"span corruption: {self.config.mask_rate:.0%} of the tokens, in spans of about {self.config.mean_span:g}"
-        )
+        config = self.config
+        return f"span corruption: {config.mask_rate:.0%} of the tokens, in spans of about {config.mean_span:g}"
 
     def _target_length(self, seq_len: int) -> int:
         _, hidden, spans = span_counts(self.config, seq_len)

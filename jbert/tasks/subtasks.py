@@ -11,7 +11,7 @@ from jbert.tasks.base.pretrain import PretrainTask
 from jbert.tasks.base.task import Task
 from jbert.tasks.table import TASKS, custom_task
 
-SHARED_KEYS = ("frozen_layers", "layer_decay", "epochs", "patience")  # of `finetune`, as there is one encoder
+SHARED_KEYS = ("frozen_layers", "layer_decay", "epochs", "patience")  # keys of `finetune` that all tasks share
 
 
 def subtasks(config: Config) -> dict[str, tuple[type[Task], Config]]:
@@ -21,12 +21,12 @@ def subtasks(config: Config) -> dict[str, tuple[type[Task], Config]]:
             "There are no tasks to train. Give each a name, a task and data, as in --config.tasks.ner.task=tag "
             "--config.tasks.ner.data.train=FILE."
         )
-    found = {name: (_checked_task(name, entry), subtask_config(config, name)) for name, entry in config.tasks.items()}
-    if not any(alone.finetune.task for _, alone in found.values()):
+    tasks = {name: (_checked_task(name, entry), subtask_config(config, name)) for name, entry in config.tasks.items()}
+    if not any(task_config.finetune.task for _, task_config in tasks.values()):
         raise UserError("None of the tasks has labels. To train on several corpora, pass --config=continue.")
     if not any(entry.weight for entry in config.tasks.values()):
         raise UserError("Every task has the weight 0, so nothing would be learnt. Raise one.")
-    return found
+    return tasks
 
 
 def subtask_config(config: Config, name: str) -> Config:
@@ -37,7 +37,7 @@ def subtask_config(config: Config, name: str) -> Config:
     shared = {key: getattr(config.finetune, key) for key in SHARED_KEYS}
     finetune = dataclasses.replace(entry.finetune, task=entry.task, **shared)
     if issubclass(TASKS.get(str(entry.task), Task), PretrainTask):
-        # It will take the steps and the rate that the labelled tasks choose.
+        # The labelled tasks choose the steps and the rate later, so these only have to be valid.
         pretrain, finetune = dataclasses.replace(pretrain, task=entry.task), entry.finetune
         train = dataclasses.replace(train, steps=train.steps or 1)
         optimizer = dataclasses.replace(optimizer, learning_rate=optimizer.learning_rate or 0)

@@ -61,5 +61,5 @@ def finetune_tasks() -> dict[str, type[FinetuneTask[Any]]]:
 
 def custom_task(name: str | None) -> type[FinetuneTask[Any]] | None:
     """Return the task of this name that the user passed in Python, if there is one."""
-    found: type[FinetuneTask[Any]] | None = in_memory.find(f"task:{name}")
-    return found
+    task: type[FinetuneTask[Any]] | None = in_memory.find(f"task:{name}")
+    return task

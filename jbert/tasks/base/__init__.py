@@ -1,1 +1,1 @@
-"""What the tasks share: their interface, and the two kinds of data that they train on."""
+"""The base classes of the tasks. A new objective derives from `PretrainTask`, and a new head from `FinetuneTask`."""

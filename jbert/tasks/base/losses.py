@@ -1,4 +1,4 @@
-"""Losses and metrics as sums with their weights."""
+"""Losses and metrics as weighted sums, which add up exactly over micro-batches and devices."""
 
 from collections.abc import Mapping
 
@@ -13,17 +13,17 @@ def weighted(values: jax.Array, weights: Array) -> Stat:
 
 
 def class_stats(logits: Mapping[str, jax.Array], batch: Batch, smoothing: float = 0) -> Stats:
-    """Each head's cross-entropy and accuracy. `smoothing` is the share of a target that is spread over all classes."""
+    """Return each head's cross-entropy and accuracy. `smoothing` is the label smoothing."""
     stats = {}
-    for term, own in logits.items():
-        losses, correct = _cross_entropy(own, batch.targets[term], smoothing)
+    for term, term_logits in logits.items():
+        losses, correct = _cross_entropy(term_logits, batch.targets[term], smoothing)
         stats[f"{term}_loss"] = weighted(losses, batch.weights[term])
         stats[f"{term}_accuracy"] = weighted(correct, batch.weights[term])
     return stats
 
 
 def _cross_entropy(logits: jax.Array, targets: Array, smoothing: float) -> tuple[jax.Array, jax.Array]:
-    """Each target's loss, and whether it has the top score. The maximum serves both, which saves an argmax."""
+    """Return each target's loss, and whether it has the top logit. One maximum serves both, which saves an argmax."""
     top = jax.lax.stop_gradient(logits.max(axis=-1))
     # A gather would do, but its gradient is a scatter, for which the logits' gradient goes through memory in float32.
     at_target = jnp.where(jnp.arange(logits.shape[-1]) == targets[..., None], logits, 0).sum(axis=-1)

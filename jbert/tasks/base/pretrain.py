@@ -1,40 +1,45 @@
-"""What the pre-training tasks share: corpora, and a loss over the vocabulary that is shown beside the unigram loss."""
+"""The base class of the pre-training objectives, which train on plain text."""
 
 import re
 from typing import ClassVar
 
+import jax
 import numpy as np
 
 from jbert.config import Config, MlmConfig, NoKeys
 from jbert.data.corpus.store import Corpus
 from jbert.data.rows.blocks import CircleRows
 from jbert.data.rows.packing import PackedRows
+from jbert.tasks.base.losses import class_stats
 from jbert.tasks.base.task import ENCODER, VOCAB_KEYS, Task, model_kind
 from jbert.training.records import Line, Plot
-from jbert.types import Batch, Stat, Stats
+from jbert.types import Batch, DropoutKey, Params, Stat, Stats
 
 CORPUS_KEYS = ("data.weights", "data.order", "data.layout", "data.drop_duplicates", "train.long_fraction")
 
-_PLATEAU_MARGIN = 0.1  # in nats under the unigram loss
+_PLATEAU_MARGIN = 0.1  # the nats by which a model must beat the unigram loss
 _TITLES = {"nsp": "NSP", "sop": "SOP", "rtd": "detection", "soft": "soft-target"}
 
 
 def loss_plot(term: str) -> Plot:
+    """Return the plot of a loss over the vocabulary, with the unigram loss as its baseline."""
     return Plot(f"{term.upper()} loss", f"{term}_loss", f"eval/{term}_loss", "eval/unigram_loss", "unigram loss")
 
 
 class PretrainTask(Task):
-    """An objective on plain text. It defines `network`, `loss`, `flops_per_token` and `describe`.
+    """An objective on plain text. To add one, derive from this class and add a line to `tasks/table.py`.
 
-    Its `prepare` corrupts the packed rows and adds the targets, inside the jitted step.
+    Set `name`, and build `self.network` with its heads in `__init__`. In `prepare`, corrupt the packed rows and add
+    each head's `target_positions`, `targets` and `weights` under the head's name. Define `flops_per_token` and
+    `describe`. Override `loss` unless it is each head's cross-entropy. `tasks/mlm.py` is the example to read.
     """
 
     section = "pretrain"
     config_type: ClassVar[type] = NoKeys
     other_keys: ClassVar[tuple[str, ...]] = ("pretrain.task", *CORPUS_KEYS, *VOCAB_KEYS)
     model_kinds: ClassVar[tuple[str, ...]] = (ENCODER,)
-    term: ClassVar[str] = ""  # the name of its loss over the vocabulary, if it has one
-    predicts_ends: ClassVar[bool] = False  # of documents
+    term: ClassVar[str] = ""  # the head that predicts tokens, if any; its loss is shown beside the unigram loss
+    predicts_ends: ClassVar[bool] = False  # whether the end of a document is among the targets
 
     @classmethod
     def wrong_model_message(cls, config: Config) -> str:
@@ -54,6 +59,12 @@ class PretrainTask(Task):
     def rows(self, corpus: Corpus, seq_len: int, seed: tuple[int, ...], code: str | None = None) -> CircleRows:
         """Return the corpus as an endless, numbered series of rows. `code` is its control code."""
         return PackedRows(corpus, self.tokenizer, MlmConfig(nsp=False), seq_len, seed)
+
+    def logits(self, params: Params, batch: Batch, key: DropoutKey | None = None) -> dict[str, jax.Array]:
+        return self.network.logits(params, batch, key)
+
+    def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
+        return class_stats(self.logits(params, batch, key), batch)
 
     def unigram_stats(self, batch: Batch, log_frequencies: np.ndarray) -> Stats:
         """Return the loss of guessing each target by its frequency alone."""

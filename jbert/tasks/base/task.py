@@ -1,4 +1,4 @@
-"""What a run asks of a task: which keys and models it takes, its heads, its loss, and how to report on it."""
+"""The interface between a run and its task."""
 
 import abc
 import dataclasses
@@ -36,19 +36,19 @@ def model_kind(model: Architecture) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """All that a task is built from, beside its own config keys."""
+    """Everything that a task is built from, apart from its config keys."""
 
     architecture: Architecture
     tokenizer: Tokenizer
     seq_len: int
-    compute: Compute = Compute()  # noqa: RUF009, as it is frozen
-    padded_vocab_size: int = 0  # of a published model whose embeddings have unused rows
-    target_length: int | None = None  # of an encoder-decoder's rows, if it is not `seq_len`
+    compute: Compute = Compute()  # noqa: RUF009 (it is frozen)
+    padded_vocab_size: int = 0  # set if a published model's embeddings have unused rows
+    target_length: int | None = None  # an encoder-decoder's target length, if it is not `seq_len`
     teacher: Part | None = None
-    log_frequencies: np.ndarray | None = None  # of each token in the training text
+    log_frequencies: np.ndarray | None = None  # each token's log frequency in the training text
     inputs: Mapping[str, Any] | None = None  # what a fine-tuned model was trained on; None during its training
-    top_labels: int | None = None  # how many of the likeliest a prediction lists; None is all
-    recipe: Recipe | None = None  # of an embedding model
+    top_labels: int | None = None  # how many labels a prediction lists; None means all
+    recipe: Recipe | None = None  # how an embedding model makes its vectors
 
     @property
     def vocab_size(self) -> int:
@@ -56,26 +56,30 @@ class Setup:
 
 
 class Task(abc.ABC):
-    """One objective. It is the loop's `Objective`, and never changes once it is built."""
+    """A training objective: its config keys, its network, its loss, and how to report on it.
+
+    A run first calls the class methods, to check the config and the tokenizer. It then builds the task, which never
+    changes afterwards, and calls `init` once. Each step calls `prepare` and `loss` under `jax.jit`.
+    """
 
     name: ClassVar[str]
-    section: ClassVar[str]  # of the config, where its keys are
-    config_type: ClassVar[type]  # a dataclass that names those keys
-    other_keys: ClassVar[tuple[str, ...]] = ()  # that the run and the data read for it, and not for every task
-    key_advice: ClassVar[Mapping[str, str]] = {}  # what to do in place of setting a key that it does not use
-    model_kinds: ClassVar[tuple[str, ...]] = (ENCODER, DECODER, XLNET)  # that it can train
-    joins_others: ClassVar[bool] = False  # whether it can be one of a multi-task run's tasks
-    reads_pooling: ClassVar[bool] = False  # whether its answers depend on `model.pooling`
-    special_tokens: ClassVar[tuple[str, ...]] = ("pad", "cls", "sep")  # that an encoder's tokenizer must have
-    pipeline: ClassVar[str] = "feature-extraction"  # Hugging Face's name for what the model does
-    plot: ClassVar[Plot] = Plot()
+    section: ClassVar[str]  # the config section that holds the task's keys
+    config_type: ClassVar[type]  # a dataclass with the keys of that section that the task reads
+    other_keys: ClassVar[tuple[str, ...]] = ()  # further dotted keys that apply to this task but not to every task
+    key_advice: ClassVar[Mapping[str, str]] = {}  # for a key that the task refuses, what to do instead
+    model_kinds: ClassVar[tuple[str, ...]] = (ENCODER, DECODER, XLNET)  # the kinds of model that it can train
+    joins_others: ClassVar[bool] = False  # whether it can be part of a multi-task run
+    reads_pooling: ClassVar[bool] = False  # whether its predictions depend on `model.pooling`
+    special_tokens: ClassVar[tuple[str, ...]] = ("pad", "cls", "sep")  # the tokens that an encoder's tokenizer needs
+    pipeline: ClassVar[str] = "feature-extraction"  # the Hugging Face pipeline tag, for the model card
+    plot: ClassVar[Plot] = Plot()  # the curves in loss.png
 
-    config: Any  # a `config_type`
+    config: Any  # an instance of `config_type`
     network: Network
-    frozen: Params = {}
-    loss_weights: Mapping[str, float] = {}
-    logits_per_token = 0.0  # in training, where they take enough memory to matter
-    most_tokens_on_cpu: int | None = None  # in one micro-batch, even where more would fit
+    frozen: Params = {}  # parameters that `loss` reads but that are not trained, such as a teacher's
+    loss_weights: Mapping[str, float] = {}  # by term; a term that is not listed has the weight 1
+    logits_per_token = 0.0  # for the memory estimate; leave it at 0 if the logits are few
+    most_tokens_on_cpu: int | None = None  # a limit on a micro-batch, even where more would fit
 
     def __init__(self, config: Any, setup: Setup) -> None:
         self.config, self.setup, self.tokenizer = part_of(config, self.config_type), setup, setup.tokenizer
@@ -85,11 +89,12 @@ class Task(abc.ABC):
         return cls(getattr(config, cls.section), setup)
 
     def with_compute(self, compute: Compute) -> Self:
+        """Return the same task, run with another precision, kernel or memory setting."""
         return type(self)(self.config, dataclasses.replace(self.setup, compute=compute))
 
     @classmethod
     def used_keys(cls, config: Config) -> set[str]:
-        """Return the keys that this task reads, beside those that every task has. A run refuses the others."""
+        """Return the task-specific keys that this task reads. A run refuses a change to any other task's key."""
         return {f"{cls.section}.{key}" for key in get_type_hints(cls.config_type)}.union(cls.other_keys)
 
     @classmethod
@@ -103,8 +108,8 @@ class Task(abc.ABC):
         return f"{config.source} is an encoder-decoder, which writes texts. Pass --config=finetune/seq2seq."
 
     @classmethod
-    def trained_recipe(cls, config: Config, given: Recipe | None) -> Recipe | None:
-        """Return the recipe of the sentence vectors that the task trains, from that of the first model."""
+    def trained_recipe(cls, config: Config, initial: Recipe | None) -> Recipe | None:
+        """Return how the trained model makes sentence vectors, if the task trains any. `initial` is `init`'s recipe."""
         return None
 
     @classmethod
@@ -114,45 +119,52 @@ class Task(abc.ABC):
 
     @classmethod
     def checked_tokenizer(cls, config: Config, tokenizer: Tokenizer) -> Tokenizer:
-        """The tokenizer, laying out texts as this model wants them."""
+        """Check the tokenizer's special tokens, and return it with this model's template for laying out texts."""
         if not config.model.causal:
             tokenizer.require(cls.special_tokens)
         return tokenizer.with_template(config.template)
 
     @classmethod
     def required_heads(cls, config: Config) -> list[str]:
-        """Those that the model's family must have, as the run could otherwise not be exported."""
+        """Return the heads that the model's family must support for the run to be exported."""
         return []
 
     def init(self, key: jax.Array) -> Params:
         return self.network.new_params(key)
 
     def rate_scales(self, params: Params) -> Any:
+        """Return a tree like `params` with each parameter's multiple of the learning rate. 0 freezes it."""
         return jax.tree.map(lambda _: 1.0, params)
 
     def prepare(self, batch: Batch, key: jax.Array) -> Batch:
+        """Return the batch ready for `loss`, for example with masks and targets. It runs before micro-batching."""
         return batch
 
     @abc.abstractmethod
-    def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats: ...
+    def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
+        """Return the metrics, each as a sum with its weight. `key` is None in evaluation, which has no dropout.
+
+        Training minimises the sum of the means of those named `TERM_loss`, each times its entry in `loss_weights`.
+        """
 
     @abc.abstractmethod
-    def flops_per_token(self, seq_len: int) -> float: ...
+    def flops_per_token(self, seq_len: int) -> float:
+        """Return the FLOPs of the forward and backward passes for one token, from which MFU is computed."""
 
     def parts(self, params: Params) -> dict[str, Part]:
-        """The models that a run yields, by name and with the main one first."""
+        """Return the models that a run yields, by name and with the main one first."""
         return {"encoder": (self.network, params)}
 
     @abc.abstractmethod
     def describe(self) -> str:
-        """For the summary."""
+        """Return a phrase that describes the objective in the run's summary."""
 
     def format_metrics(self, line: Line) -> str:
-        """A logged line's held-out metrics."""
+        """Return a logged line's held-out metrics as text."""
         return ", ".join(f"{name.removeprefix('eval/')} {line[name]:.4f}" for name in line if name.startswith("eval/"))
 
     def plateau_warning(self, line: Line) -> str | None:
-        """What to say if a line's held-out metrics show that the model has learnt next to nothing."""
+        """Return a warning if a logged line shows that the model has learnt next to nothing."""
         return None
 
     def loaded_settings(self, config: Config, inputs: Mapping[str, Any]) -> dict[str, Any]:
