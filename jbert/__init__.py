@@ -16,7 +16,7 @@ __all__ = ["Model", "Task", "UserError", "fit", "load", "load_config", "metrics"
 
 
 def __getattr__(name: str) -> Any:
-    """The rest are imported when they are used, as `--help` must not wait for JAX."""
+    """Import the other public names on first use, so that `--help` does not wait for JAX."""
     if name not in __all__:
         raise AttributeError(f"module 'jbert' has no attribute {name!r}")
     if name == "metrics":

@@ -1,1 +1,1 @@
-"""The public names. docs/python.md is their manual."""
+"""The public Python names, which docs/python.md describes."""

@@ -16,7 +16,10 @@ Run = str | os.PathLike[str]
 
 
 def plot(runs: Run | Iterable[Run] | Mapping[str, Run], keys: str | Iterable[str] | None = None) -> "Figure":
-    """A panel for each key of metrics.jsonl: by default the loss, and the held-out metric that all runs have."""
+    """Draw several runs' curves together, and return the Matplotlib figure.
+
+    It has a panel for each of `keys` in metrics.jsonl: by default the loss, and a held-out metric that all runs have.
+    """
     from jbert.pictures import Picture
 
     if not isinstance(runs, Mapping):
@@ -24,13 +27,14 @@ def plot(runs: Run | Iterable[Run] | Mapping[str, Run], keys: str | Iterable[str
     if not runs:
         raise UserError("There are no runs to plot. Pass their work directories.")
     lines = {str(label): _lines(os.fspath(run)) for label, run in runs.items()}
-    known = [dict.fromkeys(key for line in own for key in line if key != "step") for own in lines.values()]
+    known = [dict.fromkeys(key for line in logged for key in line if key != "step") for logged in lines.values()]
     if keys is None:
-        keys = ["loss", *[key for key in _main_keys(runs.values(), known[0]) if all(key in own for own in known)][:1]]
+        shared = [key for key in _main_keys(runs.values(), known[0]) if all(key in run_keys for run_keys in known)]
+        keys = ["loss", *shared[:1]]
     keys = [keys] if isinstance(keys, str) else list(keys)
-    for label, own in zip(lines, known, strict=True):
-        if missing := [key for key in keys if key not in own]:
-            raise UserError(f"{label} has logged no `{missing[0]}`. Choose from: {', '.join(own)}.")
+    for label, run_keys in zip(lines, known, strict=True):
+        if missing := [key for key in keys if key not in run_keys]:
+            raise UserError(f"{label} has logged no `{missing[0]}`. Choose from: {', '.join(run_keys)}.")
 
     figure = Picture(figsize=(1 + 4.5 * len(keys), 3.8), layout="constrained")
     for key, axes in zip(keys, figure.subplots(1, len(keys), squeeze=False)[0], strict=True):
@@ -53,7 +57,7 @@ def _lines(name: str) -> list[Line]:
 
 
 def _main_keys(runs: Iterable[Run], logged: Iterable[str]) -> list[str]:
-    """The metrics that pick the runs' best checkpoints, and then the held-out losses."""
+    """Return the metrics that pick the runs' best checkpoints, followed by the held-out losses."""
     metrics = [Workdir(checkpoint_named(os.fspath(run))[0]).config().finetune.metric for run in runs]
     losses = [key for key in logged if key.startswith("eval/") and key.endswith("_loss") and "unigram" not in key]
     return [*(f"eval/{metric}" for metric in metrics if metric), *losses]

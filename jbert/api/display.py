@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 _MOST_LABELS, _MOST_TEXTS = 40, 100  # tokens along an axis; tagged texts
 _PANELS_ACROSS = 4
-_NO_MATH = "tex2jax_ignore mathjax_ignore"  # or MathJax would take two dollar signs for a formula
+_NO_MATH = "tex2jax_ignore mathjax_ignore"  # These classes stop MathJax from reading dollar signs as a formula.
 
 
 class Attention(NamedTuple):
-    """A text's tokens, and how much each attends to each."""
+    """A text's tokens, and the attention weights between them."""
 
     pieces: list[str]
     weights: np.ndarray  # [layers, heads, from, to]
@@ -30,7 +30,7 @@ class Attention(NamedTuple):
         return f"Attention(pieces={self.pieces}, weights=<array of {self.weights.shape}>)"
 
     def picture(self, layer: int | None = None) -> "Figure":
-        """Each layer's mean over its heads, or each head of one layer, counted from 1 or back from -1."""
+        """Draw each layer's mean over its heads, or each head of one layer, counted from 1 or back from -1."""
         from jbert.pictures import Picture
 
         if layer is not None and not 1 <= abs(layer) <= len(self.weights):
@@ -54,7 +54,7 @@ class Attention(NamedTuple):
 
 
 class Tagged(dict[str, Any]):
-    """A tagger's prediction, which is a dict like any other."""
+    """A tagger's prediction: a plain dict that a notebook shows as highlighted text."""
 
     def _repr_html_(self) -> str:
         if "entities" not in self:
@@ -69,11 +69,11 @@ class Tagged(dict[str, Any]):
 
 
 class TaggedList(list[Any]):
-    """A tagger's predictions."""
+    """A list of a tagger's predictions, which a notebook shows as highlighted texts."""
 
     def _repr_html_(self) -> str:
         more = f"<p>and {len(self) - _MOST_TEXTS:,} more</p>" if len(self) > _MOST_TEXTS else ""
-        return "".join(Tagged(own)._repr_html_() for own in self[:_MOST_TEXTS]) + more
+        return "".join(Tagged(prediction)._repr_html_() for prediction in self[:_MOST_TEXTS]) + more
 
 
 def _paragraph(content: str) -> str:
@@ -89,7 +89,7 @@ def _marked(text: str, kind: str) -> str:
 
 
 def model_picture(weights: Weights) -> str:
-    """The model as a stack of boxes, from its embeddings up to its heads."""
+    """Return HTML that shows the model as a stack of boxes, from its embeddings up to its heads."""
     network, shape, params = weights.network, weights.network.architecture, weights.params
 
     def size(part: Any) -> str:
@@ -104,7 +104,7 @@ def model_picture(weights: Weights) -> str:
         )
 
     labels = ", ".join(weights.finetune.labels[:12])
-    rows = ["".join(box(own.name, labels or f"{own.outputs:,} outputs", 30) for own in network.heads)]
+    rows = ["".join(box(head.name, labels or f"{head.outputs:,} outputs", 30) for head in network.heads)]
     for name, stack in reversed(list(zip(("encoder", "decoder"), shape.stacks, strict=False))):
         detail = f"{stack.hidden} wide, {stack.heads} heads; {size(params[name]['layers'])}"
         rows.append(box(f"{stack.layers} {'decoder' if stack.causal else 'encoder'} layers", detail, 210, stack.layers))

@@ -1,4 +1,4 @@
-"""A loaded model: what notebooks and the commands call. docs/python.md is its manual."""
+"""`jbert.Model`, a loaded model, for notebooks and for the commands."""
 
 import functools
 import logging
@@ -18,7 +18,7 @@ from jbert.errors import UserError
 from jbert.inference.chunks import in_chunks
 from jbert.inference.embed import POOLINGS, Layers, Span, Vectors, to_mix, tokens_in
 from jbert.inference.encode import SentenceEncoder
-from jbert.inference.fill_mask import Guess, MaskFiller
+from jbert.inference.fill_mask import MaskFiller
 from jbert.inference.generate import Generator
 from jbert.inference.generation_settings import Request
 from jbert.inference.likelihood import Likelihoods
@@ -38,13 +38,16 @@ Use = tuple[str, Span | str]  # a text, and a word in it
 
 
 class Model:
-    """A loaded model, from `jbert.load` or `jbert.fit`."""
+    """A loaded model, as `jbert.load` and `jbert.fit` return it.
+
+    Where a method takes a list of inputs, a single input gives a single result.
+    """
 
     def __init__(self, weights: Weights, precision: Precision | None = None) -> None:
         self._model = PlacedModel(weights, precision)
         self.module, self.tokenizer, self.labels = self._model.network, weights.tokenizer, weights.finetune.labels
         self.codes, self._vectors = weights.codes, Vectors(self._model)
-        self._has_named_recipe, self._checksum_when_loaded = False, checksum(weights.params)
+        self._warned_of_recipe, self._checksum_when_loaded = False, checksum(weights.params)
 
     def __repr__(self) -> str:
         shape, heads = self.module.architecture, ", ".join(self.module.head_names)
@@ -55,6 +58,7 @@ class Model:
 
     @property
     def params(self) -> Params:
+        """The parameters of `module`. Assign to them, and the methods use the new values."""
         return self._model.params
 
     @params.setter
@@ -68,7 +72,7 @@ class Model:
         pooling: str = "mean",
         spans: Span | str | Sequence[Span | str] | None = None,
     ) -> Any:
-        """An array of [texts, hidden]; with pooling="none", a list of [tokens, hidden]. One text gives one of them."""
+        """Return pooled hidden states as [texts, hidden], or with pooling="none" a list of [tokens, hidden]."""
         if isinstance(texts, str):
             return self.embed([texts], layer, pooling, None if spans is None else [spans])[0]  # type: ignore[list-item]
         texts = _texts(texts)
@@ -79,35 +83,31 @@ class Model:
         words: list[Any] = [spans] * len(texts) if spans is None or isinstance(spans, str) else list(spans)
         if len(words) != len(texts):
             raise UserError(f"There are {len(texts):,} texts and {len(words):,} spans. Give one span for each text.")
-        if self._model.weights.recipe and spans is None and pooling != "none" and not self._has_named_recipe:
-            self._has_named_recipe = True
+        if self._model.weights.recipe and spans is None and pooling != "none" and not self._warned_of_recipe:
+            self._warned_of_recipe = True
             with logging_shown():
                 log.warning(
                     f"{self._model.name} has a recipe of its own for sentence vectors. For those, call `encode`."
                 )
-        mix, pool = to_mix(layer, self.module.architecture.layers), POOLINGS[pooling]
+        shape, start = self.module.architecture, len(self.tokenizer.frame.before)
+        mix, pool = to_mix(layer, shape.layers), POOLINGS[pooling]
 
-        def embed_some(numbers: list[int]) -> list[np.ndarray]:
-            some = [texts[number] for number in numbers]
+        def embed_chunk(numbers: list[int]) -> list[np.ndarray]:
+            chunk = [texts[number] for number in numbers]
             if spans is None:
-                return self._vectors.pooled(some, mix, pooling)
-            ids, offsets = zip(*self.tokenizer.ids_and_offsets(some), strict=True)
-            chosen = [tokens_in(words[n], texts[n], own, f"Text {n}") for n, own in zip(numbers, offsets, strict=True)]
-            return self._vectors(
-                ids, mix, lambda text, vectors: pool(vectors[len(self.tokenizer.frame.before) + chosen[text]])
-            )
+                return self._vectors.pooled(chunk, mix, pooling)
+            ids, offsets = zip(*self.tokenizer.ids_and_offsets(chunk), strict=True)
+            pairs = zip(numbers, offsets, strict=True)
+            in_span = [tokens_in(words[n], texts[n], text_offsets, f"Text {n}") for n, text_offsets in pairs]
+            return self._vectors(ids, mix, lambda text, vectors: pool(vectors[start + in_span[text]]))
 
-        found = in_chunks("Embedding", range(len(texts)), embed_some)
-        return (
-            found
-            if pooling == "none"
-            else np.array(found, np.float32).reshape(-1, self.module.architecture.output_size)
-        )
+        vectors = in_chunks("Embedding", range(len(texts)), embed_chunk)
+        return vectors if pooling == "none" else np.array(vectors, np.float32).reshape(-1, shape.output_size)
 
     def encode(
         self, texts: str | Iterable[str], role: str | None = None, *, prompt: str | None = None, size: int | None = None
     ) -> np.ndarray:
-        """The model's own sentence vectors, [texts, size], for the role "query" or "document". One text gives one."""
+        """Return an embedding model's sentence vectors as [texts, size], for the role "query" or "document"."""
         if isinstance(texts, str):
             return self.encode([texts], role, prompt=prompt, size=size)[0]
         with logging_shown():
@@ -116,8 +116,8 @@ class Model:
         return vectors
 
     def sense_similarity(self, first: Use, second: Use, layer: Layers = -1) -> float:
-        """The cosine between two uses of a word."""
-        one, other = self._directions([first, second], layer)
+        """Return the cosine between two uses of a word, each given as (text, word)."""
+        one, other = self._unit_vectors([first, second], layer)
         return float(one @ other)
 
     def label_senses(
@@ -127,21 +127,20 @@ class Model:
         neighbours: int = 1,
         layer: Layers = -1,
     ) -> list[str]:
-        """For each use, the commonest label among its nearest examples. A tie goes to the nearer."""
+        """Return for each (text, word) the commonest label among its nearest examples. A tie goes to the nearer."""
         if not 1 <= neighbours <= len(examples):
             raise UserError(f"{neighbours} neighbour(s) cannot be found among {len(examples)} examples. Give more.")
-        similarities = self._directions(uses, layer) @ self._directions([each[:2] for each in examples], layer).T
+        labelled_uses = [(text, span) for text, span, _ in examples]
+        similarities = self._unit_vectors(uses, layer) @ self._unit_vectors(labelled_uses, layer).T
         nearest = np.argsort(-similarities, axis=1, kind="stable")[:, :neighbours]
         return [Counter(examples[index][2] for index in row).most_common(1)[0][0] for row in nearest]
 
     def fill_mask(self, texts: str | Iterable[str], top: int = 5) -> Any:
-        """A text's best predictions, or a list of them for each [MASK] if it has several. Several texts give a list."""
+        """Return the `top` guesses for each text's [MASK], or a list of them for each mask if it has several."""
         if isinstance(texts, str):
             return self.fill_mask([texts], top)[0]
-        found: list[list[list[Guess]]] = in_chunks(
-            "Filling masks", _numbered(_texts(texts)), lambda some: self._mask_filler(some, top)
-        )
-        return [masks[0] if len(masks) == 1 else masks for masks in found]
+        guesses = in_chunks("Filling masks", _numbered(_texts(texts)), lambda chunk: self._mask_filler(chunk, top))
+        return [masks[0] if len(masks) == 1 else masks for masks in guesses]
 
     def generate(
         self,
@@ -161,24 +160,29 @@ class Model:
         to: str | None = None,
         prefix: str | None = None,
     ) -> Any:
-        """What a decoder adds to a text, or an encoder-decoder makes of it. None leaves a setting to the model."""
+        """Return a decoder's continuation of each text, or an encoder-decoder's output for it.
+
+        A setting that is None takes the model's default.
+        """
         search = min_tokens, beams, length_penalty, no_repeat_ngram
         request = Request(max_tokens, *search, temperature, top_k, top_p, repetition_penalty, seed, code, to, prefix)
         with logging_shown():
-            found = Generator(self._model, request)(_numbered(_texts([texts] if isinstance(texts, str) else texts)))
-        return found[0] if isinstance(texts, str) else found
+            outputs = Generator(self._model, request)(_numbered(_texts([texts] if isinstance(texts, str) else texts)))
+        return outputs[0] if isinstance(texts, str) else outputs
 
     def attribute(self, texts: str | Iterable[str], codes: Sequence[str] = ()) -> Any:
-        """A dict with a text's likeliest control code, among the model's or these; or a list of them."""
+        """Return each text's likeliest control code, among `codes` or else the model's, with the probabilities."""
         if isinstance(texts, str):
             return self.attribute([texts], codes)[0]
-        return in_chunks("Attributing", _texts(texts), lambda some: self._likelihoods.attribute(some, codes))
+        return in_chunks("Attributing", _texts(texts), lambda chunk: self._likelihoods.attribute(chunk, codes))
 
     def next_sentence_probability(self, first: str, second: str) -> float:
+        """Return the NSP head's probability that the second text follows the first."""
         ((_, logits),) = self._next_sentence(self.params, [self._one_sequence(first, second)])
         return float(softmax(logits)[0, 0])
 
     def attention(self, text: str, pair: str | None = None) -> Attention:
+        """Return the tokens of a text or a pair, and their attention weights as [layers, heads, from, to]."""
         tokens = self._one_sequence(text, pair)
         count = len(tokens.ids)
         batch = to_batch([[tokens]], Shape(1, max(2 ** (count - 1).bit_length(), 32), 1), "")
@@ -186,30 +190,31 @@ class Model:
         return Attention([self.tokenizer.pieces[index] for index in tokens.ids], weights)
 
     def predict(self, inputs: Any) -> Any:
-        """A dict for one input, or a list for a list. Without fine-tuning, a model fills masks or attributes."""
+        """Return a fine-tuned model's prediction for each input. Other models call `fill_mask` or `attribute`."""
         if not (predictor := self._model.predictor):
             return self.attribute(inputs) if "lm" in self.module.head_names else self.fill_mask(inputs)
         if isinstance(inputs, str | tuple | dict):
             return self.predict([inputs])[0]
         task = predictor.task
-        examples = [task.example(given, place) for place, given in _numbered(inputs)]
-        found = in_chunks("Predicting", examples, lambda some: predictor.predict(self.params, some))
+        examples = [task.example(value, place) for place, value in _numbered(inputs)]
+        predictions = in_chunks("Predicting", examples, lambda chunk: predictor.predict(self.params, chunk))
         with logging_shown():
             task.log_notes()
-        return TaggedList(map(Tagged, found)) if isinstance(task, Tag) else found
+        return TaggedList(map(Tagged, predictions)) if isinstance(task, Tag) else predictions
 
     def export(self, output: str | os.PathLike[str], format: str = "hf") -> None:
+        """Write the model into a new folder for other software, in the format "hf", "onnx" or "stablehlo"."""
         from jbert.export.folder import export
 
         with logging_shown():
             export(self._weights(), to_path(output), format)
 
     def _weights(self) -> Weights:
-        """As they are now. An entry of `params` can be replaced in place, so only their values tell of a change."""
+        """Return the current weights. `params` can be changed in place, so only a checksum can tell of a change."""
         params = jax.device_get(self.params)
         return self._model.weights._replace(params=params, is_changed=checksum(params) != self._checksum_when_loaded)
 
-    def _directions(self, uses: Sequence[Use], layer: Layers) -> np.ndarray:
+    def _unit_vectors(self, uses: Sequence[Use], layer: Layers) -> np.ndarray:
         vectors = self.embed([text for text, _ in uses], layer, spans=[span for _, span in uses])
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
@@ -245,12 +250,12 @@ class Model:
 
     @functools.cached_property
     def _scoring_model(self) -> LoadedScoringModel:
-        """For `jbert.metrics`."""
+        """The model as `jbert.metrics` uses it."""
         return LoadedScoringModel(self._model)
 
 
 def _numbered(inputs: Iterable[Item]) -> list[tuple[str, Item]]:
-    return [(f"Input {number}", given) for number, given in enumerate(inputs)]
+    return [(f"Input {number}", value) for number, value in enumerate(inputs)]
 
 
 def _texts(texts: Iterable[str]) -> list[str]:

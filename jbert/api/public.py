@@ -46,7 +46,11 @@ def load(
     *,
     task: Tasks | None = None,
 ) -> Model:
-    """A work directory's best or newest checkpoint, or that of `step`; or a Hugging Face folder or hub name."""
+    """Load a model from a work directory, a Hugging Face folder or a hub name.
+
+    Of a work directory, it loads the checkpoint of `step`, or else the best or the newest. `part` picks one model of a
+    run that has several. `task` is the `jbert.Task` class that the run was trained with, if any.
+    """
     if precision not in (None, *get_args(Precision)):
         raise UserError(f"precision cannot be {precision!r}. Choose from: {', '.join(get_args(Precision))}.")
     with logging_shown(), in_memory.holding(tasks := _named_tasks(task)):
@@ -67,7 +71,11 @@ def fit(
     task: Tasks | None = None,
     optimizer: "CustomOptimizer | None" = None,
 ) -> Model:
-    """Train, or resume, as `jbert train` does. `config` is what `load_config` gives or takes, or None."""
+    """Train or resume a run, as `jbert train` does, and return its model.
+
+    `config` is a config, its name or its path, or None for the one stored in `workdir`. The other arguments replace
+    parts of it with Python objects, as docs/research.md shows.
+    """
     from jbert.runs import fit as training
     from jbert.runs.stored_config import stored_config
     from jbert.training.workdir import Workdir
@@ -100,25 +108,25 @@ def _listed(task: Tasks | None) -> list[type[Task[Any]]]:
 
 def _named_tasks(task: Tasks | None) -> dict[str, Any]:
     named = {}
-    for own in _listed(task):
-        if not (inspect.isclass(own) and issubclass(own, Task)):
-            raise UserError(f"`task` is {repr(own)[:60]}. Pass a subclass of jbert.Task: the class itself.")
-        name = getattr(own, "name", None)
+    for task_type in _listed(task):
+        if not (inspect.isclass(task_type) and issubclass(task_type, Task)):
+            raise UserError(f"`task` is {repr(task_type)[:60]}. Pass a subclass of jbert.Task: the class itself.")
+        name = getattr(task_type, "name", None)
         if not (isinstance(name, str) and name.isidentifier()) or name in _TAKEN_NAMES or f"task:{name}" in named:
             raise UserError(
-                f"{own.__name__}.name cannot be {name!r}. Give it a word of its own, as in "
-                f'`name = "my_{own.__name__.lower()}"`.'
+                f"{task_type.__name__}.name cannot be {name!r}. Give it a word of its own, as in "
+                f'`name = "my_{task_type.__name__.lower()}"`.'
             )
-        if missing := [method for method in _METHODS if getattr(own, method) is getattr(Task, method)]:
-            raise UserError(f"{own.__name__} lacks `{missing[0]}`. Define all of: {', '.join(_METHODS)}.")
-        named[f"task:{name}"] = own
+        if missing := [method for method in _METHODS if getattr(task_type, method) is getattr(Task, method)]:
+            raise UserError(f"{task_type.__name__} lacks `{missing[0]}`. Define all of: {', '.join(_METHODS)}.")
+        named[f"task:{name}"] = task_type
     return named
 
 
 def _task_keys(config: Config, task: Tasks | None) -> dict[str, Any]:
-    names = [own.name for own in _listed(task)]
+    names = [task_type.name for task_type in _listed(task)]
     if config.tasks:
-        if unused := set(names) - {own.task for own in config.tasks.values()}:
+        if unused := set(names) - {entry.task for entry in config.tasks.values()}:
             raise UserError(f"None of the config's tasks is `{min(unused)}`. Set one's `task` to that.")
         return {}
     if len(names) > 1:
@@ -131,7 +139,7 @@ def _task_keys(config: Config, task: Tasks | None) -> dict[str, Any]:
 
 
 def _data_keys(config: Config, argument: str, rows: Any, objects: dict[str, Any]) -> dict[str, Any]:
-    """The keys that point at these rows, which are added to the objects."""
+    """Return the config keys that point at these rows, and add any rows in memory to `objects`."""
     from jbert.data.readers.objects import as_file
 
     if rows is None:
@@ -139,13 +147,13 @@ def _data_keys(config: Config, argument: str, rows: Any, objects: dict[str, Any]
     if config.tasks and not (isinstance(rows, Mapping) and rows.keys() <= config.tasks.keys()):
         raise UserError(f"With several tasks, make `{argument}` a dict by their names: {', '.join(config.tasks)}.")
     keys = {}
-    for task, own in rows.items() if config.tasks else [(None, rows)]:
+    for task, task_rows in rows.items() if config.tasks else [(None, rows)]:
         key = f"tasks.{task}.data.{argument}" if task else f"data.{argument}"
-        if isinstance(own, str | os.PathLike):
-            keys[key] = os.fspath(own)
+        if isinstance(task_rows, str | os.PathLike):
+            keys[key] = os.fspath(task_rows)
         else:
             name = keys[key] = in_memory.PREFIX + (f"{task}:{argument}" if task else argument)
-            objects[name] = as_file(own, name, argument)
+            objects[name] = as_file(task_rows, name, argument)
     return keys
 
 
@@ -153,7 +161,7 @@ def _init_keys(init: Model | Path | None, objects: dict[str, Any]) -> dict[str, 
     if not isinstance(init, Model):
         return {} if init is None else {"init": init}
     weights = init._weights()
-    # With the checksum in its name, a run refuses to resume as that of another model.
+    # The checksum is in the name, so a run refuses to resume from other initial weights.
     name = f"{in_memory.PREFIX}{PurePosixPath(weights.name).name}:{checksum(weights.params)}"
     objects[name] = weights._replace(network=weights.network.clone(compute=Network.compute))
     return {"init": name}
@@ -176,7 +184,7 @@ def _optimizer_keys(optimizer: Any) -> dict[str, Any]:
 
 def _warn_of_optimizer_keys(config: Config, optimizer: Any) -> None:
     used = ("name", *(() if isinstance(optimizer, optax.GradientTransformation) else _SCHEDULE_KEYS))
-    # Fine-tuning's own defaults are nobody's choice.
+    # The user did not choose the defaults of the fine-tuning configs, so those get no warning.
     usual = OptimizerConfig(learning_rate=None, warmup_fraction=0.1) if config.finetune.task else OptimizerConfig()
     values, usual_values = dataclasses.asdict(config.optimizer), dataclasses.asdict(usual)
     if unused := [key for key in values if key not in used and values[key] != usual_values[key]]:

@@ -1,4 +1,4 @@
-"""Flags and printing. Commands import their heavy parts when they run, so that `--help` answers at once."""
+"""The commands' flags and printing. Each imports its heavy parts when it runs, so that `--help` answers at once."""
 
 import gc
 import io

@@ -6,7 +6,7 @@ import argparse
 import time
 from typing import TYPE_CHECKING, Any
 
-from jbert.cli.flags import number_of
+from jbert.cli.flags import number_of, use_cpu
 from jbert.errors import CheckFailedError
 from jbert.storage.files import to_path
 
@@ -17,18 +17,14 @@ _SECONDS_TO_START_AND_END = 5
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--minutes", type=number_of("minutes"), default=8, metavar="N", help="the time limit; default: 8"
-    )
+    parser.add_argument("--minutes", type=number_of("minutes"), default=8, metavar="N", help="time limit; default: 8")
     parser.add_argument("--data", metavar="CORPUS", help="text or a token store; default: Python's own help texts")
-    parser.add_argument("--output", default=".", metavar="DIR", help="for benchmark.json; default: this folder")
+    parser.add_argument("--output", default=".", metavar="DIR", help="the folder for benchmark.json; default: .")
 
 
 def run(flags: argparse.Namespace) -> None:
     deadline = time.monotonic() + 60 * flags.minutes - _SECONDS_TO_START_AND_END
-    import jax
-
-    jax.config.update("jax_platforms", "cpu")  # the devices are for the process that runs the parts
+    use_cpu()  # The benchmark's child process uses the devices.
     from jbert.runs.benchmark.schedule import benchmark, faults
 
     path = to_path(flags.output) / "benchmark.json"
@@ -36,8 +32,10 @@ def run(flags: argparse.Namespace) -> None:
     for entry in report["skipped"]:
         _print_row(entry["part"], f"skipped, as {entry['reason']}")
     print(f"\nThe report is in {path}.")
-    if found := faults(report):
-        raise CheckFailedError(f"These failed or gave a wrong result: {', '.join(found)}. The report has the figures.")
+    if failures := faults(report):
+        raise CheckFailedError(
+            f"These failed or gave a wrong result: {', '.join(failures)}. The report has the figures."
+        )
 
 
 def _show(part: Part, report: Report) -> None:

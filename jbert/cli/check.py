@@ -5,7 +5,7 @@ import dataclasses
 import pprint
 from pathlib import Path
 
-from jbert.cli.flags import positive
+from jbert.cli.flags import positive, use_cpu
 from jbert.config.loading import GivenConfig
 from jbert.config.model import DROPOUT_KEYS, Architecture
 from jbert.config.sizing import BY_SIZE, keys_sized_by_source
@@ -18,11 +18,13 @@ _ONLY_WITH_CHECK = ("topology", "slices", "elsewhere", "on_workers", "offline", 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("checking a run before you rent its devices")
     group.add_argument("--check", action="store_true", help="check all that needs no device, and do not train")
-    group.add_argument("--topology", metavar="NAME", help="such as v6e-16, h100-8 or devices-12")
-    group.add_argument("--slices", type=positive, metavar="N", help="so many TPU slices of that size")
+    group.add_argument(
+        "--topology", metavar="NAME", help="the devices to check for, such as v6e-16, h100-8 or devices-12"
+    )
+    group.add_argument("--slices", type=positive, metavar="N", help="the number of TPU slices of that size")
     group.add_argument("--elsewhere", action="store_true", help="the workers do not see this machine's disk")
     group.add_argument("--on-workers", action="append", metavar="DIR", help="a folder that only the workers have")
-    group.add_argument("--offline", action="store_true", help="leave out what needs the network")
+    group.add_argument("--offline", action="store_true", help="skip the checks that need the network")
     group.add_argument("--emit", metavar="DIR", help="for launchers: write the whole config and the extras it needs")
 
 
@@ -32,16 +34,14 @@ def refuse_stray_flags(flags: argparse.Namespace) -> None:
 
 
 def run(flags: argparse.Namespace, given: GivenConfig | None, workdir: str) -> None:
-    import jax
-
-    jax.config.update("jax_platforms", "cpu")  # the accelerator may be busy
+    use_cpu()
     from jbert.runs.check import Target, check_run
 
     target = Target(flags.topology, flags.slices or 1, flags.elsewhere, flags.on_workers or (), flags.offline)
     findings = check_run(given, flags.overrides, workdir, target)
     if flags.emit:
         whole = dataclasses.asdict(findings.given.config)
-        if given and given.config.source:  # each key of the shape that stays in then counts as the user's choice
+        if given and given.config.source:  # A shape key that is written out would count as the user's choice.
             unset = vars(Architecture()).keys() - {*given.chosen, *DROPOUT_KEYS}
             whole["model"] = {key: value for key, value in whole["model"].items() if key not in unset}
             for section, key in (name.split(".") for name in keys_sized_by_source(given.sized)):

@@ -1,10 +1,10 @@
-"""Did it help? Fine-tune several models alike over seeds, and test the difference. The same command resumes."""
+"""Fine-tune several models alike over seeds, and test the difference. The same command resumes."""
 
 import argparse
 import json
 from typing import Any
 
-from jbert.cli.flags import add_config_flags, add_seed_flags, require_found
+from jbert.cli.flags import SEVERAL, add_config_flags, add_seed_flags, refuse_overrides, require_found
 from jbert.config.convert import as_list
 from jbert.errors import UserError
 from jbert.progress import grid
@@ -12,20 +12,19 @@ from jbert.storage.files import to_path
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model", required=True, nargs="+", action="extend", help="two or more; each is compared with the first"
-    )
+    parser.add_argument("--model", **SEVERAL, help="two or more models, each compared with the first")
     add_config_flags(parser)
     parser.add_argument("--data", metavar="FILE", help="a test set to score; default: the runs' held-out data")
-    parser.add_argument("--workdir", default="runs/compare", metavar="DIR", help="default: %(default)s")
-    add_seed_flags(parser, 5, "the config's; of several, each model gets its best")
+    parser.add_argument(
+        "--workdir", default="runs/compare", metavar="DIR", help="the runs' folder; default: %(default)s"
+    )
+    add_seed_flags(parser, 5, "the config's. Each model keeps its best")
 
 
 def run(flags: argparse.Namespace) -> None:
     varied = {"init": "--model", "seed": "--seeds"}
     varied |= {"optimizer.learning_rate": "only --learning-rates"} if flags.learning_rates else {}
-    for key in varied.keys() & flags.overrides.keys():
-        raise UserError(f"The comparison sets {key} itself. Pass {varied[key]} in its place.")
+    refuse_overrides(flags, "comparison", varied)
     if len(flags.model) < 2:
         raise UserError("There is only one model to compare. Pass --model twice.")
     if flags.seeds < 2:
@@ -44,17 +43,19 @@ def run(flags: argparse.Namespace) -> None:
 def _as_text(report: dict[str, Any]) -> str:
     first, *others = models = report["models"]
     rows = [[report["metric"], "median", "lowest", "highest", "learning rate"]]
-    for own in models:
-        scores = own["median"], min(own["seeds"]), max(own["seeds"])
-        rows.append([own["model"], *(f"{score:.4f}" for score in scores), f"{own['learning_rate']:g}"])
+    for model in models:
+        scores = model["median"], min(model["seeds"]), max(model["seeds"])
+        rows.append([model["model"], *(f"{score:.4f}" for score in scores), f"{model['learning_rate']:g}"])
     verdicts = []
-    for own in others:
-        low, high = own["interval"]
-        verdict = "no clear difference" if own["p_value"] >= 0.05 else "better" if own["difference"] > 0 else "worse"
+    for model in others:
+        low, high = model["interval"]
+        verdict = (
+            "no clear difference" if model["p_value"] >= 0.05 else "better" if model["difference"] > 0 else "worse"
+        )
         verdicts.append(
-            f"{own['model']} against {first['model']}: {verdict}.\n"
-            f"  The mean difference is {own['difference']:+.4f} (95%: {low:+.4f} to {high:+.4f}; "
-            f"p = {own['p_value']:.2g})."
+            f"{model['model']} against {first['model']}: {verdict}.\n"
+            f"  The mean difference is {model['difference']:+.4f} (95%: {low:+.4f} to {high:+.4f}; "
+            f"p = {model['p_value']:.2g})."
         )
     where = report["scored_on"] or "the held-out data, which also chose the checkpoints"
     note = f"A paired t-test over {len(first['seeds'])} seeds, on {where}."

@@ -35,10 +35,7 @@ _OTHER_TASKS = ("mlm", "perplexity", "blimp", "retrieval", "similarity")
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser, several=True)
     parser.add_argument(
-        "--data",
-        required=True,
-        metavar="FILE",
-        help="examples with their labels, pairs of texts, a BEIR folder, or a text",
+        "--data", required=True, metavar="FILE", help="labelled examples, pairs of texts, a BEIR folder, or plain text"
     )
     parser.add_argument(
         "--task",
@@ -46,16 +43,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="mlm, retrieval, similarity, perplexity, blimp, or a config such as squad2; default: the model's own",
     )
     parser.add_argument(
-        "--stride", type=positive, metavar="N", help="for perplexity, between windows; default: half of one"
+        "--stride", type=positive, metavar="N", help="the step between perplexity's windows; default: half a window"
     )
-    parser.add_argument("--directions", metavar="en-de,…", help="to translate in; default: the model's own")
-    parser.add_argument("--seq-len", type=positive, metavar="N", help="for mlm, the rows' length; default: 128")
+    parser.add_argument("--directions", metavar="en-de,…", help="translation directions; default: the model's")
+    parser.add_argument("--seq-len", type=positive, metavar="N", help="the row length for mlm; default: 128")
     add_resamples_flag(parser)
     add_generation_flags(parser)
     add_retrieval_flags(parser)
     parser.add_argument("--json", action="store_true", help="print the metrics as JSON")
     reading = add_field_flags(parser, "pair-field", "label-field", "question-field", "choice-fields")
-    reading.add_argument("--choice-labels", choices=get_args(ChoiceLabels), help="default: the one that fits every row")
+    reading.add_argument(
+        "--choice-labels", choices=get_args(ChoiceLabels), help="how labels name a choice; default: detected"
+    )
     add_decimal_flag(reading)
     reading.add_argument("--skip-bad-records", action="store_true", help="count bad records instead of stopping")
 
@@ -71,14 +70,14 @@ def run(flags: argparse.Namespace) -> None:
     from jbert.inference.search import Settings
     from jbert.loading.sources import load_weights
 
-    settings = _given(Request, flags), _given(Settings, flags)
+    settings = _from_flags(Request, flags), _from_flags(Settings, flags)
     options = Options(flags.resamples, flags.stride, flags.seq_len, as_list(flags.directions), *settings)
     models = list(map(load_weights, flags.model))
     report, breakdown = evaluate(models, paths, task, functools.partial(field_config, flags), options)
     print(json.dumps(report) if flags.json else "\n\n".join([*_report_as_text(report), *_by_class(breakdown)]))
 
 
-def _given(settings: Any, flags: argparse.Namespace) -> Any:
+def _from_flags(settings: Any, flags: argparse.Namespace) -> Any:
     return settings(**{name: value for name, value in vars(flags).items() if name in settings._fields})
 
 

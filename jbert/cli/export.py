@@ -2,25 +2,21 @@
 
 import argparse
 
-from jbert.cli.flags import add_model_flags, positive
+from jbert.cli.flags import add_model_flags, positive, use_cpu
 from jbert.storage.files import require_vacant, to_path
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument("--output", required=True, metavar="DIR", help="the folder to create")
-    parser.add_argument("--format", choices=["hf", "onnx", "stablehlo"], default="hf", help="default: hf")
-    parser.add_argument("--step", type=positive, metavar="N", help="default: the best checkpoint, or else the newest")
-    parser.add_argument(
-        "--part", metavar="NAME", help="one task of several; or ELECTRA's discriminator, the default, or generator"
-    )
+    parser.add_argument("--format", choices=["hf", "onnx", "stablehlo"], default="hf", help="the format; default: hf")
+    parser.add_argument("--step", type=positive, metavar="N", help="the checkpoint; default: the best or newest")
+    parser.add_argument("--part", metavar="NAME", help="one task of a multi-task run, or ELECTRA's `generator`")
 
 
 def run(flags: argparse.Namespace) -> None:
     require_vacant(output := to_path(flags.output), "--output")
-    import jax
-
-    jax.config.update("jax_platforms", "cpu")  # the accelerator may be busy with the very run being exported
+    use_cpu()
     from jbert.export.folder import export
     from jbert.loading.sources import load_weights
 

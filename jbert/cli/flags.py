@@ -1,8 +1,8 @@
-"""Flags that several commands share."""
+"""Flags and helpers that several commands share."""
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, get_args
 
 from jbert.config import FieldConfig, ReadConfig
@@ -14,6 +14,7 @@ from jbert.errors import UserError
 from jbert.progress import silenced
 
 _OVERRIDE = "--config."
+SEVERAL: dict[str, Any] = {"required": True, "nargs": "+", "action": "extend"}  # options for a flag with many values
 
 
 class Parser(argparse.ArgumentParser):
@@ -45,7 +46,9 @@ def number_of(unit: str) -> Callable[[str], float]:
 
 
 def add_config_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
-    parser.add_argument("--config", required=required, metavar="FILE_OR_NAME", help="a file, or a name such as tiny")
+    parser.add_argument(
+        "--config", required=required, metavar="FILE_OR_NAME", help="a config file, or a name like tiny"
+    )
     parser.epilog = "Override any config key with --config.KEY=VALUE, as in --config.data.train=corpus/."
 
 
@@ -65,23 +68,16 @@ def take_overrides(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
 
 
 def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--input",
-        required=True,
-        nargs="+",
-        action="extend",
-        metavar="PATH",
-        help="files, folders or globs, local or on gs://, or tfds:NAME",
-    )
+    parser.add_argument("--input", **SEVERAL, metavar="PATH", help="files, folders or globs (also gs://), or tfds:NAME")
     parser.add_argument("--output", required=True, metavar="DIR", help="the folder to create, local or on gs://")
     reading = _add_reading_flags(parser)
-    reading.add_argument("--layout", choices=get_args(Layout), help="of plain text; default: detected in each file")
+    reading.add_argument("--layout", choices=get_args(Layout), help="how plain text is split; default: detected")
     reading.add_argument("--skip-bad-records", action="store_true", help="count bad records instead of stopping")
 
 
 def add_worker_flags(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--workers", type=positive, metavar="N", help="processes here; default: one for each core")
+    where.add_argument("--workers", type=positive, metavar="N", help="local processes; default: one for each core")
     where.add_argument("--cluster", metavar="ADDRESS", help="work on a Ray cluster: `auto`, or its head's HOST:PORT")
 
 
@@ -91,7 +87,7 @@ def pool_of(flags: argparse.Namespace) -> Pool:
 
 def _add_reading_flags(parser: argparse.ArgumentParser) -> Any:
     reading = parser.add_argument_group("reading the files")
-    reading.add_argument("--encoding", metavar="NAME", help="default: UTF-8, or what a byte order mark says")
+    reading.add_argument("--encoding", metavar="NAME", help="the text encoding; default: UTF-8, or the BOM's")
     reading.add_argument(
         "--text-field", metavar="NAME", help="the column or JSON field to read, or several to join; default: text"
     )
@@ -101,20 +97,20 @@ def _add_reading_flags(parser: argparse.ArgumentParser) -> Any:
 def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
     kinds = "a work directory, a Hugging Face folder or a hub name"
     if several:
-        parser.add_argument("--model", required=True, nargs="+", action="extend", help=f"{kinds}; several are averaged")
+        parser.add_argument("--model", **SEVERAL, help=f"{kinds}; several are averaged")
     else:
         parser.add_argument("--model", required=True, help=kinds)
 
 
 def add_precision_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--precision", choices=get_args(Precision), help="default: float32; bfloat16 suits accelerators, and is coarser"
+        "--precision", choices=get_args(Precision), help="bfloat16 is faster on accelerators; default: float32"
     )
 
 
 def add_resamples_flag(parser: Any) -> None:
     parser.add_argument(
-        "--resamples", type=count, default=1000, metavar="N", help="for intervals and tests; 0 for none; default: 1000"
+        "--resamples", type=count, default=1000, metavar="N", help="bootstrap resamples, or 0 for none; default: 1000"
     )
 
 
@@ -123,8 +119,10 @@ def count(text: str) -> int:
 
 
 def add_seed_flags(parser: argparse.ArgumentParser, seeds: int, rates: str) -> None:
-    parser.add_argument("--learning-rates", type=_rates, default=[], metavar="RATES", help=f"default: {rates}")
-    parser.add_argument("--seeds", type=positive, default=seeds, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "--learning-rates", type=_rates, default=[], metavar="RATES", help=f"the rates to try; default: {rates}"
+    )
+    parser.add_argument("--seeds", type=positive, default=seeds, metavar="N", help=f"seeds to run; default: {seeds}")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.epilog = "--config.KEY=VALUE applies to every run."
 
@@ -133,61 +131,75 @@ def _rates(text: str) -> list[float]:
     return list(dict.fromkeys(float(rate) for rate in text.split(",")))
 
 
+def refuse_overrides(flags: argparse.Namespace, what: str, replacements: Mapping[str, str]) -> None:
+    """Refuse an override of a key that the command sets itself. `replacements` has the flag to use for each key."""
+    for key in replacements.keys() & flags.overrides.keys():
+        raise UserError(f"The {what} sets {key} itself. Pass {replacements[key]} in its place.")
+
+
+def use_cpu() -> None:
+    """Keep JAX off the accelerator, which another process may be using. Call this before importing the rest."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+
+
 def require_found(paths: list[str]) -> None:
-    """Before a model is loaded. What there is to say of the files is said when they are read."""
+    """Refuse a missing file before a model is loaded. Warnings about the files wait until they are read."""
     with silenced():
         find_with_prefixes(paths)
 
 
 def add_stream_flags(parser: argparse.ArgumentParser, output: str) -> None:
-    parser.add_argument(
-        "--input", required=True, nargs="+", action="extend", metavar="FILE", help="a text on each line, or a table"
-    )
+    parser.add_argument("--input", **SEVERAL, metavar="FILE", help="a text on each line, or a table")
     parser.add_argument("--output", required=True, metavar="FILE", help=f"the file to create: {output}")
 
 
 def add_generation_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("generating; the defaults are the model's own, where it has some")
-    group.add_argument("--prefix", metavar="TEXT", help="to put before each source, such as T5's `summarize:`")
-    group.add_argument("--max-tokens", type=positive, metavar="N", help="default: 64; in an encoder-decoder, 256")
-    group.add_argument("--min-tokens", type=int, metavar="N", help="before a text may end")
-    group.add_argument("--beams", type=positive, metavar="N", help="search among so many texts at once")
-    group.add_argument("--length-penalty", type=float, metavar="X", help="the higher, the longer a beam search's texts")
-    group.add_argument("--no-repeat-ngram", type=int, metavar="N", help="no N tokens in a row come twice")
-    group.add_argument("--repetition-penalty", type=float, metavar="X", help="above 1, tokens come back less often")
+    group.add_argument("--prefix", metavar="TEXT", help="text before each source, such as T5's `summarize:`")
+    group.add_argument(
+        "--max-tokens",
+        type=positive,
+        metavar="N",
+        help="the most tokens to generate; default: 64, or 256 in an encoder-decoder",
+    )
+    group.add_argument("--min-tokens", type=int, metavar="N", help="the fewest tokens to generate")
+    group.add_argument("--beams", type=positive, metavar="N", help="the number of beams in beam search")
+    group.add_argument("--length-penalty", type=float, metavar="X", help="higher values favour longer beams")
+    group.add_argument("--no-repeat-ngram", type=int, metavar="N", help="never repeat a run of N tokens")
+    group.add_argument("--repetition-penalty", type=float, metavar="X", help="above 1, discourages repeated tokens")
 
 
 def add_size_flag(group: Any) -> None:
-    group.add_argument("--size", type=positive, metavar="N", help="keep each vector's first N numbers, at length 1")
+    group.add_argument("--size", type=positive, metavar="N", help="cut vectors to N dimensions, and normalise them")
 
 
 def add_retrieval_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("searching")
-    group.add_argument("--rerank", metavar="MODEL", help="a cross-encoder, to put the best documents in a new order")
-    group.add_argument(
-        "--candidates", type=positive, metavar="N", help="that are reranked for each query; default: 100"
-    )
+    group.add_argument("--rerank", metavar="MODEL", help="a cross-encoder that reorders the best documents")
+    group.add_argument("--candidates", type=positive, metavar="N", help="documents to rerank; default: 100")
     for role in ("query", "document"):
-        group.add_argument(f"--{role}-prompt", metavar="TEXT", help=f"to put before each {role}; default: the model's")
+        group.add_argument(f"--{role}-prompt", metavar="TEXT", help=f"text before each {role}; default: the model's")
     add_size_flag(group)
 
 
 def add_field_flags(parser: argparse.ArgumentParser, *fields: str) -> Any:
     reading = _add_reading_flags(parser)
     for field in fields:
-        reading.add_argument(
-            f"--{field}", metavar="NAMES" if field.endswith("s") else "NAME", help="default: found by name"
-        )
+        metavar, columns = ("NAMES", "columns") if field.endswith("s") else ("NAME", "column")
+        text = f"the {field.partition('-')[0]} {columns}; default: found by name"
+        reading.add_argument(f"--{field}", metavar=metavar, help=text)
     return reading
 
 
 def add_decimal_flag(group: Any) -> None:
-    group.add_argument("--decimal", choices=get_args(Decimal), help="in numbers; default: the one that fits every row")
+    group.add_argument("--decimal", choices=get_args(Decimal), help="the decimal mark in numbers; default: detected")
 
 
 def field_config(flags: argparse.Namespace, defaults: FieldConfig | None = None) -> FieldConfig:
-    given = {name: value for name, value in vars(flags).items() if value is not None}
-    return to_section(FieldConfig, vars(defaults or FieldConfig()) | given)
+    values = {name: value for name, value in vars(flags).items() if value is not None}
+    return to_section(FieldConfig, vars(defaults or FieldConfig()) | values)
 
 
 def input_paths(flags: argparse.Namespace) -> list[str]:

@@ -1,10 +1,10 @@
-"""Compile a run for hardware that you don't have: does it fit, and what will it cost?"""
+"""Compile a run for hardware that you don't have, to see whether it fits and what it will cost."""
 
 import argparse
 import json
 from typing import Any
 
-from jbert.cli.flags import add_config_flags, number_of, positive
+from jbert.cli.flags import add_config_flags, number_of, positive, use_cpu
 from jbert.config import Compute
 from jbert.config.loading import read_config_file
 from jbert.progress import table
@@ -21,16 +21,14 @@ _SOURCES = {
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
-    parser.add_argument("--topology", required=True, metavar="NAME", help="such as v4-32, v5e-256, v6e-8 or h100-16")
-    parser.add_argument("--slices", type=positive, default=1, metavar="N", help="so many TPU slices of that size")
+    parser.add_argument("--topology", required=True, metavar="NAME", help="the devices, such as v6e-8 or h100-16")
+    parser.add_argument("--slices", type=positive, default=1, metavar="N", help="the number of TPU slices")
     speed = parser.add_mutually_exclusive_group()
     speed.add_argument(
-        "--utilization", type=_share, metavar="SHARE", help="of the chips' peak; default: modelled for GPUs, else 0.35"
+        "--utilization", type=_share, metavar="SHARE", help="the MFU to assume; default: modelled for GPUs, else 0.35"
     )
     speed.add_argument("--benchmark", metavar="FILE", help="take the rates from what `jbert benchmark` measured")
-    parser.add_argument(
-        "--hours", type=number_of("hours"), metavar="N", help="suggest a size, batch and steps for so many"
-    )
+    parser.add_argument("--hours", type=number_of("hours"), metavar="N", help="suggest a recipe for N hours")
     parser.add_argument("--hlo", metavar="DIR", help="also write each phase's optimised HLO, as DIR/ROWSxLENGTH.txt")
     parser.add_argument("--quick", action="store_true", help="skip the search for the largest batch")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -44,9 +42,7 @@ def _share(text: str) -> float:
 
 def run(flags: argparse.Namespace) -> None:
     given = read_config_file(flags.config, flags.overrides)
-    import jax
-
-    jax.config.update("jax_platforms", "cpu")
+    use_cpu()
     from jbert.runs.budget import plan_for_hours
     from jbert.runs.plan import Speed, plan
 

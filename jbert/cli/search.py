@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 
 from jbert.cli.flags import (
+    SEVERAL,
     add_field_flags,
     add_model_flags,
     add_precision_flag,
@@ -21,18 +22,14 @@ from jbert.storage.outputs import output_file, write_records
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     kinds = "a text on each line, a table, or a BEIR folder"
-    parser.add_argument("--corpus", required=True, nargs="+", action="extend", metavar="PATH", help=kinds)
+    parser.add_argument("--corpus", **SEVERAL, metavar="PATH", help=kinds)
     parser.add_argument("--queries", required=True, metavar="FILE", help=kinds)
-    parser.add_argument(
-        "--output", required=True, metavar="FILE", help="the file to create: .jsonl, .json, .csv or .tsv"
-    )
+    parser.add_argument("--output", required=True, metavar="FILE", help="a new .jsonl, .json, .csv or .tsv file")
     parser.add_argument("--top", type=positive, default=10, metavar="N", help="documents for each query; default: 10")
     add_retrieval_flags(parser)
     add_precision_flag(parser)
     reading = add_field_flags(parser)
-    reading.add_argument(
-        "--query-field", metavar="NAME", help="as --text-field, which is the corpus's, for the queries"
-    )
+    reading.add_argument("--query-field", metavar="NAME", help="like --text-field, but for the queries")
 
 
 def run(flags: argparse.Namespace) -> None:

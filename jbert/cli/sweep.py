@@ -1,13 +1,12 @@
-"""How good is my encoder? Fine-tune it on GLUE over learning rates and seeds. The same command resumes."""
+"""Fine-tune an encoder on GLUE over learning rates and seeds. The same command resumes."""
 
 import argparse
 import json
 import statistics
 from typing import Any
 
-from jbert.cli.flags import add_model_flags, add_seed_flags
+from jbert.cli.flags import add_model_flags, add_seed_flags, refuse_overrides
 from jbert.config.convert import as_list
-from jbert.errors import UserError
 from jbert.progress import grid
 from jbert.storage.files import to_path
 
@@ -17,14 +16,13 @@ _SWEPT = {"init": "--model", "data.train": "--data", "optimizer.learning_rate": 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument("--data", required=True, metavar="DIR", help="the folder that holds SST-2/, MRPC/ and the rest")
-    parser.add_argument("--workdir", default="runs/sweep", metavar="DIR", help="default: %(default)s")
-    parser.add_argument("--tasks", type=as_list, default=[], metavar="NAMES", help="default: all that are in --data")
+    parser.add_argument("--workdir", default="runs/sweep", metavar="DIR", help="the runs' folder; default: %(default)s")
+    parser.add_argument("--tasks", type=as_list, default=[], metavar="NAMES", help="GLUE tasks; default: all in --data")
     add_seed_flags(parser, 3, "three that suit the model")
 
 
 def run(flags: argparse.Namespace) -> None:
-    for key in _SWEPT.keys() & flags.overrides.keys():
-        raise UserError(f"The sweep sets {key} itself. Pass {_SWEPT[key]} in its place.")
+    refuse_overrides(flags, "sweep", _SWEPT)
     from jbert.distributed import memory
 
     memory.reuse_freed_memory()
@@ -41,16 +39,13 @@ def _as_text(report: dict[str, Any], workdir: str) -> str:
     def row(name: str, values: list[float]) -> list[str]:
         return [name, *(f"{100 * value:.1f}" for value in [*values, statistics.mean(values)])]
 
+    ranges = [f"{100 * min(score['seeds']):.1f}-{100 * max(score['seeds']):.1f}" for score in scores.values()]
     rows = [
         ["", *scores, "mean"],
         row("this model, dev: median", [score["median"] for score in scores.values()]),
-        [
-            "  lowest to highest",
-            *("{:.1f}-{:.1f}".format(*(100 * end(score["seeds"]) for end in (min, max))) for score in scores.values()),
-            "",
-        ],
+        ["  lowest to highest", *ranges, ""],
         ["  learning rate", *(f"{score['learning_rate']:g}" for score in scores.values()), ""],
-        *(row(f"{name}, test", [found[column] for column in scores]) for name, found in report["published"].items()),
+        *(row(f"{name}, test", [values[column] for column in scores]) for name, values in report["published"].items()),
     ]
     notes = [
         "F1 for QQP and MRPC, Matthews for CoLA, Spearman for STS-B, and otherwise accuracy.",

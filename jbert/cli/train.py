@@ -22,16 +22,14 @@ if TYPE_CHECKING:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser, required=False)
     parser.add_argument(
-        "--workdir",
-        metavar="DIR",
-        help="local or on gs://; default: runs/CONFIG_NAME. Without --config, its run resumes",
+        "--workdir", metavar="DIR", help="the run's folder, also on gs://; default: runs/CONFIG. Alone, it resumes"
     )
     many = parser.add_argument_group("several hosts, which find each other unaided on TPUs and under Slurm")
-    many.add_argument("--coordinator", metavar="HOST:PORT", help="where host 0 listens")
+    many.add_argument("--coordinator", metavar="HOST:PORT", help="the address at which host 0 listens")
     many.add_argument("--hosts", type=positive, metavar="N", help="how many processes run this command")
-    many.add_argument("--host-index", type=int, metavar="I", help="which of them this is, from 0")
+    many.add_argument("--host-index", type=int, metavar="I", help="this process's number, from 0")
     many.add_argument(
-        "--start-timeout", type=positive, default=45, metavar="SECONDS", help="the wait for the others; default: 45"
+        "--start-timeout", type=positive, default=45, metavar="SECONDS", help="how long to wait for others; default: 45"
     )
     check.add_flags(parser)
 
@@ -49,7 +47,7 @@ def run(flags: argparse.Namespace) -> None:
     check.refuse_stray_flags(flags)
     workdir = to_path(name)
 
-    # Only now, so that a mistake above does not wait for JAX to load.
+    # These are imported late, so that the mistakes above are reported without waiting for JAX.
     from jbert.distributed import hosts, memory
 
     hosts.join(hosts.place_from_flags(flags.coordinator, flags.hosts, flags.host_index), flags.start_timeout)
@@ -69,9 +67,8 @@ def _print_result(result: Result, workdir: Path) -> None:
     from jbert.inference.showcase import showcase
 
     run, key = result.run, f"eval/{result.run.dataset.metric}"
-    if best := max(
-        (line for line in result.lines if line.get(key) is not None), key=lambda line: line[key], default=None
-    ):
+    if scored := [line for line in result.lines if line.get(key) is not None]:
+        best = max(scored, key=lambda line: line[key])
         print(f"\nThe best checkpoint is of step {best['step']:,}. Held out: {run.task.format_metrics(best)}")
     elif result.lines:
         last = result.lines[-1]

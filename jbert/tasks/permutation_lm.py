@@ -44,7 +44,7 @@ class PermutationLm(PretrainTask):
         chosen, ids = self._masker(batch, choice_key), batch.tokens.ids
         positions, weights = chosen.target_positions["mlm"], chosen.weights["mlm"]
         is_target = ((positions[..., None] == jnp.arange(ids.shape[1])) & (weights[..., None] > 0)).any(axis=1)
-        # As in the authors' code, [SEP] and [CLS] also get a place in the order, so they can attend to targets.
+        # As in the authors' code, [SEP] and [CLS] also get a place in the order, so they learn to sum up any tokens.
         is_ranked = is_target | (ids == self.tokenizer.sep_id) | (ids == self.tokenizer.cls_id)
         return batch._replace(
             target_positions={"plm": positions},
@@ -59,7 +59,7 @@ class PermutationLm(PretrainTask):
         return self.network.run(params, batch.tokens, {"plm": None}, key, permutation=permutation, memory=memory).logits
 
     def _remember(self, params: Params, tokens: Tokens, key: DropoutKey | None) -> Memory:
-        """Compute the memory's hidden states. The authors reuse the last step's; this keeps each step self-contained."""
+        """Compute the memory's states. The authors reuse the last step's, but this keeps each step self-contained."""
         layers = self.network.encode(jax.lax.stop_gradient(params), tokens, key=key, all_layers=True).layers
         assert layers is not None
         return Memory(layers[:-1], tokens.segment_ids)

@@ -23,9 +23,9 @@ def test_entities_point_at_their_characters(tagger, tmp_path):
     text, model = "  😀 the\tthe <b>cat's", api.load(tagger)
     found = model.predict(text)
     assert found["text"] == text
-    assert [text[own["char_start"] : own["char_end"]] for own in found["entities"]] == found["words"]
-    assert [own["char_start"] for own in found["entities"][:3]] == [2, 4, 8]
-    assert [own["char_start"] for own in model.predict(("the", "the"))["entities"]] == [0, 4]
+    assert [text[entity["char_start"] : entity["char_end"]] for entity in found["entities"]] == found["words"]
+    assert [entity["char_start"] for entity in found["entities"][:3]] == [2, 4, 8]
+    assert [entity["char_start"] for entity in model.predict(("the", "the"))["entities"]] == [0, 4]
     (rows := tmp_path / "in.jsonl").write_text(json.dumps({"text": text}))
     succeeds("predict", f"--model={tagger}", f"--input={rows}", f"--output={tmp_path / 'out.jsonl'}")
     assert json.loads((tmp_path / "out.jsonl").read_text())["entities"] == found["entities"]

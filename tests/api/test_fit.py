@@ -35,7 +35,7 @@ def test_the_manuals_task_has_one_devices_losses_on_a_mesh(ordinal, encoder, tmp
     workdir, config, _ = ordinal
     monkeypatch.setattr("jbert.runs.devices.Devices.mesh", lambda *_: make_mesh((1, 1, 1)))
     fit(tmp_path, encoder, config, task=Ordinal)
-    alone, meshed = ([line["loss"] for line in read_metrics(own)] for own in (tmp_path, workdir))
+    alone, meshed = ([line["loss"] for line in read_metrics(run)] for run in (tmp_path, workdir))
     assert alone == pytest.approx(meshed, abs=1e-5)
     assert alone[-1] < alone[0]
 
@@ -107,7 +107,7 @@ def test_an_optax_optimizer_takes_the_steps_and_must_be_passed_again(encoder, tm
     start = api.load(encoder)
     signs = optax.chain(optax.scale_by_sign(), optax.sgd(0.25, momentum=0.5))
     fit(tmp_path, encoder, optimizer=signs, callbacks=[stop_at(1)])
-    before, after = (own["encoder"]["pooler"]["dense"]["bias"] for own in (start.params, saved(tmp_path, 1)[0]))
+    before, after = (params["encoder"]["pooler"]["dense"]["bias"] for params in (start.params, saved(tmp_path, 1)[0]))
     np.testing.assert_allclose(np.abs(after - before), 0.25, atol=1e-6)
     assert read_metrics(tmp_path)[0]["learning_rate"] is None
     with pytest.raises(api.UserError, match="same `optimizer`"):
@@ -121,7 +121,7 @@ def test_early_stopping_counts_from_the_best_and_a_tie_is_no_gain():
         lines = [{"eval/f1": score} for score in scores]
         return next((n for n in range(len(lines) + 1) if EarlyStopping("f1", 2, [{}, *lines[:n]]).is_due), None)
 
-    assert [stops_after(own) for own in ([1, 0, 2, 2, 1, 3], [1, 0, 2, 0, 3], [None, None])] == [5, None, 2]
+    assert [stops_after(scores) for scores in ([1, 0, 2, 2, 1, 3], [1, 0, 2, 0, 3], [None, None])] == [5, None, 2]
 
 
 @pytest.mark.slow

@@ -179,7 +179,9 @@ def test_bfloat16_is_to_be_had_and_is_close(model, folder, tmp_path):
     assert 1e-5 < abs(found / model.fill_mask("The cat sees the [MASK].")[0][1] - 1) < 0.1
 
     scoring = ["score", "--json", "--metric=pseudo-perplexity", f"--candidates={texts}"]
-    found, expected = (json.loads(command(*scoring, *own).out)["pseudo_perplexity"] for own in (flags, flags[:1]))
+    found, expected = (
+        json.loads(command(*scoring, *arguments).out)["pseudo_perplexity"] for arguments in (flags, flags[:1])
+    )
     assert 1e-5 < abs(found / expected - 1) < 0.1
     with pytest.raises(jbert.UserError, match="float32, bfloat16"):
         jbert.load(folder, precision="fp16")

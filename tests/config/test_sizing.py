@@ -78,7 +78,7 @@ def test_any_config_can_ask_for_a_rule_and_only_where_there_is_one():
 
 
 @pytest.mark.parametrize(
-    ("own", "long_rows"),
+    ("overrides", "long_rows"),
     [
         ({"train.batch_size": 8}, (16, 128)),
         ({"train.batch_size": 200}, (64, 128)),
@@ -87,6 +87,6 @@ def test_any_config_can_ask_for_a_rule_and_only_where_there_is_one():
         ({"train.batch_size": 256, "train.long_seq_len": 256}, (32, 256)),
     ],
 )
-def test_the_long_stage_keeps_up_with_the_user_s_own_rows(own, long_rows):
-    train = read_config("fast_tiny", own).train
+def test_the_long_stage_keeps_up_with_the_user_s_own_rows(overrides, long_rows):
+    train = read_config("fast_tiny", overrides).train
     assert (train.long_batch_size, train.long_seq_len) == long_rows

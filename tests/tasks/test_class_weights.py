@@ -49,7 +49,7 @@ def test_the_loss_is_pytorchs(name, entries, weights):
 
 
 def test_with_several_labels_a_weight_is_that_of_a_labels_presence():
-    examples = [TextExample("", None, "w7", None, own) for own in [("a",), ("a", "b"), ("a", "c:d"), ("c:d",)]]
+    examples = [TextExample("", None, "w7", None, labels) for labels in [("a",), ("a", "b"), ("a", "c:d"), ("c:d",)]]
     loss, logits, targets = weighted_loss("classify", examples, ("balanced",), output="labels")
     expected = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor([1 / 3, 3, 1]))(logits, targets)
     assert loss == pytest.approx(expected.item(), abs=1e-5)

@@ -73,7 +73,7 @@ def test_cached_gradients_have_the_whole_batchs_dropout(tmp_path):
     )
     whole = make_trainer(task, micro_batches=None)
     expected, found = (
-        gradients_of(own, params, batch, jax.random.key(0))[0] for own in (whole, whole.variant(task, 8))
+        gradients_of(trainer, params, batch, jax.random.key(0))[0] for trainer in (whole, whole.variant(task, 8))
     )
     assert_trees_close(found, expected)
 
@@ -95,11 +95,11 @@ def test_a_duplicate_or_a_known_positive_is_never_a_negative(tmp_path):
         ("market", "doctor", [], 5),  # neither itself, nor `window`, which it matches
     ]
     task, _, batch = first_step(tmp_path, [{"query": a, "positive": b, "negatives": c} for a, b, c, _ in examples])
-    assert mean_loss_of_equal_vectors(task, batch) == pytest.approx(np.log([own[3] for own in examples]).mean())
+    assert mean_loss_of_equal_vectors(task, batch) == pytest.approx(np.log([example[3] for example in examples]).mean())
 
 
 def test_crops_of_one_passage_are_not_each_others_negatives(tmp_path):
     publish_embedder(tmp_path / "in")
-    (text := tmp_path / "text.txt").write_text("\n\n".join(" ".join((own * 2)[:5]) for own in prose(2)))
+    (text := tmp_path / "text.txt").write_text("\n\n".join(" ".join((sentences * 2)[:5]) for sentences in prose(2)))
     task, _, batch = first_step(tmp_path, None, **{"data.train": text, "data.eval": text, "train.batch_size": 32})
     assert mean_loss_of_equal_vectors(task, batch) == pytest.approx(np.log(17), abs=0.05)  # its own, and the other 16

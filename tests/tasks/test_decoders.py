@@ -112,7 +112,9 @@ def test_xlnet_tags_each_words_first_token(tmp_path):
 def two_kinds_of_text():
     draw = np.random.default_rng(0)
     words = {"Things": NOUNS, "Deeds 2": VERBS}
-    return [(code, " ".join(draw.choice(own, 12)) + ".") for _ in range(60) for code, own in words.items()]
+    return [
+        (code, " ".join(draw.choice(vocabulary, 12)) + ".") for _ in range(60) for code, vocabulary in words.items()
+    ]
 
 
 @pytest.mark.slow
@@ -139,7 +141,7 @@ def test_control_codes_steer_generation_and_attribute_texts_after_an_export_too(
         assert model.generate("", 8, code=code).split()[1] in words
     (tmp_path / "texts.txt").write_text("".join(f"{text}\n" for _, text in records[:6]))
     command("predict", f"--model={tmp_path}/export", f"--input={tmp_path}/texts.txt", f"--output={tmp_path}/codes.json")
-    assert [own["code"] for own in json.loads((tmp_path / "codes.json").read_text())] == [
+    assert [line["code"] for line in json.loads((tmp_path / "codes.json").read_text())] == [
         code for code, _ in records[:6]
     ]
 

@@ -19,7 +19,7 @@ from tests.support.workdirs import assert_same_run
 def files(tmp_path_factory):
     tables = {"topic.jsonl": TRAIN, "ner.jsonl": TAGGED}
     return write_files(
-        tmp_path_factory.mktemp("tasks"), {n: "\n".join(map(json.dumps, own)) for n, own in tables.items()}
+        tmp_path_factory.mktemp("tasks"), {n: "\n".join(map(json.dumps, rows)) for n, rows in tables.items()}
     )
 
 

@@ -28,8 +28,8 @@ def data(tmp_path):
     texts = list(dict.fromkeys(tuple(draw.sample(range(6), draw.randint(4, 5))) for _ in range(1500)))
     splits = {"train": texts[40:], "val": texts[:40]}
     files = {
-        f"{split}.{language}": "".join(" ".join(words[index] for index in text) + "\n" for text in own)
-        for split, own in splits.items()
+        f"{split}.{language}": "".join(" ".join(words[index] for index in text) + "\n" for text in texts)
+        for split, texts in splits.items()
         for language, words in LANGUAGES.items()
     }
     return write_files(tmp_path / "data", files)
@@ -129,7 +129,7 @@ def test_a_published_model_learns_to_summarise_and_its_export_remembers_how(name
     succeeds("train", "--config=finetune/seq2seq", *flags(settings | {"model.dropout": 0}), f"--workdir={run}")
     assert "Transformers" in succeeds("export", f"--model={run}", f"--output={export}").err
     scores = [
-        json.loads(succeeds("evaluate", f"--model={own}", f"--data={table}", "--json").out) for own in (run, export)
+        json.loads(succeeds("evaluate", f"--model={model}", f"--data={table}", "--json").out) for model in (run, export)
     ]
     assert scores[0] == scores[1]
     assert scores[0]["rouge2"] > 0.9

@@ -144,7 +144,8 @@ class Task(abc.ABC):
     def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
         """Return the metrics, each as a sum with its weight. `key` is None in evaluation, which has no dropout.
 
-        Training minimises the sum of the means of those named `TERM_loss`, each times its entry in `loss_weights`.
+        Each key of `batch.weights` is a term, and needs a `TERM_loss`. Training minimises the sum of their means, each
+        times its entry in `loss_weights`.
         """
 
     @abc.abstractmethod
