@@ -93,12 +93,12 @@ def fit(
         overrides = _init_keys(init, objects) | _optimizer_keys(optimizer)
         first = read(overrides).config
         overrides |= _task_keys(first, task) | _data_keys(first, "train", train, objects)
-        given = read(overrides | _data_keys(first, "eval", eval, objects))
-        given.config.require_inputs()
+        user_config = read(overrides | _data_keys(first, "eval", eval, objects))
+        user_config.config.require_inputs()
         if optimizer:
-            _warn_of_optimizer_keys(given.config, optimizer)
+            _warn_of_optimizer_keys(user_config.config, optimizer)
         with in_memory.holding(objects):
-            training.fit(given, path, callbacks, optimizer)
+            training.fit(user_config, path, callbacks, optimizer)
     return load(workdir, task=_listed(task))
 
 

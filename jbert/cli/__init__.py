@@ -1,51 +1,21 @@
 """The commands' flags and printing. Each imports its heavy parts when it runs, so that `--help` answers at once."""
 
 import gc
+import importlib
 import io
 import logging
 import sys
 from collections.abc import Sequence
 
-from jbert.cli import (
-    benchmark,
-    clean,
-    compare,
-    embed,
-    evaluate,
-    export,
-    generate,
-    plan,
-    predict,
-    prepare,
-    score,
-    search,
-    sweep,
-    train,
-    vocab,
-)
 from jbert.cli.flags import Parser, take_overrides
 from jbert.errors import message_and_status
 from jbert.progress import StderrHandler
 from jbert.signals import terminate_like_interrupt
 from jbert.version import VERSION
 
-_COMMANDS = {
-    "train": train,
-    "clean": clean,
-    "prepare": prepare,
-    "vocab": vocab,
-    "plan": plan,
-    "benchmark": benchmark,
-    "export": export,
-    "embed": embed,
-    "predict": predict,
-    "generate": generate,
-    "search": search,
-    "evaluate": evaluate,
-    "score": score,
-    "compare": compare,
-    "sweep": sweep,
-}
+# Each is a module of this package, with `add_flags` and `run`. Its docstring is its line in `--help`.
+_NAMES = "train clean prepare vocab plan benchmark export embed predict generate search evaluate score compare sweep"
+_COMMANDS = {name: importlib.import_module(f"jbert.cli.{name}") for name in _NAMES.split()}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

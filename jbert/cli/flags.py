@@ -162,7 +162,7 @@ def add_generation_flags(parser: argparse.ArgumentParser) -> None:
         "--max-tokens",
         type=positive,
         metavar="N",
-        help="the most tokens to generate; default: 64, or 256 in an encoder-decoder",
+        help="the most to generate; default: 64, or 256 in an encoder-decoder",
     )
     group.add_argument("--min-tokens", type=int, metavar="N", help="the fewest tokens to generate")
     group.add_argument("--beams", type=positive, metavar="N", help="the number of beams in beam search")

@@ -41,7 +41,7 @@ def _share(text: str) -> float:
 
 
 def run(flags: argparse.Namespace) -> None:
-    given = read_config_file(flags.config, flags.overrides)
+    user_config = read_config_file(flags.config, flags.overrides)
     use_cpu()
     from jbert.runs.budget import plan_for_hours
     from jbert.runs.plan import Speed, plan
@@ -49,7 +49,7 @@ def run(flags: argparse.Namespace) -> None:
     hlo_folder = to_path(flags.hlo) if flags.hlo else None
     speed = Speed(flags.utilization, to_path(flags.benchmark) if flags.benchmark else None)
     options = flags.topology, flags.slices, speed, not flags.quick, hlo_folder
-    report = plan_for_hours(given, flags.hours, *options) if flags.hours else plan(given, *options)
+    report = plan_for_hours(user_config, flags.hours, *options) if flags.hours else plan(user_config, *options)
     print(json.dumps(report) if flags.json else _as_text(report))
 
 

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
+import pprint
 import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jbert.cli import check
-from jbert.cli.flags import add_config_flags, positive
-from jbert.config.loading import read_config_file
+from jbert.cli.flags import add_config_flags, positive, use_cpu
+from jbert.config.loading import GivenConfig, read_config_file
+from jbert.config.model import DROPOUT_KEYS, Architecture
+from jbert.config.sizing import BY_SIZE, keys_sized_by_source
 from jbert.data.sources.file import PYTHON_DOCS
 from jbert.errors import UserError
+from jbert.progress import table
 from jbert.storage.files import to_path
 
 if TYPE_CHECKING:
     from jbert.runs.fit import Result
+
+_ONLY_WITH_CHECK = ("topology", "slices", "elsewhere", "on_workers", "offline", "emit")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,20 +37,28 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     many.add_argument(
         "--start-timeout", type=positive, default=45, metavar="SECONDS", help="how long to wait for others; default: 45"
     )
-    check.add_flags(parser)
+    check = parser.add_argument_group("checking a run before you rent its devices")
+    check.add_argument("--check", action="store_true", help="check all that needs no device, and do not train")
+    check.add_argument("--topology", metavar="NAME", help="the devices, such as v6e-16, h100-8 or devices-12")
+    check.add_argument("--slices", type=positive, metavar="N", help="the number of TPU slices of that size")
+    check.add_argument("--elsewhere", action="store_true", help="the workers do not see this machine's disk")
+    check.add_argument("--on-workers", action="append", metavar="DIR", help="a folder that only the workers have")
+    check.add_argument("--offline", action="store_true", help="skip the checks that need the network")
+    check.add_argument("--emit", metavar="DIR", help="for launchers: write the whole config and the extras it needs")
 
 
 def run(flags: argparse.Namespace) -> None:
-    given = read_config_file(flags.config, flags.overrides) if flags.config else None
-    if given:
-        given.config.require_inputs()
+    user_config = read_config_file(flags.config, flags.overrides) if flags.config else None
+    if user_config:
+        user_config.config.require_inputs()
     elif not flags.workdir:
         raise UserError("There is nothing to train. Pass --config to start a run, or --workdir to resume one.")
     name = flags.workdir or f"runs/{Path(flags.config).stem}"
     if flags.check:
-        check.run(flags, given, name)
+        _check(flags, user_config, name)
         return
-    check.refuse_stray_flags(flags)
+    if stray := [name for name in _ONLY_WITH_CHECK if getattr(flags, name)]:
+        raise UserError(f"--{stray[0].replace('_', '-')} is a flag of --check. Add that, or leave this out.")
     workdir = to_path(name)
 
     # These are imported late, so that the mistakes above are reported without waiting for JAX.
@@ -57,10 +71,33 @@ def run(flags: argparse.Namespace) -> None:
     from jbert.training.workdir import Workdir
 
     with hosts.ending_together():
-        given = given or stored_config(Workdir(workdir), flags.overrides)
-    result = fit(given, workdir)
+        user_config = user_config or stored_config(Workdir(workdir), flags.overrides)
+    result = fit(user_config, workdir)
     if hosts.is_first():
         _print_result(result, workdir)
+
+
+def _check(flags: argparse.Namespace, user_config: GivenConfig | None, workdir: str) -> None:
+    use_cpu()
+    from jbert.runs.check import Target, check_run
+
+    target = Target(flags.topology, flags.slices or 1, flags.elsewhere, flags.on_workers or (), flags.offline)
+    findings = check_run(user_config, flags.overrides, workdir, target)
+    if flags.emit:
+        whole = dataclasses.asdict(findings.given.config)
+        # A shape key that is written out would count as the user's choice.
+        if user_config and user_config.config.source:
+            unset = vars(Architecture()).keys() - {*user_config.chosen, *DROPOUT_KEYS}
+            whole["model"] = {key: value for key, value in whole["model"].items() if key not in unset}
+            for section, key in (name.split(".") for name in keys_sized_by_source(user_config.sized)):
+                whole[section][key] = BY_SIZE
+        values = pprint.pformat(whole, sort_dicts=False)
+        source = f"from ml_collections import ConfigDict\n\n\ndef get_config():\n    return ConfigDict({values})\n"
+        Path(flags.emit).mkdir(parents=True, exist_ok=True)
+        Path(flags.emit, "launched.py").write_text(source, "utf-8")
+        Path(flags.emit, "extras.txt").write_text("".join(f"{extra}\n" for extra in findings.extras))
+    rows = [("checked", what) for what in findings.checked] + [("left out", what) for what in findings.left_out]
+    print(table([*rows, ("extras", ", ".join(findings.extras) or "none")]))
 
 
 def _print_result(result: Result, workdir: Path) -> None:

@@ -10,7 +10,7 @@ import types
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from jbert.config.config import Config
+from jbert.config import Config
 from jbert.config.model import Architecture
 from jbert.config.sections import SubtaskConfig
 from jbert.config.sizing import BY_SIZE, SIZED_KEYS, by_size

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict, FieldReference
 
-from jbert.config.config import Config
+from jbert.config import Config
 from jbert.config.convert import flatten, sized_keys, to_config
 from jbert.config.sizing import BY_SIZE, SizedValue
 from jbert.errors import UserError, first_line
@@ -71,19 +71,13 @@ def load_config(name_or_path: str | os.PathLike[str]) -> ConfigDict:
     flat = _values(_find(os.fspath(name_or_path)))[0]
     values = dataclasses.asdict(to_config(flat))
     # Values are checked when the config is used, with better messages than ConfigDict's own.
-    sections = {name: _unchecked(value) for name, value in values.items()}
-    sections["model"] = model = _WatchedSection(values["model"], type_safe=False)
+    values["model"] = model = _WatchedSection(values["model"], type_safe=False)
+    config = ConfigDict(values, type_safe=False)
     for key in sized_keys(flat):
         section, name = key.split(".")
-        sections[section][name] = SizedValue(model, key)
+        config[section][name] = SizedValue(model, key)
     vars(model)["assigned"].clear()
-    return ConfigDict(sections, type_safe=False)
-
-
-def _unchecked(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return ConfigDict({name: _unchecked(entry) for name, entry in value.items()}, type_safe=False)
+    return config
 
 
 def read_config(name_or_path: str, overrides: Mapping[str, Any]) -> Config:

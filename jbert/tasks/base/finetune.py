@@ -11,13 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jbert.config import Config, FieldConfig, TuningConfig
-from jbert.data.labelled.columns import Inputs
+from jbert.config import Config, TuningConfig
 from jbert.data.labelled.source import Examples
 from jbert.data.labelled.texts import RowExample, read_rows
 from jbert.data.rows.preview import show_tokens
 from jbert.data.rows.sequences import SequenceGroup, TokenSequence
-from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError, first_line
 from jbert.models import sizes
 from jbert.models.heads import Head, custom_head, lm_head
@@ -69,6 +67,7 @@ class FinetuneTask(TextTask, Generic[Example]):
     joins_others: ClassVar[bool] = True
     reads_pooling: ClassVar[bool] = True
     published_seq_len: ClassVar[int | None] = None  # the length for a model that stores none; None means its limit
+    read: Callable[..., Examples[Any]] = staticmethod(read_rows)  # reads a split's files into examples
 
     @abc.abstractmethod
     def head(self, config: Any) -> nn.Module | Head:
@@ -123,12 +122,6 @@ class FinetuneTask(TextTask, Generic[Example]):
     @classmethod
     def check_batches(cls, config: Config, row_shards: int) -> None:
         """Accept any batch size, since examples are packed into a number of rows that divides over the devices."""
-
-    @staticmethod
-    def read(
-        files: Sequence[SourceFile], config: FieldConfig, labelled: bool, trained: Inputs | None = None
-    ) -> Examples[Any]:
-        return read_rows(files, config, labelled, trained)
 
     @staticmethod
     def example(value: Any, place: str) -> Any:
