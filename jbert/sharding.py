@@ -32,17 +32,18 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 
 def one_each(mesh: Mesh) -> NamedSharding:
+    """Return the sharding that gives each device one element of a vector."""
     return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
 
 
 def own_rows(mesh: Mesh, count: int) -> np.ndarray:
-    """Which of a global batch's rows this host's devices hold, in order."""
+    """Return which of a global batch's rows this host's devices hold, in order."""
     spans = rows_sharding(mesh).addressable_devices_indices_map((count,)).values()
     return np.unique(np.concatenate([np.arange(count)[span] for span in spans if span]))
 
 
 def to_host(tree: Any) -> Any:
-    """Whole NumPy arrays on every host. All hosts must call it."""
+    """Return the tree as whole NumPy arrays on every host. All hosts must call it."""
     if jax.process_count() > 1:
         mesh = jax.tree.leaves(tree)[0].sharding.mesh
         tree = jax.jit(lambda tree: tree, out_shardings=replicated(mesh))(tree)
@@ -50,7 +51,7 @@ def to_host(tree: Any) -> Any:
 
 
 def on_mesh(mesh: Mesh, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, with the mesh known to the helpers below while it is traced."""
+    """Wrap a function so that the functions below know the mesh while it is traced."""
 
     @functools.wraps(function)
     def traced(*arguments: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The types that pass between floors. Shapes: B rows, L row length, H hidden size, T targets per row."""
+"""The types that pass between folders. Shapes: B rows, L row length, H hidden size, T targets per row."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -79,7 +79,7 @@ Stats: TypeAlias = dict[str, Stat]
 
 
 def add_stats(left: Mapping[str, Stat], right: Mapping[str, Stat]) -> Stats:
-    """Add on the host, in double precision."""
+    """Add two sets of statistics on the host, in double precision."""
     sums = dict(left)
     for name, stat in right.items():
         total, weight = sums.get(name, (0.0, 0.0))
@@ -92,7 +92,7 @@ def means(stats: Mapping[str, Stat]) -> dict[str, float]:
 
 
 class TrainState(NamedTuple):
-    """All that a checkpoint holds."""
+    """The state of training, which is all that a checkpoint holds."""
 
     step: jax.Array  # also the position in the data, which is a function of it
     params: Params
@@ -102,32 +102,32 @@ class TrainState(NamedTuple):
 
 
 class Objective(Protocol):
-    """What the training loop needs to know of a task. What takes arrays runs under `jax.jit`."""
+    """What the training loop needs to know of a task. The methods that take arrays run under `jax.jit`."""
 
-    frozen: Params  # such as a teacher's: passed to `loss` among the parameters, but neither trained nor saved
-    loss_weights: Mapping[str, float]  # of the loss's terms; 1 for those that are not named
+    frozen: Params  # parameters that `loss` gets but that are neither trained nor saved, such as a teacher's
+    loss_weights: Mapping[str, float]  # the weights of the loss's terms; 1 for those that are not named
 
     def flops_per_token(self, seq_len: int) -> float:
-        """Of a training step's matrix products, with nothing recomputed."""
+        """Return the cost of a training step's matrix products, with nothing recomputed."""
 
     def init(self, key: jax.Array) -> Params: ...
 
     def rate_scales(self, params: Params) -> Any:
-        """Each parameter's share of the learning rate, as a Python number. At 0 it is frozen."""
+        """Return each parameter's share of the learning rate, as a Python number. At 0 it is frozen."""
 
     def prepare(self, batch: Batch, key: jax.Array) -> Batch:
         """Add the targets that are drawn on the device."""
 
     def loss(self, params: Params, batch: Batch, key: DropoutKey | None) -> Stats:
-        """`NAME_loss` for each NAME in `batch.weights`, and any other metrics. No key means no dropout."""
+        """Return `NAME_loss` for each NAME in `batch.weights`, and any other metrics. No key means no dropout."""
 
 
 @runtime_checkable
 class JointObjective(Protocol):
-    """An objective whose loss is no sum over rows, as it compares each row's outputs with all the others'."""
+    """An objective whose loss is not a sum over rows, as it compares each row's outputs with all the others'."""
 
     def outputs(self, params: Params, batch: Batch, key: DropoutKey | None) -> jax.Array:
-        """[B, …], for any of a batch's rows."""
+        """Return the model's outputs, [B, …], for any of a batch's rows."""
 
     def joint_loss(self, outputs: jax.Array, batch: Batch) -> Stats:
-        """As `Objective.loss`, from the outputs for the whole batch."""
+        """Return what `Objective.loss` does, from the outputs for the whole batch."""

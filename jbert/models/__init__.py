@@ -1,1 +1,1 @@
-"""Whole models: the encoder, the heads on top of it, their sizes, and running one in batches."""
+"""Whole models. Start with `bert.py`: the other files say how other families differ, and run models in batches."""

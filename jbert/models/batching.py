@@ -17,11 +17,11 @@ from jbert.types import Batch, Params
 
 _ROW_LENGTHS = (128, 512, 2048)  # and the longest that the model reads
 _TOKENS_ON_CPU, _TOKENS_ON_ACCELERATOR = 1024, 16_384  # in a full batch, on each device
-_SPARSE = 8  # a row has a slot for one position in so many, unless the sequences ask for more
+_SPARSE = 8  # a row has one output slot for every 8 positions, unless the sequences ask for more
 
 
 class BatchRunner:
-    """Gives a jitted function's outputs for each sequence, however they were packed."""
+    """Packs sequences into batches, runs a jitted function on them, and returns the outputs for each sequence."""
 
     def __init__(
         self,
@@ -31,17 +31,17 @@ class BatchRunner:
         max_length: int,
         row_multiple: int | None = None,
     ) -> None:
-        """`forward` gives [rows, slots, ...], for the batch's target positions under the name `head`.
+        """`forward` returns [rows, slots, ...], for the batch's target positions under the name `head`.
 
-        With a `row_multiple`, each sequence has a row to itself, of the next such length.
+        With a `row_multiple`, each sequence has a row to itself, padded to a multiple of that.
         """
         self._row_multiple = row_multiple
         self._head, self._mesh, self._max_length = head, mesh, max_length
-        everywhere = sharding.replicated(mesh) if mesh.is_multi_process else None
-        self._forward = jax.jit(sharding.on_mesh(mesh, forward), out_shardings=everywhere)
+        replicated = sharding.replicated(mesh) if mesh.is_multi_process else None
+        self._forward = jax.jit(sharding.on_mesh(mesh, forward), out_shardings=replicated)
 
     def __call__(self, params: Params, sequences: Sequence[TokenSequence]) -> Iterator[tuple[int, np.ndarray]]:
-        """Each sequence's number, and the outputs at its positions. They come in no particular order."""
+        """Yield each sequence's number and the outputs at its positions, in no particular order."""
         pending: collections.deque[tuple[list[list[int]], Any]] = collections.deque()
 
         def results() -> Iterator[tuple[int, np.ndarray]]:
@@ -69,8 +69,8 @@ class BatchRunner:
             numbers = [number for number, (tokens, _) in enumerate(sizes) if shorter < tokens <= length]
             is_sparse = all(sizes[number][1] <= -(-sizes[number][0] // _SPARSE) for number in numbers)
             slots = -(-length // _SPARSE) if is_sparse else length
-            own_sizes = [(length, slots) if self._row_multiple else sizes[number] for number in numbers]
-            rows = [[numbers[n] for n in row] for row in pack_rows(own_sizes, length, slots)]
+            packed_sizes = [(length, slots) if self._row_multiple else sizes[number] for number in numbers]
+            rows = [[numbers[n] for n in row] for row in pack_rows(packed_sizes, length, slots)]
             full = max((_TOKENS_ON_CPU if on_cpu else _TOKENS_ON_ACCELERATOR) // length, 1) * shards
             count = shards if len(rows) <= max(shards, full // 2) else full
             for first in range(0, len(rows), count):

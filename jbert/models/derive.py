@@ -1,4 +1,4 @@
-"""Parameters for one model out of another's: for longer texts, with global tokens, or with fewer layers."""
+"""Derive one model's parameters from another's: for longer texts, with global tokens, or with fewer layers."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from jbert.types import Params
 
 
 def adapted(params: Params, architecture: Architecture) -> Params:
-    """The parameters, with the positions, the sentence types and the global projections that the config asks for."""
+    """Return the parameters with the positions, sentence types and global projections that the architecture has."""
     embeddings, layers = dict(params["encoder"]["embeddings"]), params["encoder"]["layers"]
     if "positions" in embeddings:
         rows = embeddings["positions"]["embedding"]

@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from jbert.config import Architecture, Compute
-from jbert.models.encoder import Encoder
 from jbert.models.heads import lm_head
-from jbert.models.network import Network, padded_rows
-from jbert.nn.attention import Source
+from jbert.models.network import Network, encoder_class, padded_rows
+from jbert.models.variant_layer import Source
 from jbert.nn.cache import Cache
 from jbert.nn.dropout import fold_in
 from jbert.tokenizer import Tokenizer
@@ -25,16 +24,16 @@ def encoder_decoder(architecture: Architecture, vocab_size: int, compute: Comput
 
 
 def start_id(architecture: Architecture, tokenizer: Tokenizer) -> int:
-    """What the decoder reads first."""
+    """Return the token that the decoder reads first."""
     return tokenizer.end_id if architecture.decoder_start == "eos" else tokenizer.pad_id
 
 
 class EncoderDecoder(Network):
-    """Calling the module gives it the inputs and outputs that Transformers has."""
+    """A network with a decoder. A call takes and returns what Transformers does."""
 
     def setup(self) -> None:
         super().setup()
-        self.decoder = Encoder(self.architecture.decoder, self.compute, self.vocab_size)
+        self.decoder = encoder_class(self.architecture)(self.architecture.decoder, self.compute, self.vocab_size)
 
     def __call__(  # type: ignore[override]
         self,
@@ -44,22 +43,25 @@ class EncoderDecoder(Network):
         decoder_input_ids: Array,
         dropout_key: jax.Array | None = None,
     ) -> dict[str, jax.Array]:
-        """For rows of one sequence each, padded at the end. No key means no dropout."""
+        """Run the model on rows of one sequence each, padded at the end. No key means no dropout."""
         source = self._read_source(padded_rows(input_ids, attention_mask), dropout_key)
         logits, _ = self._decode(padded_rows(decoder_input_ids), dropout_key, source=source)
         return {"logits": logits, "encoder_last_hidden_state": source.hidden}
 
     def target_logits(self, source: Tokens, target: Tokens, key: DropoutKey | None) -> jax.Array:
-        """For packed rows."""
+        """Return the decoder's logits for packed rows."""
         return self._decode(target, key, source=self._read_source(source, key))[0]
 
     def next_logits(
-        self, tokens: Tokens, caches: Sequence[Cache], wanted: Array | None = None, source: Tokens | None = None
+        self,
+        tokens: Tokens,
+        caches: Sequence[Cache],
+        output_positions: Array | None = None,
+        source: Tokens | None = None,
     ) -> tuple[jax.Array, Any]:
-        """Only the first step needs the source."""
-        return self._decode(
-            tokens, None, wanted=wanted, caches=caches, source=source and self._read_source(source, None)
-        )
+        """Return the next token's logits and the caches. Only the first step needs the source."""
+        encoded = source and self._read_source(source, None)
+        return self._decode(tokens, None, output_positions=output_positions, caches=caches, source=encoded)
 
     @nn.nowrap
     def logits(self, params: Params, batch: Batch, key: DropoutKey | None = None) -> dict[str, jax.Array]:

@@ -13,7 +13,7 @@ from jbert.types import Array, Params, Tokens
 
 
 class Prompts(NamedTuple):
-    """A text in each row. An encoder-decoder's is its start token."""
+    """A batch of prompts, one in each row. An encoder-decoder's prompt is its start token."""
 
     ids: Array  # [B, L], padded at the end
     lengths: Array  # [B]
@@ -36,22 +36,22 @@ class Decoding:
     no_repeat_ngram: int = 0
     banned_ids: tuple[int, ...] = ()
     forced_first: tuple[int, ...] = ()
-    forced_last: tuple[int, ...] = ()  # where the budget ends
+    forced_last: tuple[int, ...] = ()  # one of these is chosen where the budget ends
     beams: int = 1
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
     renormalize: bool = False
 
     def constrained(self, scores: jax.Array, texts: jax.Array, step: jax.Array, prompts: Prompts) -> jax.Array:
-        """Scores, [B, beams, vocabulary], for the token after texts, [B, beams, slots], that have `step` new ones."""
+        """Apply penalties and bans to the next token's scores, [B, beams, vocabulary], after `step` new tokens."""
         ids, lengths = jnp.arange(scores.shape[-1]), (prompts.lengths + step)[:, None, None]
         places = jnp.arange(texts.shape[-1])
 
         def is_one_of(chosen: tuple[int, ...]) -> jax.Array:
             return jnp.isin(ids, jnp.array(chosen, int))
 
-        def occurs_at(is_wanted: jax.Array) -> jax.Array:
-            marked = jnp.where(is_wanted, texts, len(ids))
+        def occurs_at(is_selected: jax.Array) -> jax.Array:
+            marked = jnp.where(is_selected, texts, len(ids))
             return jnp.put_along_axis(jnp.zeros(scores.shape, bool), marked, True, -1, inplace=False, mode="drop")
 
         if self.repetition_penalty != 1:
@@ -71,7 +71,7 @@ class Decoding:
         return jax.nn.log_softmax(scores) if self.renormalize else scores
 
     def choose(self, logits: jax.Array, keys: jax.Array) -> jax.Array:
-        """Each row draws with its own key, so the others have no bearing on it."""
+        """Pick each row's next token. Each row samples with a separate key, so no row depends on another."""
         if not self.temperature:
             return logits.argmax(axis=-1)
         return jax.vmap(jax.random.categorical)(keys, self._truncated(logits / self.temperature))
@@ -80,7 +80,7 @@ class Decoding:
         return jnp.isin(ids, jnp.array(self.end_ids, int))
 
     def _truncated(self, logits: jax.Array) -> jax.Array:
-        """With all but the `top_k` likeliest ruled out, and of those all but the fewest that have `top_p` together."""
+        """Keep only the `top_k` likeliest tokens, and of those the fewest whose probabilities reach `top_p`."""
         if not self.top_k and self.top_p == 1:
             return logits
         best, _ = jax.lax.top_k(logits, min(self.top_k or logits.shape[-1], logits.shape[-1]))
@@ -94,7 +94,7 @@ Step = Callable[[jax.Array, jax.Array, list[Cache]], tuple[jax.Array, list[Cache
 
 
 def read_prompts(network: Network, params: Params, prompts: Prompts, slots: int) -> tuple[jax.Array, list[Cache], Step]:
-    """The first new token's logits, [B, 1, vocabulary]; caches with so many slots to spare; and the way to go on."""
+    """Return the first new token's logits, caches with `slots` free slots, and the function that takes a step."""
     network = network.clone(compute=dataclasses.replace(network.compute, scan=False, remat="off"))
     architecture, (rows, length) = network.architecture, prompts.ids.shape
 
@@ -128,23 +128,23 @@ class _State(NamedTuple):
 def generate(
     network: Network, decoding: Decoding, steps: int, params: Params, prompts: Prompts
 ) -> tuple[jax.Array, ...]:
-    """The new tokens, [B, steps], and how many of them count in each row."""
-    each_row = jnp.arange(len(prompts.ids))
+    """Return the new tokens, [B, steps], and how many of them are real in each row."""
+    rows = jnp.arange(len(prompts.ids))
     row_keys = jax.vmap(lambda seeds: jax.random.fold_in(jax.random.key(seeds[0]), seeds[1]))(prompts.seeds)
     logits, caches, take_step = read_prompts(network, params, prompts, steps)
 
     def choose(state: _State, logits: jax.Array, caches: list[Cache]) -> _State:
         keys = jax.vmap(jax.random.fold_in, (0, None))(row_keys, state.step)
         chosen = decoding.choose(decoding.constrained(logits, state.texts[:, None], state.step, prompts)[:, 0], keys)
-        counts_in = state.is_open & ~decoding.is_end(chosen)
-        counts, texts = state.counts + counts_in, state.texts.at[each_row, prompts.lengths + state.step].set(chosen)
-        return _State(state.step + 1, texts, counts, counts_in & (counts < prompts.budgets), caches)
+        is_added = state.is_open & ~decoding.is_end(chosen)
+        counts, texts = state.counts + is_added, state.texts.at[rows, prompts.lengths + state.step].set(chosen)
+        return _State(state.step + 1, texts, counts, is_added & (counts < prompts.budgets), caches)
 
     def one_more(state: _State) -> _State:
         last = prompts.lengths + state.step - 1
-        return choose(state, *take_step(state.texts[each_row, last, None], last, state.caches))
+        return choose(state, *take_step(state.texts[rows, last, None], last, state.caches))
 
     texts = jnp.pad(prompts.ids, [(0, 0), (0, steps)])
-    state = _State(jnp.zeros((), int), texts, jnp.zeros_like(each_row), jnp.asarray(prompts.budgets > 0), caches)
+    state = _State(jnp.zeros((), int), texts, jnp.zeros_like(rows), jnp.asarray(prompts.budgets > 0), caches)
     state = jax.lax.while_loop(lambda state: state.is_open.any(), one_more, choose(state, logits, caches))
     return new_part(state.texts, prompts, steps), state.counts

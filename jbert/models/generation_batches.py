@@ -19,20 +19,20 @@ from jbert.types import Params, Tokens
 
 _TEXTS_ON_CPU, _TEXTS_ON_ACCELERATOR = 64, 256  # on each device, beams included
 _CACHE_BYTES = 2**31  # on each device
-_SHAPE_STEP = 16  # lengths are rounded up to so many times a power of two, so that few shapes are compiled
+_SHAPE_STEP = 16  # lengths are rounded up to this times a power of two, so that few shapes are compiled
 
 
 class Prompt(NamedTuple):
-    """One input."""
+    """One input to generate from."""
 
     ids: Sequence[int]
     budget: int  # the most tokens to add
-    least: int = 0
+    least: int = 0  # the fewest to add before an end token
     source: Sequence[int] = ()  # of an encoder-decoder
 
 
 class BatchGenerator:
-    """The tokens that a model adds to each prompt, which depend on that prompt and the settings alone."""
+    """Generates in batches. The tokens that a prompt gets depend only on that prompt and the settings."""
 
     def __init__(self, network: Network, mesh: Mesh) -> None:
         self._network, self._mesh, self._program = network, mesh, functools.cache(self._new_program)
@@ -49,7 +49,9 @@ class BatchGenerator:
         steps, layout = _rounded(max(prompt.budget for prompt in prompts)), sharding.rows_sharding(self._mesh)
         for numbers, rows, length in self._batches(prompts, steps, decoding.beams):
             batch = to_prompts([prompts[number] for number in numbers], rows, length, seed)
-            placed = jax.tree.map(lambda own: jax.make_array_from_callback(own.shape, layout, own.__getitem__), batch)
+            placed = jax.tree.map(
+                lambda array: jax.make_array_from_callback(array.shape, layout, array.__getitem__), batch
+            )
             new, counts = jax.device_get(self._program(decoding, steps)(params, placed))
             for number, ids, count in zip(numbers, new, counts, strict=False):
                 added[number] = ids[:count].tolist()
@@ -58,7 +60,7 @@ class BatchGenerator:
         return added
 
     def _batches(self, prompts: Sequence[Prompt], steps: int, beams: int) -> Iterator[tuple[list[int], int, int]]:
-        """The prompts' numbers, with the rows and the length that hold them. Similar lengths go together."""
+        """Yield each batch's prompt numbers, rows and length. Similar lengths go together."""
         architecture, shards = self._network.architecture, sharding.row_shards(self._mesh)
         sizes, multiple = [len(prompt.source or prompt.ids) for prompt in prompts], architecture.row_multiple
         most = max((_TEXTS_ON_CPU if platform_of(self._mesh) == "cpu" else _TEXTS_ON_ACCELERATOR) // beams, 1)
@@ -71,7 +73,7 @@ class BatchGenerator:
         order = sorted(range(len(prompts)), key=lambda number: -sizes[number])
         for _, group in itertools.groupby(order, lambda number: multiple and length_of(number)):
             left = list(group)
-            needed = 2 ** (-(-len(left) // shards) - 1).bit_length()  # the last batch is filled up, to spare a shape
+            needed = 2 ** (-(-len(left) // shards) - 1).bit_length()  # the last batch is filled up, to reuse a shape
             while left:
                 length, layers = length_of(left[0]), architecture.decoder_layers or architecture.layers
                 row_bytes = 8 * layers * architecture.attention_size * (length + steps * beams)
@@ -85,7 +87,7 @@ class BatchGenerator:
 
 
 def to_prompts(prompts: Sequence[Prompt], rows: int, length: int, seed: int) -> Prompts:
-    """`length` holds the sources, or if there are none, the prompts."""
+    """Pad prompts to a batch. `length` is that of the sources, or if there are none, of the prompts."""
     has_sources = bool(prompts[0].source)
     ids, seeds = np.zeros((rows, 1 if has_sources else length), np.int32), np.zeros((rows, 2), np.uint32)
     (lengths, budgets, least), (sources, is_real) = np.zeros((3, rows), np.int32), np.zeros((2, rows, length), np.int32)

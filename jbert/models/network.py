@@ -10,27 +10,37 @@ import numpy as np
 
 from jbert.config import Architecture, Compute
 from jbert.errors import UserError
-from jbert.models.encoder import Encoder, Encoding
-from jbert.models.heads import Head, ScalarMix
+from jbert.models.bert import BertEncoder, MlmHead
+from jbert.models.heads import Head, ScalarMix, VariantMlmHead
+from jbert.models.reformer import ReformerEncoder
+from jbert.models.variant_encoder import VariantEncoder
+from jbert.models.xlnet import XlnetEncoder
 from jbert.nn.cache import Cache
 from jbert.nn.dropout import dropout, fold_in
 from jbert.nn.layers import gather
 from jbert.nn.masks import GlobalTokens, global_tokens
+from jbert.nn.stack import Encoding
 from jbert.sharding import by_rows
 from jbert.types import Array, Batch, DropoutKey, Params, Tokens
 
 Positions = Mapping[str, Array | None]  # for each head by name, [B, T]; or None, for every position
 
+_VARIANT_ENCODERS = {"standard": VariantEncoder, "reversible": ReformerEncoder, "relative": XlnetEncoder}
+
 
 class Outputs(NamedTuple):
-    """What the network gives for packed rows."""
+    """The network's outputs for packed rows."""
 
-    logits: dict[str, jax.Array]  # of each head that was asked, [B, T, outputs]
+    logits: dict[str, jax.Array]  # for each head that was asked for, [B, T, outputs]
     hidden: jax.Array | None  # [B, L, H], if it was asked for
 
 
+def encoder_class(architecture: Architecture) -> type[BertEncoder]:
+    return BertEncoder if architecture.is_bert else _VARIANT_ENCODERS[architecture.layer_type]
+
+
 def padded_rows(ids: Array, is_real: Array | None = None, type_ids: Array | None = None) -> Tokens:
-    """With one sequence in each."""
+    """Return the tokens of rows that hold one sequence each."""
     ids = jnp.asarray(ids)
     return Tokens(
         ids,
@@ -41,7 +51,7 @@ def padded_rows(ids: Array, is_real: Array | None = None, type_ids: Array | None
 
 
 class Network(nn.Module):
-    """`forward` is the model. Calling the module gives it the inputs and outputs that Transformers has."""
+    """An encoder and its heads. `forward` takes packed rows, and a call takes and returns what Transformers does."""
 
     architecture: Architecture
     vocab_size: int
@@ -52,10 +62,11 @@ class Network(nn.Module):
     separator_id: int = -1  # by which a model with global tokens tells a pair's texts apart
 
     def setup(self) -> None:
-        self.encoder = Encoder(self.architecture, self.compute, self.vocab_size)
+        self.encoder = encoder_class(self.architecture)(self.architecture, self.compute, self.vocab_size)
         self.mix = ScalarMix(self.feature_layers)
         for head in self.heads:
-            setattr(self, head.name, head.module(self.architecture, self.compute, head.outputs))
+            module = VariantMlmHead if head.module is MlmHead and not self.architecture.is_bert else head.module
+            setattr(self, head.name, module(self.architecture, self.compute, head.outputs))
 
     def forward(
         self,
@@ -66,20 +77,20 @@ class Network(nn.Module):
         is_global: Array | None = None,
         **inputs: Any,
     ) -> Outputs:
-        """The named heads' logits at their positions. A pooled head's are at each example's [CLS], or last token.
+        """Return the named heads' logits at their positions. A pooled head reads each example's [CLS] or last token.
 
-        `inputs` go to the stack, and are such as a Reformer's `rotations`, or XLNet's `permutation` and `memory`.
+        `inputs` go to the stack: for instance a Reformer's `rotations`, or XLNet's `permutation` and `memory`.
         """
         heads = [self.head_named(name) for name in positions]
-        is_global = self.global_tokens(tokens) if is_global is None else is_global
+        inputs |= self._global_inputs(self.global_tokens(tokens) if is_global is None else is_global)
         if not with_hidden and (parts := self._few_positions(tokens, positions)):
             # The last layer does most of its work at these positions only.
-            hidden = self.encoder(tokens, key, is_global, wanted=jnp.concatenate(parts, axis=1), **inputs).hidden
+            hidden = self.encoder(tokens, key, output_positions=jnp.concatenate(parts, axis=1), **inputs).hidden
             states = jnp.split(hidden, np.cumsum([part.shape[1] for part in parts[:-1]], dtype=int), axis=1)
         else:
-            hidden = self._last_hidden(tokens, key, is_global, inputs)
+            hidden = self._last_hidden(tokens, key, inputs)
             states = [self._read(hidden, tokens, positions[head.name], head.pooled) for head in heads]
-        logits = {head.name: self._logits(head, own, key) for head, own in zip(heads, states, strict=True)}
+        logits = {head.name: self._logits(head, state, key) for head, state in zip(heads, states, strict=True)}
         return Outputs(logits, hidden if with_hidden else None)
 
     def __call__(
@@ -91,9 +102,9 @@ class Network(nn.Module):
         global_attention_mask: Array | None = None,
         **inputs: Any,
     ) -> dict[str, jax.Array]:
-        """For padded rows of one sequence each. No key means no dropout."""
+        """Run the model on padded rows of one sequence each. No key means no dropout."""
         tokens, limit = padded_rows(input_ids, attention_mask, token_type_ids), self.architecture.max_positions
-        # An export leaves the length open, and then it is no number.
+        # An export leaves the length open, and then it is symbolic.
         if isinstance(length := tokens.ids.shape[1], int) and length > limit and self.architecture.has_position_table:
             raise UserError(f"These rows have {length:,} tokens, and the model has {limit:,} positions. Cut them.")
         is_global = None if global_attention_mask is None else (global_attention_mask > 0) & (tokens.segment_ids > 0)
@@ -111,10 +122,14 @@ class Network(nn.Module):
         return outputs
 
     def next_logits(
-        self, tokens: Tokens, caches: Sequence[Cache], wanted: Array | None = None, source: Tokens | None = None
+        self,
+        tokens: Tokens,
+        caches: Sequence[Cache],
+        output_positions: Array | None = None,
+        source: Tokens | None = None,
     ) -> tuple[jax.Array, Any]:
-        """[B, T, vocabulary], for the token after each wanted one; and the caches with these tokens in them."""
-        encoding = self.encoder(tokens, wanted=wanted, caches=caches)
+        """Return the next token's logits at each output position, and the caches with these tokens in them."""
+        encoding = self.encoder(tokens, output_positions=output_positions, caches=caches)
         return self._logits(self.head_named("lm"), encoding.hidden, None), encoding.caches
 
     @nn.nowrap
@@ -127,19 +142,20 @@ class Network(nn.Module):
         with_hidden: bool = False,
         **inputs: Any,
     ) -> Outputs:
-        """`forward`, with these parameters."""
+        """Call `forward` with these parameters."""
         outputs: Any = self.apply({"params": params}, tokens, positions, key, with_hidden, method="forward", **inputs)
         return outputs
 
     @nn.nowrap
     def logits(self, params: Params, batch: Batch, key: DropoutKey | None = None) -> dict[str, jax.Array]:
-        """At the batch's target positions."""
+        """Return the heads' logits at the batch's target positions."""
         return self.run(params, batch.tokens, batch.target_positions, key).logits
 
     @nn.nowrap
-    def encode(self, params: Params, tokens: Tokens, **options: Any) -> Encoding:
-        """The encoder alone, without dropout. The options are `Encoder`'s."""
-        encoder = Encoder(self.architecture, self.compute, self.vocab_size, parent=None)
+    def encode(self, params: Params, tokens: Tokens, is_global: Array | None = None, **options: Any) -> Encoding:
+        """Run the encoder alone. The options are a dropout `key`, and those of `Stack`."""
+        encoder = encoder_class(self.architecture)(self.architecture, self.compute, self.vocab_size, parent=None)
+        options |= self._global_inputs(is_global)
         encoding: Any = encoder.apply({"params": params["encoder"]}, tokens, **options)
         return encoding
 
@@ -178,31 +194,34 @@ class Network(nn.Module):
         """The architecture, under the name that Transformers' users look for."""
         return self.architecture
 
+    @nn.nowrap
+    def _global_inputs(self, is_global: Array | None) -> dict[str, Any]:
+        """Return the encoder's argument for global tokens. BERT takes none, as all its tokens see each other."""
+        return {} if self.architecture.is_bert else {"is_global": is_global}
+
     def _few_positions(self, tokens: Tokens, positions: Positions) -> list[Array]:
-        """The heads' positions, if the last layer may leave out the others; or else nothing."""
-        parts = [own for own in positions.values() if own is not None]
+        """Return the heads' positions if the last layer may skip all others, and otherwise an empty list."""
+        parts = [part for part in positions.values() if part is not None]
         pools_all = self.architecture.pooling == "mean" and any(self.head_named(name).pooled for name in positions)
-        # Under a scan, a last layer of its own would have to be compiled as well, to save 3% of a deep model's work.
+        # Under a scan, the last layer would have to be compiled separately, to save 3% of a deep model's work.
         if pools_all or len(parts) < len(positions) or self.feature_layers or self.compute.scan:
             return []
         return parts if sum(part.shape[1] for part in parts) < tokens.ids.shape[1] else []
 
-    def _last_hidden(
-        self, tokens: Tokens, key: DropoutKey | None, is_global: Array | None, inputs: Mapping[str, Any]
-    ) -> jax.Array:
+    def _last_hidden(self, tokens: Tokens, key: DropoutKey | None, inputs: Mapping[str, Any]) -> jax.Array:
         if not self.feature_layers:
-            return self.encoder(tokens, key, is_global, **inputs).hidden
-        layers = self.encoder(tokens, None, is_global, all_layers=True, **inputs).layers
+            return self.encoder(tokens, key, **inputs).hidden
+        layers = self.encoder(tokens, None, all_layers=True, **inputs).layers
         assert layers is not None
         return self.mix(layers)
 
     def _read(self, hidden: jax.Array, tokens: Tokens, positions: Array | None, pooled: bool) -> jax.Array:
-        """[B, T, H]: the states at these positions, or under mean pooling those of the examples that start there."""
+        """Return the states at these positions, or under mean pooling the means of the examples that start there."""
         if not pooled or self.architecture.pooling != "mean":
             return gather(hidden, positions)
         assert positions is not None
-        own = jnp.take_along_axis(tokens.segment_ids, positions, axis=1)[..., None] == tokens.segment_ids[:, None]
-        return jnp.matmul(own / own.sum(axis=-1, keepdims=True), hidden, precision="highest")
+        inside = jnp.take_along_axis(tokens.segment_ids, positions, axis=1)[..., None] == tokens.segment_ids[:, None]
+        return jnp.matmul(inside / inside.sum(axis=-1, keepdims=True), hidden, precision="highest")
 
     def _logits(self, head: Head, hidden: jax.Array, key: DropoutKey | None) -> jax.Array:
         if (head.pooled and self.pools) or self.architecture.head_block:

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 def sentence_vectors(
     network: Network, recipe: Recipe, params: Params, batch: Batch, key: DropoutKey | None = None
 ) -> jax.Array:
-    """[B, T, width]. A text is pooled from its target position to its end, which can leave out a prompt."""
+    """Return the vectors, [B, T, width]. Each text is pooled from its target position on, which can skip a prompt."""
     hidden = network.encode(params, batch.tokens, key=key).hidden
     starts = batch.target_positions[TERM]
     vectors = jnp.concatenate([_pooled(mode, hidden, batch.tokens, starts) for mode in recipe.pooling], axis=-1)
@@ -43,13 +43,13 @@ def _pooled(mode: str, hidden: jax.Array, tokens: Tokens, starts: Array) -> jax.
     if mode == "cls":
         return gather(hidden, starts)
     places = jnp.arange(hidden.shape[1])
-    is_own = jnp.take_along_axis(tokens.segment_ids, starts, axis=1)[..., None] == tokens.segment_ids[:, None]
-    is_own &= places >= starts[..., None]
+    in_text = jnp.take_along_axis(tokens.segment_ids, starts, axis=1)[..., None] == tokens.segment_ids[:, None]
+    in_text &= places >= starts[..., None]
     if mode == "lasttoken":
-        return gather(hidden, jnp.max(is_own * places, axis=-1))
+        return gather(hidden, jnp.max(in_text * places, axis=-1))
     if mode == "max":
-        return jnp.where(is_own[..., None], hidden[:, None], -jnp.inf).max(axis=2)
-    weights = is_own.astype(jnp.float32)
+        return jnp.where(in_text[..., None], hidden[:, None], -jnp.inf).max(axis=2)
+    weights = in_text.astype(jnp.float32)
     if mode == "weightedmean":
         weights *= tokens.positions[:, None] + 1
     total = weights.sum(axis=-1, keepdims=True)
@@ -58,7 +58,7 @@ def _pooled(mode: str, hidden: jax.Array, tokens: Tokens, starts: Array) -> jax.
 
 
 class TextSequences:
-    """Texts as a recipe has the model read them. It counts those that it cuts."""
+    """Tokenizes texts as a recipe says, and counts those that it has to cut."""
 
     def __init__(self, tokenizer: Tokenizer, recipe: Recipe) -> None:
         self._tokenizer, self._recipe = tokenizer, recipe
@@ -66,10 +66,10 @@ class TextSequences:
 
     def __call__(self, texts: Sequence[str], prompt: str) -> list[TokenSequence]:
         room, start = self._tokenizer.frame.room(self._recipe.max_length), self.pooling_start(prompt)
-        found = self._tokenizer.first_ids_of([self._cased(prompt + text) for text in texts], room)
-        self._cut += sum(len(ids) > room for ids in found)
-        self._total += len(found)
-        joined = (join(self._tokenizer, ids[:room]) for ids in found)
+        text_ids = self._tokenizer.first_ids_of([self._cased(prompt + text) for text in texts], room)
+        self._cut += sum(len(ids) > room for ids in text_ids)
+        self._total += len(text_ids)
+        joined = (join(self._tokenizer, ids[:room]) for ids in text_ids)
         return [tokens._replace(at=tokens.at + min(start, len(tokens.ids) - 1)) for tokens in joined]
 
     def pooling_start(self, prompt: str) -> int:
@@ -88,7 +88,7 @@ class TextSequences:
 
 
 class TextEncoder:
-    """The vectors of any number of texts, [texts, width]."""
+    """Turns any number of texts into vectors, [texts, width]."""
 
     def __init__(self, network: Network, recipe: Recipe, tokenizer: Tokenizer, mesh: Mesh) -> None:
         self.sequences, self.width = TextSequences(tokenizer, recipe), recipe.width(network.architecture.output_size)
@@ -97,6 +97,6 @@ class TextEncoder:
 
     def __call__(self, params: Params, texts: Sequence[str], prompt: str) -> np.ndarray:
         vectors = np.empty((len(texts), self.width), np.float32)
-        for number, found in self._run(params, self.sequences(texts, prompt)):
-            vectors[number] = found[0]
+        for number, outputs in self._run(params, self.sequences(texts, prompt)):
+            vectors[number] = outputs[0]
         return vectors

@@ -17,7 +17,7 @@ def _cross_weights(architecture: Architecture) -> int:
 
 
 def _keys_seen(architecture: Architecture, seq_len: int) -> list[int]:
-    """By a token, in each layer."""
+    """Return how many keys a token attends to in each layer."""
     if architecture.layer_type != "reversible":
         return [min(window or seq_len, seq_len) for window in architecture.layer_windows]
     lsh = architecture.hashes * min(2 * architecture.lsh_chunk, seq_len)
@@ -25,7 +25,7 @@ def _keys_seen(architecture: Architecture, seq_len: int) -> list[int]:
 
 
 def matrix_weights(architecture: Architecture, vocab_size: int) -> int:
-    """All of an encoder's parameters but a few in a thousand."""
+    """Count the weights in matrices, which are all of a model's parameters but a few in a thousand."""
     rows = vocab_size + (architecture.max_positions if architecture.has_position_table else 0)
     layers = len(set(architecture.blocks)) * _layer_weights(architecture)
     decoder = architecture.decoder_layers * (_layer_weights(architecture) + _cross_weights(architecture))
@@ -33,14 +33,14 @@ def matrix_weights(architecture: Architecture, vocab_size: int) -> int:
 
 
 def encoder_flops_per_token(architecture: Architecture, seq_len: int) -> int:
-    """For training, with attention over the whole row or the whole window."""
+    """Return the cost of training, with attention over the whole row or the whole window."""
     attention = 2 * sum(_keys_seen(architecture, seq_len)) * architecture.attention_size
     return FLOPS_PER_WEIGHT * (architecture.layers * _layer_weights(architecture) + attention)
 
 
 def pair_flops_per_token(architecture: Architecture, vocab_size: int, source_length: int, target_length: int) -> float:
-    """For training an encoder-decoder, as the mean over the tokens of both sides."""
-    # Of the attention between them, the keys and values are the source's, and the rest is the target's.
+    """Return the cost of training an encoder-decoder, as the mean over the tokens of both sides."""
+    # In cross-attention, the keys and values are computed for source tokens, and the rest for target tokens.
     cross = FLOPS_PER_WEIGHT * architecture.decoder_layers * _cross_weights(architecture) // 2
     scores = FLOPS_PER_WEIGHT * architecture.decoder_layers * 2 * source_length * architecture.attention_size
     source = encoder_flops_per_token(architecture, source_length) + cross
@@ -50,33 +50,31 @@ def pair_flops_per_token(architecture: Architecture, vocab_size: int, source_len
 
 
 def vocabulary_flops(architecture: Architecture, vocab_size: int) -> int:
-    """For training the MLM head at one position."""
+    """Return the cost of training the MLM head at one position."""
     return FLOPS_PER_WEIGHT * (architecture.embedding_size or architecture.hidden) * (architecture.hidden + vocab_size)
 
 
 def lm_flops(architecture: Architecture, vocab_size: int) -> int:
-    """For training a head that is only the vocabulary's matrix, at one position."""
+    """Return the cost of training a head that is only the vocabulary's matrix, at one position."""
     return FLOPS_PER_WEIGHT * architecture.output_size * vocab_size
 
 
 def activation_bytes_per_token(architecture: Architecture, compute: Compute, seq_len: int) -> int:
-    """Roughly what the layers keep for the backward pass, on a device that holds all of their heads."""
-    size, inner = (
-        2 if compute.precision == "bfloat16" else 4,
-        (2 if architecture.gated else 1) * architecture.inner_size,
-    )
+    """Estimate what the layers keep for the backward pass, on a device that holds all of their heads."""
+    size = 2 if compute.precision == "bfloat16" else 4
+    inner = (2 if architecture.gated else 1) * architecture.inner_size
     if architecture.decoder_layers:  # attention to the source is always plain, and keeps about half of a layer's
         alone = dataclasses.replace(architecture, decoder_layers=0)
         decoder = dataclasses.replace(alone, layers=architecture.decoder_layers)
         cross = activation_bytes_per_token(decoder, dataclasses.replace(compute, attention="xla"), seq_len) // 2
-        return sum(activation_bytes_per_token(own, compute, seq_len) for own in (alone, decoder)) + cross
+        return sum(activation_bytes_per_token(stack, compute, seq_len) for stack in (alone, decoder)) + cross
     layers = [size * (8 * architecture.hidden + inner + architecture.inner_size)] * architecture.layers
-    if architecture.layer_type == "reversible":  # which holds one layer at a time, whatever the remat
+    if architecture.layer_type == "reversible":  # a Reformer holds one layer at a time, whatever the remat
         return layers[0] + 12 * architecture.heads * max(_keys_seen(architecture, seq_len))
     if compute.attention == "xla":
         keys = [min(3 * window // 2 or seq_len, seq_len) for window in architecture.layer_windows]
-        # The weights in float32, their dropout mask, and what is left of them.
-        layers = [own + (5 + size) * architecture.heads * count for own, count in zip(layers, keys, strict=True)]
+        # Plain attention keeps its weights in float32, their dropout mask, and the weights after dropout.
+        layers = [base + (5 + size) * architecture.heads * count for base, count in zip(layers, keys, strict=True)]
     if compute.remat == "off":
         return sum(layers)
     kept = architecture.hidden if compute.remat == "full" else 7 * architecture.hidden + inner

@@ -1,4 +1,4 @@
-"""XLNet's layers: attention by relative position and segment, over a memory, with a second stream for predictions.
+"""XLNet. Unlike BERT, it attends by relative position and segment, over a memory too, and in two streams.
 
 The content stream is an ordinary encoder's. The query stream stands at the tokens to predict, and knows their positions
 but not what they are.
@@ -10,11 +10,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jbert.models.variant_encoder import VariantEncoder
+from jbert.models.variant_layer import VariantPart
 from jbert.nn.dropout import dropout, split_key, whole_batch_key
-from jbert.nn.layers import ModelPart, activate, dtype_of, gather, product
+from jbert.nn.layers import activate, dtype_of, gather, product
 from jbert.nn.masks import FORBIDDEN
 from jbert.nn.positions import sinusoids
-from jbert.nn.stack import REMAT_POLICIES, new_layers, stack_trees
+from jbert.nn.stack import StackOutput, new_layers, stack_trees, with_remat
 from jbert.sharding import by_rows
 from jbert.types import Array, DropoutKey, Params, Tokens
 
@@ -37,19 +39,27 @@ class Sight(NamedTuple):
     """What one stream's queries know of each key, as [B, 1, queries, keys]."""
 
     allowed: jax.Array
-    in_other_text: jax.Array  # of a pair
+    in_other_text: jax.Array  # the query and the key are in different texts of a pair
     places: Array | None  # [B, queries]: where in the row they stand; None if there is one at each position
 
 
-class RelativeBlock(ModelPart):
+class XlnetEncoder(VariantEncoder):
+    """An encoder with XLNet's stack."""
+
+    @nn.nowrap
+    def make_stack(self) -> nn.Module:
+        return RelativeStack(self.architecture, self.compute)
+
+
+class RelativeBlock(VariantPart):
     """A post-norm block whose parameters both streams share."""
 
     def setup(self) -> None:
         hidden, init = self.architecture.hidden, nn.initializers.truncated_normal(self.architecture.init_std)
         for name in ("query", "key", "value", "position", "output"):
-            setattr(self, name, self.make_dense(hidden, name, "attention"))
-        self.expand = self.make_dense(self.architecture.inner_size, "expand", "feed_forward")
-        self.contract = self.make_dense(hidden, "contract", "feed_forward")
+            setattr(self, name, self.make_dense(hidden, name))
+        self.expand = self.make_dense(self.architecture.inner_size, "expand")
+        self.contract = self.make_dense(hidden, "contract")
         self.attention_norm, self.output_norm = self.make_norm("attention_norm"), self.make_norm("output_norm")
         # What each query adds to itself before it is compared with a key's content, its distance and its text.
         self.query_biases = [self.param(f"{name}_bias", init, (hidden,)) for name in ("content", "position", "segment")]
@@ -58,12 +68,12 @@ class RelativeBlock(ModelPart):
     def __call__(
         self, streams: list[jax.Array], sights: list[Sight], memory: Array, distances: Array, key: DropoutKey | None
     ) -> tuple[list[jax.Array], jax.Array]:
-        """The streams, with the content first, and the content's attention weights."""
+        """Return the streams, with the content first, and the content's attention weights."""
         context = jnp.concatenate([memory.astype(streams[0].dtype), streams[0]], axis=1)
         keys, values, positions = map(self._by_head, (self.key(context), self.value(context), self.position(distances)))
         rate, precision, outputs, weights = self.architecture.dropout, self.compute.precision, [], []
-        for hidden, sight, own_key in zip(streams, sights, split_key(key, len(streams)), strict=True):
-            weights_key, attention_key, inner_key, feed_forward_key = split_key(own_key, 4)
+        for hidden, sight, stream_key in zip(streams, sights, split_key(key, len(streams)), strict=True):
+            weights_key, attention_key, inner_key, feed_forward_key = split_key(stream_key, 4)
             weights.append(self._weights(hidden, keys, positions, sight))
             kept = dropout(weights[-1], self.architecture.attention_dropout, weights_key)
             attended = self.output(product(precision, "bhqk,bkhd->bqhd", kept, values).reshape(hidden.shape))
@@ -88,7 +98,7 @@ class RelativeBlock(ModelPart):
 
 
 def _at_keys(by_distance: jax.Array, places: Array | None, keys: int) -> jax.Array:
-    """[B, heads, queries, keys], from scores for the distances that fall from `keys` to one more than minus the row."""
+    """Turn scores for each distance, from `keys` down to 1 - L, into scores for each key, [B, heads, queries, keys]."""
     rows, heads, queries, distances = by_distance.shape
     if places is not None:
         columns = (distances - keys - places)[:, None, :, None] + jnp.arange(keys)
@@ -98,7 +108,7 @@ def _at_keys(by_distance: jax.Array, places: Array | None, keys: int) -> jax.Arr
     return flat.reshape(rows, heads, queries, distances - 1)[..., :keys]
 
 
-class RelativeStack(ModelPart):
+class RelativeStack(VariantPart):
     """Blocks "0", "1", …, and the vector that the query stream starts from."""
 
     @nn.compact
@@ -107,11 +117,15 @@ class RelativeStack(ModelPart):
         hidden: jax.Array,
         tokens: Tokens,
         key: DropoutKey | None,
+        *,
         depth: int,
+        all_layers: bool = False,
+        with_weights: bool = False,
+        output_positions: Array | None = None,
         permutation: Permutation | None = None,
         memory: Memory | None = None,
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The last layer's query stream, or else its content; and each layer's content and attention weights."""
+    ) -> StackOutput:
+        """Run the layers as `Stack` does. With a permutation, the last hidden states are the query stream's."""
         architecture, compute, (rows, length, size) = self.architecture, self.compute, hidden.shape
         start = self.param("query_start", nn.initializers.truncated_normal(architecture.init_std), (size,))
         memory = memory or Memory(jnp.zeros((depth, rows, 0, size)), jnp.zeros((rows, 0), jnp.int32))
@@ -135,12 +149,8 @@ class RelativeStack(ModelPart):
             outputs: Any = block.apply({"params": params}, streams, sights, states, distances, key)
             return outputs[0], (outputs[0][0], outputs[1])
 
-        step: Any = jax.jit(run_layer)
-        if compute.remat in REMAT_POLICIES:
-            step = jax.checkpoint(run_layer, policy=REMAT_POLICIES[compute.remat], prevent_cse=not compute.scan)
-        layers: list[Any] = [
-            (self.get_variable("params", str(n)), memory.states[n], layer_keys[n]) for n in range(depth)
-        ]
+        step = with_remat(compute, run_layer, compute.scan)
+        layers: Any = [(self.get_variable("params", str(n)), memory.states[n], layer_keys[n]) for n in range(depth)]
         if compute.scan:
             streams, (contents, weights) = jax.lax.scan(step, streams, stack_trees(layers))
         else:
@@ -149,11 +159,12 @@ class RelativeStack(ModelPart):
                 streams, output = step(streams, layer)
                 outputs.append(output)
             contents, weights = stack_trees(outputs)
-        return dropout(streams[-1], architecture.dropout, output_key), contents, weights
+        last = gather(dropout(streams[-1], architecture.dropout, output_key), output_positions)
+        return StackOutput(last, [hidden, *contents[:-1]] if all_layers else None, weights if with_weights else None)
 
 
 def _sights(tokens: Tokens, permutation: Permutation | None, memory: Memory) -> list[Sight]:
-    """The content stream's, and the query stream's. The memory counts as part of a pair's first text."""
+    """Return what the content stream sees, and the query stream. The memory counts as part of a pair's first text."""
     before = [(0, 0), (memory.segment_ids.shape[1], 0)]
     key_segment_ids = jnp.concatenate([memory.segment_ids, tokens.segment_ids], axis=1)
     allowed = tokens.segment_ids[:, :, None] == key_segment_ids[:, None]

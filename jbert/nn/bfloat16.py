@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def affine(inputs: jax.Array, kernel: jax.Array, bias: jax.Array | None, dtype: jnp.dtype) -> jax.Array:
-    """Of bfloat16 inputs, [tokens, features], with float32 parameters. The result is in `dtype`."""
+    """Return `inputs @ kernel + bias` in `dtype`, for bfloat16 inputs, [tokens, features], and float32 parameters."""
     outputs = jnp.dot(inputs, kernel.astype(inputs.dtype), preferred_element_type=dtype)
     return outputs if bias is None else outputs + bias.astype(dtype)
 
@@ -64,7 +64,7 @@ layer_norm.defvjp(_layer_norm_forward, _layer_norm_backward)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def elementwise(function: Callable[[jax.Array], jax.Array], inputs: jax.Array) -> jax.Array:
-    """An activation function, computed in float32."""
+    """Apply an activation function in float32."""
     return function(inputs.astype(jnp.float32)).astype(inputs.dtype)
 
 

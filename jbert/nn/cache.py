@@ -19,8 +19,8 @@ _BLOCK = 64  # slots
 class Branches(NamedTuple):
     """How a row's beams share its slots. Each step adds a token for each beam, and nothing is ever moved."""
 
-    first_slot: jax.Array  # [B]: of this step's tokens
-    allowed: jax.Array  # [B, beams, slots]: those that hold a beam's own text
+    first_slot: jax.Array  # [B]: where this step's tokens go
+    allowed: jax.Array  # [B, beams, slots]: the slots that hold each beam's text
     positions: jax.Array  # [B, slots]
 
 
@@ -33,7 +33,7 @@ class SourceCache(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """One layer's, each [B, heads, slots, head size]. Without branches, a token's slot is its position."""
+    """One layer's keys and values, [B, heads, slots, head size]. Without branches, a slot is a position."""
 
     keys: jax.Array
     values: jax.Array
@@ -42,11 +42,11 @@ class Cache(NamedTuple):
 
     @property
     def positions(self) -> jax.Array:
-        """Of the slots, [B or 1, slots]."""
+        """The position of each slot, [B or 1, slots]."""
         return self.branches.positions if self.branches else jnp.arange(self.keys.shape[2])[None]
 
     def write(self, keys: jax.Array, values: jax.Array, positions: Array) -> "Cache":
-        """With these keys and values, [B, L, heads, head size], in consecutive slots."""
+        """Return the cache with these keys and values, [B, L, heads, head size], in consecutive slots."""
         first = self.branches.first_slot if self.branches else positions[:, 0]
         return self._replace(keys=_write(self.keys, keys, first), values=_write(self.values, values, first))
 
@@ -58,7 +58,7 @@ class Cache(NamedTuple):
         earliest: Array | int = 0,
         bias: Array | None = None,
     ) -> jax.Array:
-        """The context, [B, L, heads, head size]. A query sees its text from position `earliest` to its own."""
+        """Return the context, [B, L, heads, head size]. A query sees its text from position `earliest` to itself."""
         slots = jnp.arange(self.keys.shape[2])
         allowed = (slots <= positions[..., None]) & (slots >= jnp.asarray(earliest)[..., None])
         allowed = self.branches.allowed if self.branches else allowed
@@ -80,7 +80,7 @@ def _write(rows: jax.Array, new: jax.Array, first: Array) -> jax.Array:
 def _attend(
     precision: Precision, query: jax.Array, keys: jax.Array, values: jax.Array, allowed: Array, bias: Array | None
 ) -> jax.Array:
-    """With the heads before the queries, as otherwise XLA transposes the whole cache."""
+    """Attend with the heads before the queries, as otherwise XLA transposes the whole cache."""
     weights = jax.nn.softmax(masked_scores(precision, "bhqd,bhkd->bhqk", query.swapaxes(1, 2), keys, allowed, bias))
     return product(precision, "bhqk,bhkd->bhqd", weights, values).swapaxes(1, 2)
 
@@ -88,7 +88,7 @@ def _attend(
 def _attend_in_blocks(
     precision: Precision, query: jax.Array, keys: jax.Array, values: jax.Array, allowed: Array, bias: Array | None
 ) -> jax.Array:
-    """With a running softmax, up to the last slot in use. Most texts end long before their cache is full."""
+    """Attend with a running softmax, up to the last slot in use. Most texts end long before their cache is full."""
     query, slots = query.swapaxes(1, 2), keys.shape[2]
 
     def add_block(number: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -96,8 +96,8 @@ def _attend_in_blocks(
         start = jnp.minimum(number * _BLOCK, slots - _BLOCK)  # the last block may overlap the one before
         block = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=_BLOCK)
         is_new = block(allowed, axis=3) & (start + jnp.arange(_BLOCK) >= number * _BLOCK)
-        own_bias = None if bias is None else block(bias, axis=3)
-        scores = masked_scores(precision, "bhqd,bhkd->bhqk", query, block(keys, axis=2), is_new, own_bias)
+        block_bias = None if bias is None else block(bias, axis=3)
+        scores = masked_scores(precision, "bhqd,bhkd->bhqk", query, block(keys, axis=2), is_new, block_bias)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, shrink = jnp.exp(scores - new_top), jnp.exp(top - new_top)
         added = product(precision, "bhqk,bhkd->bhqd", weights, block(values, axis=2))

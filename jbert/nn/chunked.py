@@ -18,7 +18,7 @@ from jbert.nn.masks import masked_scores
 from jbert.types import Array, DropoutKey
 
 # A token is its own best match, so it may see itself only if it sees no other. The values are those of Transformers.
-_OWN_SCORE, _FORBIDDEN_SCORE = -1e5, -1e9
+_SELF_SCORE, _FORBIDDEN_SCORE = -1e5, -1e9
 _LAST = 2**30  # sorts after every segment and bucket
 
 
@@ -40,13 +40,13 @@ def attend_locally(
 
 
 def hash_vectors(vectors: jax.Array, rotations: Array, factors: Sequence[int]) -> jax.Array:
-    """[B, heads, hashes, L]: for each factor, the axis that a rotated vector lies nearest to, as a digit."""
+    """Return the buckets, [B, heads, hashes, L]. Each factor gives a digit: the axis nearest to a rotated vector."""
     rotated = product("float32", "bhld,hdnr->bhnlr", jax.lax.stop_gradient(vectors), rotations)
     buckets = jnp.zeros(rotated.shape[:-1], jnp.int32)
     for number, factor in enumerate(factors):
         first = sum(factors[:number]) // 2
-        own = rotated[..., first : first + factor // 2]
-        buckets += math.prod(factors[:number]) * jnp.concatenate([own, -own], axis=-1).argmax(axis=-1)
+        axes = rotated[..., first : first + factor // 2]
+        buckets += math.prod(factors[:number]) * jnp.concatenate([axes, -axes], axis=-1).argmax(axis=-1)
     return buckets
 
 
@@ -59,7 +59,7 @@ def attend_by_hash(
     rate: float,
     key: DropoutKey | None,
 ) -> jax.Array:
-    """The hashes' sorted copies lie end to end, and the first chunk looks back at the last."""
+    """Compute LSH attention. The hashes' sorted copies lie end to end, and the first chunk looks back at the last."""
     rows, heads, _, length = buckets.shape
     segments = jnp.broadcast_to(jnp.asarray(segment_ids)[:, None], (rows, heads, length))
     if length <= chunk:
@@ -78,9 +78,9 @@ def attend_by_hash(
     places, segments = _in_chunks(order.reshape(rows, heads, -1), chunk), sorted_chunks(segments)
     key_places = _with_previous(places)
     allowed = _is_earlier_in_segment(places, segments, key_places, _with_previous(segments))
-    is_own = places[..., None] == key_places[..., None, :]
+    is_self = places[..., None] == key_places[..., None, :]
     contexts, totals = _attend(
-        precision, vectors, _with_previous(vectors), _with_previous(values), allowed, is_own, rate, key
+        precision, vectors, _with_previous(vectors), _with_previous(values), allowed, is_self, rate, key
     )
     return _merge_hashes(*(_permute(part.reshape(*order.shape, -1), undo, order) for part in (contexts, totals)))
 
@@ -88,21 +88,21 @@ def attend_by_hash(
 def attend_by_hash_to_cache(
     precision: Precision, query: jax.Array, cache: Cache, buckets: jax.Array, position: Array, chunk: int, multiple: int
 ) -> jax.Array:
-    """What `attend_by_hash` gives the last token of each row's text, were that padded to a `multiple`."""
+    """Return what `attend_by_hash` would for the last token of each row's text, if that were padded to a `multiple`."""
     rows, heads, hashes, slots = buckets.shape
     position = jnp.asarray(position)[:, None, None, None]
     order = jnp.argsort(jnp.where(jnp.arange(slots) <= position, buckets, _LAST), stable=True)
     first = (order == position).argmax(axis=-1, keepdims=True) // chunk * chunk
     padded = (position // multiple + 1) * multiple
-    own, previous = first + jnp.arange(chunk), (first - chunk) % padded + jnp.arange(chunk)
+    current, previous = first + jnp.arange(chunk), (first - chunk) % padded + jnp.arange(chunk)
     previous_order = jnp.where(first > 0, order, jnp.roll(order, 1, axis=2))
     places = jnp.concatenate(
-        [jnp.take_along_axis(previous_order, previous, axis=-1), jnp.take_along_axis(order, own, axis=-1)], axis=-1
+        [jnp.take_along_axis(previous_order, previous, axis=-1), jnp.take_along_axis(order, current, axis=-1)], axis=-1
     )
     keys, values = (jnp.take_along_axis(part[:, :, None], places[..., None], axis=3) for part in cache[:2])
     query = jnp.broadcast_to(query[:, :, None], (rows, heads, hashes, *query.shape[2:]))
-    allowed, is_own = (places <= position)[..., None, :], (places == position)[..., None, :]
-    return _merge_hashes(*_attend(precision, query, keys, values, allowed, is_own, 0, None))
+    allowed, is_self = (places <= position)[..., None, :], (places == position)[..., None, :]
+    return _merge_hashes(*_attend(precision, query, keys, values, allowed, is_self, 0, None))
 
 
 def _attend(
@@ -111,21 +111,21 @@ def _attend(
     keys: jax.Array,
     values: jax.Array,
     allowed: jax.Array,
-    is_own: jax.Array,
+    is_self: jax.Array,
     rate: float,
     key: DropoutKey | None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Each chunk's contexts, and the logarithms of their softmax's denominators."""
+    """Return each chunk's contexts, and the logarithms of their softmax's denominators."""
     keys = keys.astype(jnp.float32)
     keys *= jax.lax.rsqrt(jnp.mean(keys**2, axis=-1, keepdims=True) + 1e-6) * keys.shape[-1] ** -0.5
     scores = jnp.where(allowed, product(precision, "bhcqd,bhckd->bhcqk", query, keys), _FORBIDDEN_SCORE)
-    scores = jnp.where(is_own, _OWN_SCORE, scores)
+    scores = jnp.where(is_self, _SELF_SCORE, scores)
     totals = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
     return product(precision, "bhcqk,bhckd->bhcqd", dropout(jnp.exp(scores - totals), rate, key), values), totals
 
 
 def _merge_hashes(contexts: jax.Array, totals: jax.Array) -> jax.Array:
-    """As if one softmax spanned the keys of all hashes, which lie along axis 2."""
+    """Merge the hashes' contexts, along axis 2, as if one softmax spanned all their keys."""
     return (contexts * jnp.exp(totals - jax.nn.logsumexp(totals, axis=2, keepdims=True))).sum(axis=2)
 
 
@@ -136,7 +136,7 @@ def _is_earlier_in_segment(
 
 
 def _in_chunks(values: jax.Array, chunk: int) -> jax.Array:
-    """[B, heads, L, …] to [B, heads, chunks, chunk, …]. A row that is no longer than a chunk is one."""
+    """Reshape [B, heads, L, …] to [B, heads, chunks, chunk, …]. A shorter row is one chunk."""
     return values.reshape(*values.shape[:2], -1, min(chunk, values.shape[2]), *values.shape[3:])
 
 
@@ -146,7 +146,7 @@ def _with_previous(chunks: jax.Array) -> jax.Array:
 
 @jax.custom_vjp
 def _permute(values: jax.Array, order: jax.Array, undo: jax.Array) -> jax.Array:
-    """Along axis 3. Its gradient is the inverse permutation, where that of a gather would be a slow scatter."""
+    """Permute along axis 3. The gradient is the inverse permutation, where that of a gather would be a slow scatter."""
     return jnp.take_along_axis(values, order.reshape(*order.shape, *[1] * (values.ndim - 4)), axis=3, mode="clip")
 
 

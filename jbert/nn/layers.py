@@ -1,4 +1,4 @@
-"""Building blocks that share one policy: activations in the compute type; statistics and sums in float32."""
+"""Dense layers, embedding tables and norms. Activations are in the compute type, and sums in float32."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +7,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jbert.config import Architecture, Compute
-from jbert.config.values import Biased, Precision
+from jbert.config import Compute
+from jbert.config.families import BertArchitecture
+from jbert.config.values import Precision
 from jbert.nn import bfloat16
-from jbert.nn.norms import layer_norm
+from jbert.sharding import by_rows, whole
 from jbert.types import Array
+
+_TILE = 128  # accelerators multiply matrices in tiles of this side
 
 
 def dtype_of(precision: Precision) -> Any:
@@ -26,7 +29,7 @@ def _precision(dtype: str) -> jax.lax.Precision | None:
 def affine(
     precision: Precision, inputs: jax.Array, kernel: jax.Array, bias: jax.Array | None, result: Precision
 ) -> jax.Array:
-    """`inputs @ kernel + bias`, with the inputs in one type and the result in another."""
+    """Return `inputs @ kernel + bias`, with the inputs in one type and the result in another."""
     # With more than two axes, XLA computes the kernel's gradient transposed, and turning it back is slow.
     flat = inputs.reshape(-1, inputs.shape[-1]).astype(dtype_of(precision))
     if precision == "bfloat16":
@@ -38,7 +41,7 @@ def affine(
 
 
 def product(precision: Precision, equation: str, left: Array, right: Array) -> jax.Array:
-    """An einsum with inputs in the compute type and a float32 result."""
+    """Compute an einsum with inputs in the compute type and a float32 result."""
     left, right = left.astype(dtype_of(precision)), right.astype(dtype_of(precision))
     return jnp.einsum(equation, left, right, precision=_precision(precision), preferred_element_type=jnp.float32)
 
@@ -60,7 +63,7 @@ class Dense(nn.Module):
 
 
 class Table(nn.Embed):
-    """An embedding table that is read as `padded`, with rows of zeros up to a multiple. Those are no parameters."""
+    """An embedding table that is read as `padded`, with rows of zeros up to a multiple. Those are not parameters."""
 
     multiple: int = 1
 
@@ -69,33 +72,60 @@ class Table(nn.Embed):
         # All readers share one padded copy, so that their gradients are added before they travel between devices.
         self.padded = jnp.pad(self.embedding, [(0, -self.num_embeddings % self.multiple), (0, 0)])
 
+    def __call__(self, inputs: Array) -> jax.Array:
+        return by_rows(jnp.take(whole(self.padded), inputs, axis=0))
+
+
+def vocabulary_logits(
+    precision: Precision, hidden: jax.Array, table: jax.Array, bias: jax.Array | None, vocab_size: int
+) -> jax.Array:
+    """Return `hidden @ table.T + bias` in float32, without the logits of the table's padding."""
+    bias = None if bias is None else jnp.pad(bias, (0, len(table) - vocab_size))
+    if hidden.shape[:2] == (1, 1):  # one text's next token, for which a CPU reads the table faster this way round
+        logits = product(precision, "vh,h->v", table, hidden[0, 0])[None, None]
+        logits = logits if bias is None else logits + bias
+    else:
+        logits = affine(precision, hidden, table.T, bias, "float32")
+    return logits[..., :vocab_size]
+
+
+def layer_norm(precision: Precision, epsilon: float, use_bias: bool, name: str) -> nn.Module:
+    if precision == "bfloat16":
+        return _Bfloat16LayerNorm(epsilon, use_bias, name=name)
+    return nn.LayerNorm(epsilon, dtype=jnp.float32, use_bias=use_bias, use_fast_variance=False, name=name)
+
+
+class _Bfloat16LayerNorm(nn.Module):
+    epsilon: float
+    use_bias: bool
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.ones, inputs.shape[-1:], jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, inputs.shape[-1:], jnp.float32) if self.use_bias else None
+        return bfloat16.layer_norm(inputs, scale, bias, self.epsilon)
+
 
 class ModelPart(nn.Module):
-    """A module that makes its dense layers, norms and embedding tables as the architecture says."""
+    """A module that makes BERT's dense layers, norms and embedding tables, in the precision of `compute`."""
 
-    architecture: Architecture
+    architecture: BertArchitecture
     compute: Compute
 
     @nn.nowrap
-    def make_dense(self, features: int, name: str, part: Biased | None = None, ends_branch: bool = False) -> Dense:
-        architecture, init_std = self.architecture, self.architecture.init_std
-        if ends_branch and architecture.norm_first:
-            # Nothing normalises a pre-norm model's running sum, so each branch starts by adding only its share to it.
-            init_std *= (2 * architecture.layers) ** -0.5
-        return Dense(self.compute.precision, features, part is None or part in architecture.biases, init_std, name=name)
+    def make_dense(self, features: int, name: str) -> Dense:
+        return Dense(self.compute.precision, features, True, self.architecture.init_std, name=name)
 
     @nn.nowrap
     def make_norm(self, name: str) -> nn.Module:
-        if self.architecture.rms_norm:
-            return nn.RMSNorm(self.architecture.norm_epsilon, dtype_of(self.compute.precision), name=name)
-        has_bias = "norm" in self.architecture.biases
-        return layer_norm(self.compute.precision, self.architecture.norm_epsilon, has_bias, name)
+        return layer_norm(self.compute.precision, self.architecture.norm_epsilon, True, name)
 
     @nn.nowrap
-    def make_table(self, size: int, multiple: int = 1) -> Table:
+    def make_table(self, size: int, name: str, pad: bool = False, features: int | None = None) -> Table:
         init = nn.initializers.truncated_normal(self.architecture.init_std)
-        features = self.architecture.embedding_size or self.architecture.hidden
-        return Table(size, features, embedding_init=init, multiple=multiple)
+        # In bfloat16 the head copies the table anyway, to round it, so padding it costs nothing.
+        multiple = _TILE if pad and self.compute.precision == "bfloat16" else 1
+        return Table(size, features or self.architecture.hidden, embedding_init=init, multiple=multiple, name=name)
 
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -113,5 +143,5 @@ def activate(name: str, values: jax.Array) -> jax.Array:
 
 
 def gather(hidden: jax.Array, positions: Array | None) -> jax.Array:
-    """[B, L, H] and [B, T] to [B, T, H]. None stands for every position."""
+    """Return the states, [B, T, H], at these positions, [B, T]. None stands for every position."""
     return hidden if positions is None else jnp.take_along_axis(hidden, positions[..., None], axis=1)

@@ -1,4 +1,4 @@
-"""Who may attend to whom, as a description, so that each kernel can build just what it needs."""
+"""A description of which tokens may attend to which, so that each kernel can build just what it needs."""
 
 import dataclasses
 from typing import Literal, NamedTuple
@@ -39,7 +39,7 @@ class Mask:
         return dataclasses.replace(self, window=window)
 
     def dense(self) -> Array:
-        """[B, 1, queries, keys]. Padding attends to padding."""
+        """Return the mask as an array, [B, 1, queries, keys]. Padding attends to padding."""
         key_segment_ids = self.segment_ids if self.key_segment_ids is None else self.key_segment_ids
         allowed = self.segment_ids[:, None, :, None] == key_segment_ids[:, None, None, :]
         distance = jnp.arange(self.segment_ids.shape[1])[:, None] - jnp.arange(key_segment_ids.shape[1])
@@ -59,7 +59,7 @@ def masked_scores(
 
 
 def global_tokens(which: GlobalTokens, tokens: Tokens, separator_id: int) -> jax.Array:
-    """[B, L]: where Longformer's global tokens are."""
+    """Return which tokens, [B, L], are Longformer's global tokens."""
     is_real = tokens.segment_ids > 0
     if which == "first_token":
         return jnp.asarray((tokens.positions == 0) & is_real)

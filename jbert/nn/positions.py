@@ -1,4 +1,4 @@
-"""Rotary, sinusoidal and bucketed relative positions. Learnt ones are a table in `embeddings.py`."""
+"""Rotary, sinusoidal and bucketed relative positions. BERT's learnt ones are an embedding table."""
 
 import jax
 import jax.numpy as jnp
@@ -24,13 +24,13 @@ def rotate(values: jax.Array, positions: Array, frequencies: np.ndarray) -> jax.
 
 
 def sinusoids(positions: Array, size: int) -> jax.Array:
-    """[..., size]: the sines of each position at falling frequencies, and then the cosines."""
+    """Return the sines of each position at falling frequencies and then the cosines, [..., size]."""
     angles = jnp.asarray(positions)[..., None] / np.float32(10_000) ** (np.arange(0, size, 2, dtype=np.float32) / size)
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles[..., : size // 2])], axis=-1)
 
 
 def relative_buckets(architecture: Architecture, queries: Array, keys: Array) -> jax.Array:
-    """T5's, [B, queries, keys], from positions. Near distances have a bucket each, and farther ones ever wider ones."""
+    """Return T5's buckets, [B, queries, keys]. Near distances have one each, and farther ones share wider ones."""
     assert architecture.relative_buckets
     count, farthest = architecture.relative_buckets // (1 if architecture.causal else 2), architecture.relative_distance
     exact, distances = count // 2, np.arange(farthest + 1)

@@ -16,37 +16,37 @@ Streams = tuple[jax.Array, jax.Array]
 
 
 class LayerKind(NamedTuple):
-    """A layer's two branches. Each takes its parameters, a stream, the layer's own inputs and those of all layers."""
+    """A layer's two branches. Each takes its parameters, a stream, that layer's inputs and those that all share."""
 
-    # It also takes and gives its discrete choices. The backward pass replays them, as rounding could change them.
+    # Attention also takes and returns its discrete choices. The backward pass replays them, as rounding could differ.
     attend: Callable[[Params, jax.Array, Any, Any, jax.Array | None], tuple[jax.Array, jax.Array]]
     feed_forward: Callable[[Params, jax.Array, Any, Any], jax.Array]
 
 
 class Layers(NamedTuple):
-    """All about the layers that has no gradient."""
+    """The layers' inputs that have no gradient."""
 
-    kinds: jax.Array  # for each, an index
-    own: Any  # stacked along a first axis
+    kinds: jax.Array  # each layer's index among the kinds
+    per_layer: Any  # stacked along a first axis
     shared: Any
 
 
 def run_layers(
     kinds: Sequence[LayerKind], params: Params, layers: Layers, streams: Streams
 ) -> tuple[Streams, tuple[Streams, jax.Array]]:
-    """The last streams, and each layer's streams and choices. `params` are stacked."""
+    """Return the last streams, and each layer's streams and choices. `params` are stacked."""
 
-    def forward(kind: LayerKind, params: Params, own: Any, streams: Streams) -> tuple[Streams, jax.Array]:
-        attended, choices = kind.attend(params, streams[1], own, layers.shared, None)
+    def forward(kind: LayerKind, params: Params, inputs: Any, streams: Streams) -> tuple[Streams, jax.Array]:
+        attended, choices = kind.attend(params, streams[1], inputs, layers.shared, None)
         first = streams[0] + attended
-        return (first, streams[1] + kind.feed_forward(params, first, own, layers.shared)), choices
+        return (first, streams[1] + kind.feed_forward(params, first, inputs, layers.shared)), choices
 
     def step(streams: Streams, layer: tuple[jax.Array, Params, Any]) -> tuple[Streams, tuple[Streams, jax.Array]]:
         index, *inputs = layer
         streams, choices = jax.lax.switch(index, [functools.partial(forward, kind) for kind in kinds], *inputs, streams)
         return streams, (streams, choices)
 
-    return jax.lax.scan(step, streams, (layers.kinds, params, layers.own))
+    return jax.lax.scan(step, streams, (layers.kinds, params, layers.per_layer))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -62,15 +62,15 @@ def _forward(kinds: tuple[LayerKind, ...], params: Params, layers: Layers, strea
 def _backward(kinds: tuple[LayerKind, ...], kept: Any, gradients: Streams) -> tuple[Params, None, Streams]:
     params, layers, last, choices = kept
 
-    def backward(kind: LayerKind, params: Params, own: Any, choices: jax.Array, state: Any) -> Any:
+    def backward(kind: LayerKind, params: Params, inputs: Any, choices: jax.Array, state: Any) -> Any:
         (first, second), (of_first, of_second) = state
         fed, pull_back = jax.vjp(
-            lambda params, stream: kind.feed_forward(params, stream, own, layers.shared), params, first
+            lambda params, stream: kind.feed_forward(params, stream, inputs, layers.shared), params, first
         )
         of_feed_forward, change = pull_back(of_second)
         second, of_first = second - fed, of_first + change
         attended, pull_back = jax.vjp(
-            lambda params, stream: kind.attend(params, stream, own, layers.shared, choices)[0], params, second
+            lambda params, stream: kind.attend(params, stream, inputs, layers.shared, choices)[0], params, second
         )
         of_attention, change = pull_back(of_first)
         state = (first - attended, second), (of_first, of_second + change)
@@ -81,7 +81,7 @@ def _backward(kinds: tuple[LayerKind, ...], kept: Any, gradients: Streams) -> tu
         return jax.lax.switch(index, [functools.partial(backward, kind) for kind in kinds], *inputs, state)
 
     # A loop, since XLA may rebuild all of an unrolled stack's activations at once.
-    stacked = (layers.kinds, params, layers.own, choices)
+    stacked = (layers.kinds, params, layers.per_layer, choices)
     (_, of_streams), of_params = jax.lax.scan(step, (last, gradients), stacked, reverse=True)
     return of_params, None, of_streams
 

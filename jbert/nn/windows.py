@@ -17,7 +17,7 @@ _CHUNK = 32  # global tokens of a row that are handled at once
 
 
 def saves_work(mask: Mask) -> bool:
-    """Whether the three half-windows of keys that a query is scored against are fewer than the row's."""
+    """Return whether the three half-windows of keys that a query is scored against are fewer than the row's."""
     length = mask.segment_ids.shape[1]
     if not mask.window or mask.key_segment_ids is not None:
         return False
@@ -25,7 +25,7 @@ def saves_work(mask: Mask) -> bool:
 
 
 def attend(precision: Precision, inputs: Projections, mask: Mask, rate: float, rng: DropoutKey | None) -> jax.Array:
-    """The context of each token, from its window and from its example's global tokens."""
+    """Return the context of each token, from its window and from its example's global tokens."""
     reach, (rows, length), heads = mask.window // 2, mask.segment_ids.shape, jnp.arange(inputs.query.shape[2])
 
     def blocks(values: Array, filling: int = 0) -> jax.Array:
@@ -79,7 +79,7 @@ def attend(precision: Precision, inputs: Projections, mask: Mask, rate: float, r
 def attend_from_global(
     precision: Precision, inputs: Projections, mask: Mask, rate: float, rng: DropoutKey | None
 ) -> jax.Array:
-    """The context of each global token, from its whole example. The other tokens' is of no use."""
+    """Return the context of each global token, from its whole example. The other tokens get zeros."""
 
     def context(chunk: _Chunk) -> jax.Array:
         allowed = chunk.segment_ids[:, None, :, None] == mask.segment_ids[:, None, None, :]
@@ -88,15 +88,15 @@ def attend_from_global(
         )
         heads, keys = jnp.arange(weights.shape[1])[:, None, None], jnp.arange(weights.shape[3])
         kept = drop_weights(weights, rate, rng, heads, chunk.places[:, None, :, None], keys)
-        found = product(precision, "bhqk,bkhd->bqhd", kept, inputs.value)
-        return jax.vmap(lambda row, places, values: row.at[places].set(values, mode="drop"))(zeros, chunk.places, found)
+        contexts = product(precision, "bhqk,bkhd->bqhd", kept, inputs.value)
+        return jax.vmap(lambda row, places, new: row.at[places].set(new, mode="drop"))(zeros, chunk.places, contexts)
 
     zeros = jnp.zeros(inputs.value.shape, jnp.float32)
     return _fold(mask, context, jnp.add, zeros)
 
 
 def _in_blocks(values: Array, size: int, filling: Any) -> jax.Array:
-    """[B, L, …] as [B, blocks, size, …], with the last block filled up."""
+    """Reshape [B, L, …] to [B, blocks, size, …], with the last block filled up."""
     rows, length, *rest = values.shape
     count = (length + size - 1) // size
     padding = [(0, 0, 0), (0, count * size - length, 0), *[(0, 0, 0)] * len(rest)]

@@ -44,7 +44,7 @@ class Electra(Mlm):
         return self.network.new_params(key) | {"generator": generator}
 
     def prepare(self, batch: Batch, key: jax.Array) -> Batch:
-        """The generator's random numbers are drawn here, so that its held-out samples are fixed like the masks."""
+        """Mask the batch and draw the generator's random numbers, so that its held-out samples are fixed too."""
         masked = super().prepare(batch, key)
         return masked._replace(
             targets=masked.targets | {"rtd": batch.tokens.ids},
@@ -58,7 +58,7 @@ class Electra(Mlm):
         samples = _sample(jax.lax.stop_gradient(generated["mlm"]), batch.noise["quantiles"])
         # A slot with no target names a token that was not chosen, which gets its own id back.
         samples = jnp.where(batch.weights["mlm"] > 0, samples, batch.targets["mlm"])
-        ids = jax.vmap(lambda row, at, new: row.at[at].set(new))(
+        ids = jax.vmap(lambda row, positions, new: row.at[positions].set(new))(
             batch.tokens.ids, batch.target_positions["mlm"], samples
         )
         corrupted = batch.tokens._replace(ids=by_rows(ids))
@@ -75,8 +75,9 @@ class Electra(Mlm):
         return generator + sizes.encoder_flops_per_token(self.network.architecture, seq_len)
 
     def parts(self, params: Params) -> dict[str, Part]:
-        own = {name: part for name, part in params.items() if name != "generator"}
-        return {"discriminator": (self.network, own), "generator": (self.generator, _generator_params(params))}
+        discriminator = {name: part for name, part in params.items() if name != "generator"}
+        generator = _generator_params(params)
+        return {"discriminator": (self.network, discriminator), "generator": (self.generator, generator)}
 
     def describe(self) -> str:
         width = self.generator.architecture.hidden
@@ -84,7 +85,7 @@ class Electra(Mlm):
 
 
 def _narrowed(model: Architecture, size: float) -> Architecture:
-    """As deep as the model, with fewer heads of the same size."""
+    """Return an architecture as deep as the model, with fewer heads of the same size."""
     heads = max(round(model.heads * size), 1)
     hidden, embedding_size = heads * model.hidden // model.heads, model.embedding_size or model.hidden
     return dataclasses.replace(
@@ -97,11 +98,11 @@ def _narrowed(model: Architecture, size: float) -> Architecture:
 
 
 def _generator_params(params: Params) -> Params:
-    own = params["generator"]
-    return own | {"encoder": own["encoder"] | {"embeddings": params["encoder"]["embeddings"]}}
+    generator = params["generator"]
+    return generator | {"encoder": generator["encoder"] | {"embeddings": params["encoder"]["embeddings"]}}
 
 
 def _sample(logits: jax.Array, quantiles: Array) -> jax.Array:
-    """By the inverse of the cumulative distribution: one random number for each target, not one for each token."""
+    """Sample by the inverse cumulative distribution, which takes one random number for each target."""
     running = jnp.cumsum(jnp.exp(logits - logits.max(axis=-1, keepdims=True)), axis=-1)
     return (running[..., :-1] <= quantiles[..., None] * running[..., -1:]).sum(axis=-1)

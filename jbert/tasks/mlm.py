@@ -11,8 +11,9 @@ from jbert.data.corpus.store import Corpus
 from jbert.data.rows.masking import Masker
 from jbert.data.rows.packing import PackedRows
 from jbert.models import sizes
+from jbert.models.bert import MlmHead, NspHead
 from jbert.models.derive import adapted
-from jbert.models.heads import Head, VocabularyHead
+from jbert.models.heads import Head
 from jbert.models.network import Network
 from jbert.tasks.base.losses import class_stats
 from jbert.tasks.base.pretrain import PretrainTask, loss_plot
@@ -20,13 +21,13 @@ from jbert.tasks.base.task import Part, Setup
 from jbert.types import Batch, DropoutKey, Params, Stats
 
 PAIR_HEADS = {
-    "nsp": Head("nsp", 2, pooled=True, output_name="seq_relationship_logits"),
-    "sop": Head("sop", 2, pooled=True, output_name="sop_logits"),
+    "nsp": Head("nsp", 2, NspHead, pooled=True, output_name="seq_relationship_logits"),
+    "sop": Head("sop", 2, NspHead, pooled=True, output_name="sop_logits"),
 }
 
 
 def mlm_head(vocab_size: int) -> Head:
-    return Head("mlm", vocab_size, VocabularyHead)
+    return Head("mlm", vocab_size, MlmHead)
 
 
 class Mlm(PretrainTask):
@@ -54,7 +55,7 @@ class Mlm(PretrainTask):
 
     @classmethod
     def used_keys(cls, config: Config) -> set[str]:
-        """A teacher gives the student its first layers, even if nothing else is learnt from it."""
+        """Count the teacher's keys as used, since the student starts from its layers even if nothing is distilled."""
         teachers_keys = {f"pretrain.{key}" for key in vars(DistillConfig()) if config.pretrain.teacher}
         return super().used_keys(config) | teachers_keys
 

@@ -14,7 +14,7 @@ from tests.support.published import publish
 
 TEXTS = ["the cat sees the", "dog", "the teacher paints the window. the doctor finds the letter", "a b", "river, river"]
 END = 3
-THEIR_NAMES = dict(beams="num_beams", no_repeat_ngram="no_repeat_ngram_size", min_tokens="min_new_tokens")
+TRANSFORMERS_NAMES = dict(beams="num_beams", no_repeat_ngram="no_repeat_ngram_size", min_tokens="min_new_tokens")
 
 
 def published(folder, name, generation=(), **settings):
@@ -31,12 +31,12 @@ def published(folder, name, generation=(), **settings):
     return publish(folder, name, spread=0.7, change=favour_the_end, **settings), jbert.load(folder)
 
 
-def their_text(theirs, tokenizer, text, **settings):
+def reference_text(reference, tokenizer, text, **settings):
     ids = tokenizer.encode(text)
-    output = theirs.generate(torch.tensor([ids]), **{THEIR_NAMES.get(key, key): own for key, own in settings.items()})[
-        0
-    ]
-    if theirs.config.is_encoder_decoder:
+    output = reference.generate(
+        torch.tensor([ids]), **{TRANSFORMERS_NAMES.get(key, key): value for key, value in settings.items()}
+    )[0]
+    if reference.config.is_encoder_decoder:
         return tokenizer.text_of(output.tolist())
     return tokenizer.continuation(ids, output[len(ids) :].tolist())
 
@@ -53,16 +53,16 @@ def their_text(theirs, tokenizer, text, **settings):
 )
 @pytest.mark.slow
 def test_each_text_of_a_batch_is_transformers(tmp_path, name, settings):
-    theirs, model = published(tmp_path, name)
-    found = model.generate(TEXTS, 12, **settings)
-    assert found == [their_text(theirs, model.tokenizer, text, max_new_tokens=12, **settings) for text in TEXTS]
-    assert len(set(found)) > 1
+    reference, model = published(tmp_path, name)
+    actual = model.generate(TEXTS, 12, **settings)
+    assert actual == [reference_text(reference, model.tokenizer, text, max_new_tokens=12, **settings) for text in TEXTS]
+    assert len(set(actual)) > 1
 
 
 def test_a_cache_of_several_blocks_whose_last_overlaps(tmp_path):
-    theirs, model = published(tmp_path, "T5ForConditionalGeneration")
+    reference, model = published(tmp_path, "T5ForConditionalGeneration")
     settings = dict(beams=4, min_tokens=36, no_repeat_ngram=2)
-    expected = [their_text(theirs, model.tokenizer, text, max_new_tokens=38, **settings) for text in TEXTS[:2]]
+    expected = [reference_text(reference, model.tokenizer, text, max_new_tokens=38, **settings) for text in TEXTS[:2]]
     assert model.generate(TEXTS[:2], 38, **settings) == expected
 
 
@@ -82,13 +82,13 @@ def test_a_cache_of_several_blocks_whose_last_overlaps(tmp_path):
 @pytest.mark.slow
 def test_a_models_own_search_is_the_default_and_survives_an_export(tmp_path, settings):
     settings = settings | dict(num_beams=3, max_length=14, no_repeat_ngram_size=2)
-    theirs, model = published(tmp_path / "published", "BartForConditionalGeneration", settings)
-    expected = [their_text(theirs, model.tokenizer, text) for text in TEXTS]
+    reference, model = published(tmp_path / "published", "BartForConditionalGeneration", settings)
+    expected = [reference_text(reference, model.tokenizer, text) for text in TEXTS]
     assert model.generate(TEXTS) == expected
     assert len(set(expected)) > 1
     model.export(tmp_path / "export")
-    again = type(theirs).from_pretrained(tmp_path / "export")
-    assert [their_text(again, model.tokenizer, text) for text in TEXTS] == expected
+    again = type(reference).from_pretrained(tmp_path / "export")
+    assert [reference_text(again, model.tokenizer, text) for text in TEXTS] == expected
 
 
 @pytest.fixture(scope="module")
@@ -136,15 +136,15 @@ def test_evaluate_scores_what_generate_writes(t5, tmp_path):
         == 0
     )
     assert (tmp_path / "out.txt").read_text().splitlines() == texts
-    found = json.loads(command("evaluate", *flags, f"--data={tmp_path}/test", "--directions=en-fr", "--json").out)
-    assert set(found.pop("intervals")) == {"bleu", "chrf"}
-    assert found == {**metrics.bleu(texts, references), **metrics.chrf(texts, references), "examples": 5}
-    assert 0 < found["chrf"] < 1
+    actual = json.loads(command("evaluate", *flags, f"--data={tmp_path}/test", "--directions=en-fr", "--json").out)
+    assert set(actual.pop("intervals")) == {"bleu", "chrf"}
+    assert actual == {**metrics.bleu(texts, references), **metrics.chrf(texts, references), "examples": 5}
+    assert 0 < actual["chrf"] < 1
 
-    records = [{"source": text.split(), "target": ["no", own]} for text, own in zip(TEXTS, references, strict=True)]
+    records = [{"source": text.split(), "target": ["no", gold]} for text, gold in zip(TEXTS, references, strict=True)]
     (data := tmp_path / "summaries.jsonl").write_text("\n".join(map(json.dumps, records)))
-    found = json.loads(command("evaluate", *flags, f"--data={data}", "--prefix=river:", "--json").out)
-    assert found["rouge1"] == metrics.rouge(texts, [own["target"] for own in records])["rouge1"] > 0
+    actual = json.loads(command("evaluate", *flags, f"--data={data}", "--prefix=river:", "--json").out)
+    assert actual["rouge1"] == metrics.rouge(texts, [record["target"] for record in records])["rouge1"] > 0
     assert command("generate", *flags, "--to=fr", f"--input={data}", f"--output={tmp_path}/again.txt").status == 0
     assert (tmp_path / "again.txt").read_text().splitlines() == texts
 

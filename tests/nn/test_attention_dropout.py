@@ -74,5 +74,5 @@ def test_those_tests_catch_a_mask_without_the_multiplier(monkeypatch):
 def test_seeds_that_are_drawn_ahead_are_those_that_each_layer_would_draw(key):
     ahead = draw_ahead(key, (3, 2), rows=4)
     for layer, site in [(0, 1), (2, 0)]:
-        found, expected = (row_seeds(fold_in(fold_in(root, layer), site), 4) for root in (ahead, key))
-        np.testing.assert_array_equal(found, expected)
+        actual, expected = (row_seeds(fold_in(fold_in(root, layer), site), 4) for root in (ahead, key))
+        np.testing.assert_array_equal(actual, expected)

@@ -1,4 +1,4 @@
-"""The hand-written backward passes, against JAX's own in float32 on the same rounded inputs."""
+"""The hand-written backward passes, against JAX's in float32 on the same rounded inputs."""
 
 import flax.linen as nn
 import jax
@@ -21,23 +21,23 @@ def layer_norm(inputs, scale, bias):
 
 
 @pytest.mark.parametrize(
-    ("ours", "reference", "shapes"),
+    ("function", "reference", "shapes"),
     [
-        (lambda *given: bfloat16.affine(*given, jnp.bfloat16), lambda x, w, b: x @ w + b, [(32, 32), (32,)]),
-        (lambda *given: bfloat16.layer_norm(*given, 1e-12), layer_norm, [(32,), (32,)]),
+        (lambda *arguments: bfloat16.affine(*arguments, jnp.bfloat16), lambda x, w, b: x @ w + b, [(32, 32), (32,)]),
+        (lambda *arguments: bfloat16.layer_norm(*arguments, 1e-12), layer_norm, [(32,), (32,)]),
         (lambda inputs: bfloat16.elementwise(jax.nn.gelu, inputs), jax.nn.gelu, []),
     ],
     ids=["affine", "layer_norm", "elementwise"],
 )
-def test_activations_are_rounded_once_and_the_parameters_gradients_not_at_all(ours, reference, shapes):
+def test_activations_are_rounded_once_and_the_parameters_gradients_not_at_all(function, reference, shapes):
     inputs, gradient = rounded(TOKENS, 32, mean=2), rounded(TOKENS, 32, mean=1)
     params = [rounded(*shape).astype(np.float32) for shape in shapes]
-    found, back = jax.vjp(ours, inputs, *params)
+    outputs, back = jax.vjp(function, inputs, *params)
     expected, expected_back = jax.vjp(reference, inputs.astype(np.float32), *params)
-    results = zip((found, *back(gradient)), (expected, *expected_back(gradient.astype(np.float32))), strict=True)
-    for number, (own, exact) in enumerate(results):
-        assert own.dtype == (jnp.bfloat16 if number < 2 else jnp.float32)
-        assert np.abs(own - exact).max() <= (2**-7 if number < 2 else 1e-5) * np.abs(exact).max()
+    results = zip((outputs, *back(gradient)), (expected, *expected_back(gradient.astype(np.float32))), strict=True)
+    for number, (result, exact) in enumerate(results):
+        assert result.dtype == (jnp.bfloat16 if number < 2 else jnp.float32)
+        assert np.abs(result - exact).max() <= (2**-7 if number < 2 else 1e-5) * np.abs(exact).max()
 
 
 def test_dropout_is_unbiased():

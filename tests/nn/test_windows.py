@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from jbert.config import Compute
-from jbert.nn import causal
-from jbert.nn.attention import SelfAttention
+from jbert.models.variant_layer import VariantAttention
+from jbert.nn.attention import suits_causal_blocks
 from jbert.nn.masks import Mask
 from jbert.runs.kernel_trials import attention_error
 from tests.support.models import MODEL, assert_trees_close, equations, make_trainer
@@ -38,20 +38,21 @@ def output_and_gradients(module, hidden, mask, key=None):
 def test_blocks_give_what_the_whole_square_does_on_packed_rows_with_the_same_dropout(global_share):
     hidden, mask = packed(103, global_share)
     modules = [
-        SelfAttention(dataclasses.replace(CONFIG, attention_dropout=0.3), Compute(), whole) for whole in (False, True)
+        VariantAttention(dataclasses.replace(CONFIG, attention_dropout=0.3), Compute(), whole)
+        for whole in (False, True)
     ]
     runs = [output_and_gradients(module, hidden, mask, jax.random.key(1)) for module in modules]
-    found, expected = (function(params, hidden) for function, params in runs)
-    assert_trees_close(found, expected, 2e-4)
+    blocked, expected = (function(params, hidden) for function, params in runs)
+    assert_trees_close(blocked, expected, 2e-4)
 
 
 @pytest.mark.parametrize("window", [0, 400])
 def test_causal_blocks_give_what_the_whole_square_does_with_the_same_dropout(window):
     hidden, mask = packed(300, 0)
     mask = Mask(mask.segment_ids // 4, causal=True, window=window)
-    assert causal.saves_work(mask)
+    assert suits_causal_blocks(mask)
     model = dataclasses.replace(MODEL, attention_dropout=0.3)
-    modules = [SelfAttention(model, Compute(), whole) for whole in (False, True)]
+    modules = [VariantAttention(model, Compute(), whole) for whole in (False, True)]
     runs = [output_and_gradients(module, hidden, mask, jax.random.key(1)) for module in modules]
     assert_trees_close(*(function(params, hidden) for function, params in runs), 2e-4)
 
@@ -59,7 +60,7 @@ def test_causal_blocks_give_what_the_whole_square_does_with_the_same_dropout(win
 def test_nothing_grows_faster_than_the_length():
     def largest(length):
         hidden, mask = packed(length, 0.01)
-        function, params = output_and_gradients(SelfAttention(CONFIG, Compute()), hidden, mask, jax.random.key(0))
+        function, params = output_and_gradients(VariantAttention(CONFIG, Compute()), hidden, mask, jax.random.key(0))
         traced = equations(function.trace(params, hidden).jaxpr.jaxpr)
         return max(value.aval.size for equation in traced for value in equation.outvars)
 

@@ -16,7 +16,7 @@ save_residuals = jax.checkpoint_policies.save_from_both_policies(
 
 
 def unsupported_reason(architecture: Architecture, compute: Compute, platform: str, seq_len: int) -> str | None:
-    """Why the kernel of `compute` cannot run the recipe on this platform, and what would let it."""
+    """Return why the kernel of `compute` cannot run the recipe on this platform, and what would let it."""
     kernel, head_size = compute.attention, architecture.hidden // architecture.heads
     if kernel == "xla":
         return None
@@ -58,14 +58,14 @@ def unsupported_norm_reason(architecture: Architecture, platform: str) -> str | 
 
 
 def takes(kernel: Kernel, mask: Mask) -> bool:
-    """Whether this is a fused kernel that can follow the mask."""
+    """Return whether this is a fused kernel that can follow the mask."""
     if kernel == "xla" or mask.key_segment_ids is not None or mask.is_global is not None or mask.bias is not None:
         return False
     return not (kernel == "cudnn" and mask.window)
 
 
 def reads_joined_projections(kernel: Kernel, mask: Mask) -> bool:
-    """Whether the kernel reads queries, keys and values from one array. For the others, XLA would copy it apart."""
+    """Return whether the kernel reads queries, keys and values from one array. For others, XLA would copy it apart."""
     return kernel == "pallas_gpu" and takes(kernel, mask)
 
 

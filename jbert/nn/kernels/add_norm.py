@@ -20,7 +20,7 @@ from jbert.types import Array, DropoutKey, Params
 FORWARD_NAME, BACKWARD_NAME = "jbert_add_norm_forward", "jbert_add_norm_backward"
 
 _TILE_TOKENS, _WARPS = 4, 8  # at a width of 1,024, a thread holds 16 values of each array
-# Each writes its own sums for the norm's parameters, so there are only about as many as an H100 runs at once.
+# Each program writes separate sums for the norm's parameters, so there are about as many as an H100 runs at once.
 _BACKWARD_PROGRAMS, _FEWEST_BACKWARD_TOKENS = 256, 16
 
 
@@ -162,8 +162,8 @@ def _forward(options: _Options, *arrays: jax.Array) -> tuple[jax.Array, tuple]:
 
 def _backward(options: _Options, residuals: tuple, gradient: jax.Array) -> tuple[jax.Array | None, ...]:
     scale_and_bias, total, seeds = residuals
-    wanted = max(len(total) // _BACKWARD_PROGRAMS, _FEWEST_BACKWARD_TOKENS)
-    tokens, inputs = math.gcd(len(total), 1 << (wanted.bit_length() - 1)), [total, gradient, seeds]
+    share = max(len(total) // _BACKWARD_PROGRAMS, _FEWEST_BACKWARD_TOKENS)
+    tokens, inputs = math.gcd(len(total), 1 << (share.bit_length() - 1)), [total, gradient, seeds]
     results = [total, total, jax.ShapeDtypeStruct((2 * len(total) // tokens, total.shape[1]), jnp.float32)]
     *gradients, sums = _call(_backward_kernel, BACKWARD_NAME, options, tokens, scale_and_bias, inputs, results)
     return sums.reshape(-1, *scale_and_bias.shape).sum(axis=0), *gradients, None

@@ -25,5 +25,5 @@ def _attend(inputs: Projections, segment_ids: jax.Array, causal: bool) -> jax.Ar
 
 
 def is_forward_pass(primitive: Any, *_: Any, **__: Any) -> bool:
-    """A policy for `jax.checkpoint`. The call's residuals are made inside JAX, where they cannot be given a name."""
+    """Tell `jax.checkpoint` to keep this call's residuals. They are made inside JAX, where they cannot be named."""
     return bool(primitive.name == _FORWARD_PRIMITIVE)

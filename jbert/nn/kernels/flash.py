@@ -85,7 +85,7 @@ def attend(passes: Passes, inputs: Projections, mask: Mask, rate: float, rng: Dr
 
 
 def block_spans(options: Options, segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The key spans and the query spans of `Tables`. Tiles outside them are skipped."""
+    """Return the key spans and the query spans of `Tables`. Tiles outside them are skipped."""
     # Padding ends a row, so it counts as the highest segment. Otherwise its block would seem to span them all.
     segments = jnp.where(segment_ids > 0, segment_ids, np.iinfo(np.int32).max)
     segments = segments.reshape(len(segments), -1, options.block)

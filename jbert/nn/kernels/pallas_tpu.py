@@ -23,7 +23,7 @@ _LIVE_TILES = 8  # scores, two masks, weights, their gradients, and a transposed
 
 
 def vmem_bytes(length: int, dtype: jnp.dtype) -> int:
-    """What the backward pass holds, which is more than the forward pass. Inputs and results have two buffers each."""
+    """Return the bytes that the backward pass holds, which exceed the forward pass's. Arrays have two buffers each."""
     block, length = _block_size(length), length + -length % _LANES
     whole_row = length * _LANES * (2 * 4 * dtype.itemsize + 2 * 4)  # keys, values and their gradients; two sums
     key_segments = 2 * length * 8 * 4  # a row takes 8 sublanes
@@ -54,18 +54,18 @@ class _Program:
         self._positions = pl.program_id(2) * self._block + jax.lax.broadcasted_iota(jnp.int32, (self._block, 1), 0)
 
     def heads(self) -> Iterator[tuple[jax.Array, Seeds]]:
-        """For each head in the program's lanes: which lanes are its own, and its seeds."""
+        """Yield each of the program's heads, as a mask of its lanes and its dropout seeds."""
         lanes, count = jax.lax.broadcasted_iota(jnp.int32, (self._block, _LANES), 1), _LANES // self._head_size
         for head in range(count):
-            is_own = (lanes >= head * self._head_size) & (lanes < (head + 1) * self._head_size)
+            in_head = (lanes >= head * self._head_size) & (lanes < (head + 1) * self._head_size)
             first = 2 * (self._group * count + head)
-            yield is_own, (self._seeds[first], self._seeds[first + 1])
+            yield in_head, (self._seeds[first], self._seeds[first + 1])
 
     def queries(self, seeds: Seeds) -> TokenBlock:
         return TokenBlock(self._positions, self._query_segments[...], query_draws(seeds, self._positions))
 
     def keys(self, number: jax.Array, seeds: Seeds) -> tuple[TokenBlock, Any]:
-        """A block of keys, and its slice of the row."""
+        """Return a block of keys, and its slice of the row."""
         from jax.experimental import pallas as pl
 
         start = pl.multiple_of(number * self._block, self._block)
@@ -74,28 +74,28 @@ class _Program:
         return keys, pl.ds(start, self._block)
 
 
-def _only(is_own: jax.Array, ref: Any) -> jax.Array:
-    """Through float32, as older chips cannot select among 16-bit values."""
-    return jnp.where(is_own, ref[...].astype(jnp.float32), 0.0).astype(ref.dtype)
+def _only(in_head: jax.Array, ref: Any) -> jax.Array:
+    """Zero the other heads' lanes. This goes through float32, as older chips cannot select among 16-bit values."""
+    return jnp.where(in_head, ref[...].astype(jnp.float32), 0.0).astype(ref.dtype)
 
 
 def _forward_kernel(options: Options, program: _Program, *refs: Any) -> None:
     query, key, value, context, log_sum = refs
 
-    def one_head(own_query: jax.Array, seeds: Seeds) -> tuple[jax.Array, jax.Array]:
+    def one_head(head_query: jax.Array, seeds: Seeds) -> tuple[jax.Array, jax.Array]:
         queries = program.queries(seeds)
 
         def add_keys(number: jax.Array, softmax: Softmax) -> Softmax:
             keys, at = program.keys(number, seeds)
-            products = dot(own_query, key[at, :], transpose_right=True)
+            products = dot(head_query, key[at, :], transpose_right=True)
             return softmax.add(options, flash.tile(options, products, queries, keys), value[at, :])
 
         return jax.lax.fori_loop(program.start, program.stop, add_keys, Softmax.start(*query.shape)).result(options)
 
     contexts = log_sums = jnp.zeros(query.shape, jnp.float32)
-    for is_own, seeds in program.heads():
-        own_context, own_log_sum = one_head(_only(is_own, query), seeds)
-        contexts, log_sums = jnp.where(is_own, own_context, contexts), jnp.where(is_own, own_log_sum, log_sums)
+    for in_head, seeds in program.heads():
+        head_context, head_log_sum = one_head(_only(in_head, query), seeds)
+        contexts, log_sums = jnp.where(in_head, head_context, contexts), jnp.where(in_head, head_log_sum, log_sums)
     context[...], log_sum[...] = contexts.astype(context.dtype), log_sums
 
 
@@ -109,26 +109,26 @@ def _backward_kernel(options: Options, program: _Program, *refs: Any) -> None:
     def start_row() -> None:
         key_sum[...] = value_sum[...] = jnp.zeros(key_sum.shape, jnp.float32)
 
-    def one_head(is_own: jax.Array, seeds: Seeds) -> jax.Array:
-        own_query, own_gradient = _only(is_own, query), _only(is_own, gradient)
-        own_log_sum = jnp.where(is_own, log_sum[...], FORBIDDEN).max(axis=1, keepdims=True)
-        mean_gradient = (own_gradient.astype(jnp.float32) * context[...].astype(jnp.float32)).sum(1, keepdims=True)
+    def one_head(in_head: jax.Array, seeds: Seeds) -> jax.Array:
+        head_query, head_gradient = _only(in_head, query), _only(in_head, gradient)
+        head_log_sum = jnp.where(in_head, log_sum[...], FORBIDDEN).max(axis=1, keepdims=True)
+        mean_gradient = (head_gradient.astype(jnp.float32) * context[...].astype(jnp.float32)).sum(1, keepdims=True)
         mean_gradient, queries = mean_gradient * options.kept_share, program.queries(seeds)
 
         def add_keys(number: jax.Array, total: jax.Array) -> jax.Array:
             keys, at = program.keys(number, seeds)
-            tile = flash.tile(options, dot(own_query, key[at, :], transpose_right=True), queries, keys)
-            weight_gradients = dot(own_gradient, value[at, :], transpose_right=True)
-            weights, product_gradients = tile.gradients(options, own_log_sum, weight_gradients, mean_gradient)
-            key_sum[at, :] += dot(product_gradients.T.astype(dtype), own_query)
-            value_sum[at, :] += dot(weights.T.astype(dtype), own_gradient)
+            tile = flash.tile(options, dot(head_query, key[at, :], transpose_right=True), queries, keys)
+            weight_gradients = dot(head_gradient, value[at, :], transpose_right=True)
+            weights, product_gradients = tile.gradients(options, head_log_sum, weight_gradients, mean_gradient)
+            key_sum[at, :] += dot(product_gradients.T.astype(dtype), head_query)
+            value_sum[at, :] += dot(weights.T.astype(dtype), head_gradient)
             return total + dot(product_gradients.astype(dtype), key[at, :])
 
         return jax.lax.fori_loop(program.start, program.stop, add_keys, jnp.zeros(query.shape, jnp.float32))
 
     query_gradient = jnp.zeros(query.shape, jnp.float32)
-    for is_own, seeds in program.heads():
-        query_gradient = jnp.where(is_own, one_head(is_own, seeds), query_gradient)
+    for in_head, seeds in program.heads():
+        query_gradient = jnp.where(in_head, one_head(in_head, seeds), query_gradient)
     query_result[...] = flash.query_or_key_gradient(options, query_gradient).astype(dtype)
 
     @pl.when(pl.program_id(2) == pl.num_programs(2) - 1)
@@ -146,16 +146,16 @@ def _call(
     block_results: Sequence[Any],
     row_results: Sequence[Any] = (),
 ) -> list[jax.Array]:
-    """All arrays are [B, L, heads, head size]. Results are given by their types, and those by row get a sum in VMEM."""
+    """Run a kernel on arrays of [B, L, heads, head size]. Results are given as types; those by row get a VMEM sum."""
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import tpu
 
     rows, length, heads, head_size = shape = by_block[0].shape
     block, flat = options.block, (rows, length, heads * head_size)
-    block_spec = pl.BlockSpec((None, block, _LANES), lambda row, group, own, *_: (row, own, group))
-    row_spec = pl.BlockSpec((None, length, _LANES), lambda row, group, own, *_: (row, 0, group))
+    block_spec = pl.BlockSpec((None, block, _LANES), lambda row, group, number, *_: (row, number, group))
+    row_spec = pl.BlockSpec((None, length, _LANES), lambda row, group, number, *_: (row, 0, group))
     table_specs = [
-        pl.BlockSpec((None, block, 1), lambda row, group, own, *_: (row, own, 0)),
+        pl.BlockSpec((None, block, 1), lambda row, group, number, *_: (row, number, 0)),
         pl.BlockSpec((None, length // block, 1, block), lambda row, *_: (row, 0, 0, 0)),
     ]
     table_arrays = [

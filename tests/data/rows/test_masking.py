@@ -84,8 +84,8 @@ def test_the_shares_of_random_and_kept_tokens_are_settings(random, kept):
     tokenizer, corpus = numbered_tokenizer(2000), corpus_of(article_lengths(30), 2000)
     batch, masked, chosen = mask(corpus, tokenizer, 64, 1000, random_share=random, kept_share=kept)
     shown, expected = masked.tokens.ids[chosen], [1 - random - kept, kept]
-    found = [(shown == tokenizer.mask_id).mean(), (shown == batch.tokens.ids[chosen]).mean()]
-    assert found == pytest.approx(expected, abs=0.015 if kept else 0)
+    actual = [(shown == tokenizer.mask_id).mean(), (shown == batch.tokens.ids[chosen]).mean()]
+    assert actual == pytest.approx(expected, abs=0.015 if kept else 0)
 
 
 @pytest.mark.parametrize("whole_word", [False, True])

@@ -13,7 +13,7 @@ from jbert import sharding
 from jbert.config import Compute, ModelConfig
 from jbert.distributed.hardware import GIB
 from jbert.errors import UserError
-from jbert.nn import block
+from jbert.models import bert
 from jbert.nn.dropout import dropout
 from jbert.nn.kernels import add_norm
 from jbert.runs import kernel_choice
@@ -52,8 +52,8 @@ def test_the_output_and_all_gradients_are_flax_s(shape, rate, has_bias):
         output, back = jax.vjp(function, residual, branch, norm)
         return output, back(direction)
 
-    found = jax.jit(lambda: results(lambda *inputs: add_norm.add_and_norm(*inputs, 1e-5, rate, key, positions)))()
-    assert_trees_close(found, jax.jit(lambda: results(plain))(), 5e-5)
+    actual = jax.jit(lambda: results(lambda *inputs: add_norm.add_and_norm(*inputs, 1e-5, rate, key, positions)))()
+    assert_trees_close(actual, jax.jit(lambda: results(plain))(), 5e-5)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_only_post_norm_models_on_gpus_try_the_kernel_and_others_that_ask_for_it
 
 
 def test_a_kernel_that_fails_in_the_step_costs_a_warning(monkeypatch, caplog):
-    monkeypatch.setattr(block, "add_and_norm", lambda *_: jnp.no_such_operation)
+    monkeypatch.setattr(bert, "add_and_norm", lambda *_: jnp.no_such_operation)
     settings = {"model.layers": 1, "model.hidden": 16, "train.batch_size": 64, "train.seq_len": 48}
     compiler, (stage,) = compiler_for("tiny", settings, GIB)
     compiler.kernels = {stage: PLAIN._replace(fused_norm=True)}
@@ -126,8 +126,8 @@ def test_a_run_goes_on_with_the_kernel_as_it_would_without_and_records_it(small_
     workdir = unfinished_copy(finished_run[0], tmp_path / "run")
     outcome = succeeds("train", *small_flags, f"--workdir={workdir}", "--config.model.fused_norm=true")
     assert "one kernel with dropout and the sum; within" in outcome.err
-    found, expected = (read_metrics(folder)[-1]["eval/mlm_loss"] for folder in (workdir, finished_run[0]))
-    assert found == pytest.approx(expected, abs=1e-4)
+    actual, expected = (read_metrics(folder)[-1]["eval/mlm_loss"] for folder in (workdir, finished_run[0]))
+    assert actual == pytest.approx(expected, abs=1e-4)
     assert json.loads((workdir / "run.json").read_text())["attention"]["fused_norms"] == [
         64
     ]  # the steps that were left

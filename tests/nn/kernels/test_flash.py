@@ -35,7 +35,9 @@ def context_and_gradients(kernel, shape, mask, window=0, mesh=(1, 1, 1), rate=0.
     *inputs, direction = np.random.default_rng(1).standard_normal((4, *shape), np.float32).astype(dtype)
 
     def function(inputs, mask):
-        context, back = jax.vjp(lambda own: attend(compute, own, mask, rate, jax.random.key(2)).astype(dtype), inputs)
+        context, back = jax.vjp(
+            lambda parts: attend(compute, parts, mask, rate, jax.random.key(2)).astype(dtype), inputs
+        )
         return context, *back(direction)
 
     mesh = make_mesh(mesh)
@@ -92,8 +94,8 @@ def test_exactly_the_empty_tiles_are_skipped(window, causal):
     needed = allowed.reshape(6, -1, block, 512 // block, block).any(axis=(2, 4))
     assert needed.mean() < 0.5
     numbers = np.arange(512 // block)
-    for own, expected in zip(spans, [needed, needed.swapaxes(1, 2)], strict=True):
-        np.testing.assert_array_equal((own[..., :1] <= numbers) & (numbers < own[..., 1:]), expected)
+    for span, expected in zip(spans, [needed, needed.swapaxes(1, 2)], strict=True):
+        np.testing.assert_array_equal((span[..., :1] <= numbers) & (numbers < span[..., 1:]), expected)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -115,9 +117,9 @@ def test_keys_may_be_other_tokens_than_the_queries(kernel):
     draw = np.random.default_rng(0)
     query, key, value = (draw.standard_normal((1, length, 2, 16), np.float32) for length in (4, 6, 6))
     mask = Mask(np.int32([[1, 1, 2, 2]]), key_segment_ids=np.int32([[1, 2, 2, 2, 0, 0]]))
-    found = attend(Compute(attention=kernel), Projections(query, key, value), mask, 0, None)
-    assert_trees_close(found[:, :2], np.repeat(value[:, :1], 2, axis=1))
-    assert_trees_close(found[:, 2:], jax.nn.dot_product_attention(query[:, 2:], key[:, 1:4], value[:, 1:4]))
+    actual = attend(Compute(attention=kernel), Projections(query, key, value), mask, 0, None)
+    assert_trees_close(actual[:, :2], np.repeat(value[:, :1], 2, axis=1))
+    assert_trees_close(actual[:, 2:], jax.nn.dot_product_attention(query[:, 2:], key[:, 1:4], value[:, 1:4]))
 
 
 def traced_for_a_chip(monkeypatch, kernel, length, dtype):
@@ -136,7 +138,7 @@ def test_the_tpu_kernel_lowers_and_its_buffers_are_within_the_count_of_vmem(monk
         *leading, rows, lanes = ref.aval.shape
         return np.prod(leading) * max(rows, 8) * max(lanes, 128) * ref.aval.dtype.itemsize
 
-    _, backward = (own.params["jaxpr"] for own in equations(traced.jaxpr.jaxpr) if own.primitive.name == "pallas_call")
+    _, backward = (eqn.params["jaxpr"] for eqn in equations(traced.jaxpr.jaxpr) if eqn.primitive.name == "pallas_call")
     _, _, *double_buffered, key_sum, value_sum = backward.invars
     buffers = 2 * sum(map(tiled_bytes, double_buffered)) + tiled_bytes(key_sum) + tiled_bytes(value_sum)
     tiles = 8 * min(length, 256) ** 2 * 4

@@ -32,9 +32,9 @@ def test_splash_gives_plain_attention_s_loss_and_gradients_on_packed_rows():
     plain, fused = (make_task(layers=1, max_positions=128, attention=name) for name in ("xla", "splash"))
     batch, params = masked_rows(rows=2, seq_len=128), random_params(plain)
     assert batch.tokens.segment_ids.max() > 3
-    found, stats = gradients_of(make_trainer(fused), params, batch)
+    actual, stats = gradients_of(make_trainer(fused), params, batch)
     expected, expected_stats = gradients_of(make_trainer(plain), params, unpack(batch))
-    assert_trees_close((found, stats["loss"]), (expected, expected_stats["loss"]))
+    assert_trees_close((actual, stats["loss"]), (expected, expected_stats["loss"]))
 
 
 @pytest.mark.parametrize("window", [0, 64])
@@ -65,7 +65,7 @@ def test_the_start_up_check_passes_splash_on_a_mesh_and_catches_a_kernel_that_le
 def test_the_start_up_check_catches_another_dropout_mask_in_bfloat16(monkeypatch):
     model = dataclasses.replace(SMALL, attention="pallas_gpu", attention_dropout=0.1, precision="bfloat16")
     assert "with dropout" in kernel_choice.checked_kernel(model, make_mesh((1, 1, 1)), 2, 128).account
-    monkeypatch.setattr(flash, "row_seeds", lambda *given: row_seeds(*given)[::-1])  # the seeds, swapped
+    monkeypatch.setattr(flash, "row_seeds", lambda *arguments: row_seeds(*arguments)[::-1])  # the seeds, swapped
     with pytest.raises(UserError, match="pallas_gpu differs from plain attention"):
         kernel_choice.checked_kernel(model, make_mesh((1, 1, 1)), 2, 128)
 

@@ -1,3 +1,6 @@
+import dataclasses
+
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,8 +9,10 @@ import scipy.stats
 from flax.traverse_util import flatten_dict
 
 from jbert.config import Compute
+from jbert.config.families import BertArchitecture
 from jbert.config.loading import read_config
-from jbert.models.encoder import Encoder
+from jbert.models import bert
+from jbert.models.variant_encoder import VariantEncoder
 from jbert.nn.dropout import dropout
 from jbert.tasks.mlm import Mlm
 from tests.support.helpers import numbered_tokenizer
@@ -33,6 +38,47 @@ def test_published_parameter_counts(name, count):
     assert sum(leaf.size for leaf in jax.tree.leaves(shapes["encoder"])) == count
 
 
+@pytest.mark.parametrize("name", ["large", "base", "tiny"])
+def test_the_published_configs_run_the_classes_of_bert_py_and_no_other_model_code(name):
+    config, classes = read_config(name, {}), set()
+    task = Mlm(config.pretrain, setup_of(config.model.architecture))
+    params, batch = task.network.shapes(), jax.eval_shape(task.prepare, packed_rows(), jax.random.key(0))
+
+    def record(call, arguments, options, context):
+        classes.add(type(context.module))
+        return call(*arguments, **options)
+
+    with nn.intercept_methods(record):
+        jax.eval_shape(task.loss, params, batch, jax.random.key(0))
+    assert {module for module in classes if module.__module__.startswith("jbert.models")} == {
+        type(task.network),
+        bert.BertEmbeddings,
+        bert.BertAttention,
+        bert.BertLayer,
+        bert.Pooler,
+        bert.BertEncoder,
+        bert.MlmHead,
+        bert.NspHead,
+    }
+
+
+def test_bert_needs_only_its_own_keys_and_the_variants_agree_with_it_where_nothing_varies():
+    model = dataclasses.replace(MODEL, dropout=0.1, attention_dropout=0.1)
+    plain = BertArchitecture(**{key: getattr(model, key) for key in vars(BertArchitecture())})
+    tokens, key = packed_rows().tokens, jax.random.key(0)
+    encoders = bert.BertEncoder(plain, Compute(), TOKENIZER.size), VariantEncoder(model, Compute(), TOKENIZER.size)
+    params = {"params": random_params(make_task())["encoder"]}
+    np.testing.assert_array_equal(*(jax.jit(encoder.apply)(params, tokens, key).hidden for encoder in encoders))
+    for head in (bert.MlmHead(plain, Compute(), 5), bert.NspHead(plain, Compute(), 2)):
+        jax.eval_shape(head.init, key, jnp.zeros((1, 2, plain.hidden)), jnp.zeros((5, plain.hidden)))
+
+
+@pytest.mark.parametrize("change", [{"gated": True}, {"sentence_types": 0}, {"biases": ()}, {"windows": (8,)}])
+def test_another_familys_key_makes_a_model_a_variant(change):
+    assert dataclasses.replace(MODEL, family="roberta", sentence_types=1, activation="relu").is_bert
+    assert not dataclasses.replace(MODEL, **change).is_bert
+
+
 def test_fast_tiny_is_no_larger_than_tiny_plus_a_twentieth():
     def size(name):
         config = read_config(name, {})
@@ -53,7 +99,7 @@ def test_weights_start_from_a_normal_cut_at_two_sigma():
 def test_changing_one_packed_example_leaves_its_neighbours_alone():
     batch, params = packed_rows(), {"params": random_params(make_task())["encoder"]}
     encode = jax.jit(
-        lambda batch: Encoder(MODEL, Compute(), TOKENIZER.size).apply(params, batch.tokens, all_layers=True)
+        lambda batch: bert.BertEncoder(MODEL, Compute(), TOKENIZER.size).apply(params, batch.tokens, all_layers=True)
     )
     second = batch.tokens.segment_ids == 2
     before, after = jax.device_get([encode(batch), encode(batch.with_ids(np.where(second, 9, batch.tokens.ids)))])
@@ -75,15 +121,15 @@ def test_scanned_and_unrolled_layers_share_parameters_and_dropout():
 def test_the_last_layer_at_the_targets_only_gives_the_same_logits_for_less_work():
     batch, key, network = masked_rows(), jax.random.key(1), make_task(dropout=0.1, attention_dropout=0.1).network
     params = random_params(make_task())
-    spared, whole = (
+    at_targets, everywhere = (
         jax.jit(function).lower(params, batch, key).compile()
         for function in (
             network.logits,
             lambda params, batch, key: network.run(params, batch.tokens, batch.target_positions, key, True).logits,
         )
     )
-    assert_trees_close(spared(params, batch, key), whole(params, batch, key))
-    assert spared.cost_analysis()["flops"] < 0.95 * whole.cost_analysis()["flops"]
+    assert_trees_close(at_targets(params, batch, key), everywhere(params, batch, key))
+    assert at_targets.cost_analysis()["flops"] < 0.95 * everywhere.cost_analysis()["flops"]
 
 
 def test_dropout_is_unbiased_and_independent_along_every_axis_and_between_keys():
