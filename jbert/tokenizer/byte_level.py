@@ -15,7 +15,10 @@ _FILLER = b"\xa1" * 3  # completes a character with one from the middle of its b
 
 
 def first_character(piece: str) -> str:
-    """If the piece holds only the character's first bytes, one that shares them. If it starts inside one, U+FFFD."""
+    """Return a piece's first character, or U+FFFD if the piece starts inside one.
+
+    Where the piece holds only a character's first bytes, return some character that starts with those.
+    """
     start = bytes(_BYTES.get(character, 0) for character in piece[:4])
     return (start + _FILLER).decode(errors="replace")[0]
 
@@ -28,7 +31,7 @@ def byte_level_backend(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
 
 
 def with_whole_words(backend: tokenizers.Tokenizer, words: Sequence[str], name: str) -> tokenizers.Tokenizer:
-    """An added token would lose the space before it. So the model gets the words, and tries them before its merges."""
+    """Add words to the model, to be tried before its merges. As added tokens they would lose their leading space."""
     description, vocabulary = json.loads(backend.to_str()), backend.get_vocab()
     size = max(vocabulary.values()) + 1
     pieces = ("".join(_CHARACTERS[byte] for byte in word.encode()) for word in words)
@@ -37,7 +40,7 @@ def with_whole_words(backend: tokenizers.Tokenizer, words: Sequence[str], name: 
     extended = tokenizers.Tokenizer.from_str(json.dumps(description))
 
     known = backend.decode_batch([[index] for index in range(size)])
-    before, after = (each.encode_batch_fast(known) for each in (backend, extended))
+    before, after = backend.encode_batch_fast(known), extended.encode_batch_fast(known)
     if any(old.ids != new.ids and max(new.ids) < size for old, new in zip(before, after, strict=True)):
         raise UserError(
             f"{name} has pieces that its merges never make, so adding words would change other words' ids. "

@@ -46,7 +46,7 @@ def learn_tokenizer(passages: Sequence[str], config: VocabConfig) -> Tokenizer:
 
 
 def extend_tokenizer(tokenizer: Tokenizer, passages: Sequence[str], size: int) -> Tokenizer:
-    """Grow to `size` with the repeated words that save the most pieces."""
+    """Grow a vocabulary to `size` with the repeated words that save the most pieces."""
     pattern = _SPACED_WORD if tokenizer.is_byte_level else _WORD
     words = _count_words(passages, lambda text: pattern.findall(" " + tokenizer.normalize(text)))
     known = set() if tokenizer.is_byte_level else set(tokenizer.pieces)
@@ -64,12 +64,12 @@ def _noting_shortfall(tokenizer: Tokenizer, size: int) -> Tokenizer:
 
 
 def _count_words(passages: Sequence[str], split: Callable[[str], list[str]]) -> Counter[str]:
-    """Run the costly `split` once for each distinct string between spaces, and on many of them at a time."""
+    """Count words, running the costly `split` once for each distinct string between spaces, on many at a time."""
     strings = Counter(itertools.chain.from_iterable(passage.split(" ") for passage in passages))
     words: Counter[str] = Counter()
     for count, group in itertools.groupby(sorted(strings, key=strings.__getitem__), strings.__getitem__):
-        while some := list(itertools.islice(group, 1000)):
-            for word in split(" ".join(some)):
+        while batch := list(itertools.islice(group, 1000)):
+            for word in split(" ".join(batch)):
                 words[word] += count
     if not words:
         raise UserError("The corpus holds no printable text. Pass files that do.")
@@ -77,7 +77,7 @@ def _count_words(passages: Sequence[str], split: Callable[[str], list[str]]) -> 
 
 
 def _alphabet(words: Counter[str], size: int, forms: Callable[[str], list[str]]) -> tuple[list[str], float]:
-    """The pieces of as many characters as fit, commonest first, and the share of the text that they cover."""
+    """Return the pieces of as many characters as fit, commonest first, and the share of the text that they cover."""
     counts: Counter[str] = Counter()
     for word, count in words.items():
         for character in word:
@@ -134,7 +134,7 @@ def _learn_bpe(passages: Sequence[str], config: VocabConfig) -> tokenizers.Token
     special = [
         tokenizers.AddedToken(token, special=True, lstrip=role == "mask") for role, token in ROBERTA_TOKENS.items()
     ]
-    # This trainer repeats, unlike WordPiece's: ties go by id, and the bytes have theirs before any word is seen.
+    # This trainer is deterministic, unlike WordPiece's: ties go by id, and the bytes' ids are fixed from the start.
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=config.size, min_frequency=2, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )

@@ -9,66 +9,38 @@ from typing import Any, get_args
 import tokenizers
 
 from jbert.config.values import Template
-from jbert.errors import UserError, first_line
+from jbert.errors import UserError
 from jbert.storage import hub
 from jbert.storage.files import checkpoint_named, read_json
-from jbert.tokenizer.added_tokens import as_token, extra_special_tokens, with_added_tokens
+from jbert.tokenizer import published
 from jbert.tokenizer.marian import MODEL_FILES, read_marian
 from jbert.tokenizer.markers import SPECIAL_TOKENS
-from jbert.tokenizer.published import (
-    ALBERT,
-    BERT,
-    CAMEMBERT,
-    CLASSES,
-    CTRL,
-    DISTILBERT,
-    GENERIC,
-    GPT,
-    GPT2,
-    MARIAN,
-    ROBERTA,
-    T5,
-    XLM_ROBERTA,
-    XLNET,
-    apply_rules,
-    tokenizer_class,
-)
-from jbert.tokenizer.tokenizer import SpecialTokens, Tokenizer
-from jbert.tokenizer.vocabulary_files import (
-    control_pieces,
-    from_merges,
-    from_sentencepiece,
-    from_vocab_txt,
-    has_capitals,
-    read_text,
-)
+from jbert.tokenizer.published import BERT, CLASSES, CLASSES_OF_FILE, CTRL, DISTILBERT, GENERIC, MARIAN, T5, XLNET
+from jbert.tokenizer.tokenizer import Tokenizer
+from jbert.tokenizer.vocabulary import SpecialTokens
+from jbert.tokenizer.vocabulary_files import control_pieces, has_capitals, read_backend
 
 log = logging.getLogger(__name__)
 
 TOKENIZER_FOLDER = "tokenizer"  # inside a work directory or a token store
 
-# These hold no rules. Each belongs to the first of its classes, unless the settings name another.
-_CLASSES_OF_FILE = {
-    "vocab.json": (ROBERTA, GPT2, GPT, CTRL),
-    "spiece.model": (ALBERT, XLNET, T5),
-    "sentencepiece.bpe.model": (XLM_ROBERTA, CAMEMBERT),
-}
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", *_CLASSES_OF_FILE)
-_OUR_RECORDS = ("run.json", "store.json")
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", *CLASSES_OF_FILE)
+_MANIFESTS = ("run.json", "store.json")
 _PROBE = ("a", "b")
 _WITH_ANY_TEMPLATE = ("gpt2", "openai-gpt", "ctrl", "reformer", "xlnet", "t5", "marian")  # model types
 
 
 def load_tokenizer(source: str | Path) -> Tokenizer:
-    """`source` is a work directory, a store, a Hugging Face folder, a vocabulary file or a hub name."""
+    """Load the tokenizer of a work directory, a store, a Hugging Face folder, a vocabulary file or a hub name."""
     path = checkpoint_named(str(source))[0]
     if path.is_file():
         return _read(path, hub.in_folder(path.parent), str(source))
     if path.is_dir():
         for folder in (path, path.parent):
-            is_ours = any((folder / name).is_file() for name in _OUR_RECORDS)
-            if is_ours and (folder is path or path.name == TOKENIZER_FOLDER) and (folder / TOKENIZER_FOLDER).is_dir():
-                return load_saved_tokenizer(folder / TOKENIZER_FOLDER, str(source))
+            has_manifest = any((folder / name).is_file() for name in _MANIFESTS)
+            saved = folder / TOKENIZER_FOLDER
+            if has_manifest and (folder is path or path.name == TOKENIZER_FOLDER) and saved.is_dir():
+                return load_saved_tokenizer(saved, str(source))
         find = hub.in_folder(path / TOKENIZER_FOLDER if (path / TOKENIZER_FOLDER).is_dir() else path)
     elif hub.is_hub_name(str(source)):
         find = hub.on_hub(str(source))
@@ -78,36 +50,38 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
     if file is None:
         where = "" if path.is_dir() else " here or on the Hugging Face hub"
         raise UserError(
-            f"{source} has no tokenizer.json or vocab.txt, nor any of {', '.join(_CLASSES_OF_FILE)}{where}. "
+            f"{source} has no tokenizer.json or vocab.txt, nor any of {', '.join(CLASSES_OF_FILE)}{where}. "
             "Check the name, or pass a folder that holds one."
         )
     return _read(file, find, str(source))
 
 
 def load_saved_tokenizer(folder: Path, name: str | None = None) -> Tokenizer:
-    """One that jbert saved for itself. No class's rules apply, so it gives the ids that it always gave."""
+    """Load a tokenizer that jbert saved for itself. No class's rules apply, so its ids never change."""
     find, name = hub.in_folder(folder), name or str(folder)
     if find(MODEL_FILES[0]):
-        return read_marian(find, _json_object(find, "tokenizer_config.json"), name)
+        return read_marian(find, json_object(find, "tokenizer_config.json"), name)
     if not (file := find("tokenizer.json")):
         raise UserError(f"{folder} has no tokenizer.json. Restore it from a copy.")
-    settings, backend = _json_object(find, "tokenizer_config.json"), _backend(file, find, None, {}, "")
+    settings, backend = json_object(find, "tokenizer_config.json"), read_backend(file, find, None, {}, "")
     special = {role: token["content"] for role, token in _named_tokens(settings).items()}
-    has_type_ids = _has_type_ids(settings, tokenizer_class(settings, {}))
+    has_type_ids = _has_type_ids(settings, published.tokenizer_class(settings, {}))
     return Tokenizer(
         backend, name, special, settings.get("pair_separators"), has_type_ids, settings.get("vocabulary_size")
     )
 
 
-def _json_object(find: hub.Finder, name: str) -> dict[str, Any]:
-    content = read_json(found) if (found := find(name)) else {}
+def json_object(find: hub.Finder, name: str) -> dict[str, Any]:
+    content = read_json(file) if (file := find(name)) else {}
     if not isinstance(content, dict):
-        raise UserError(f"{found} is not a JSON object. Restore it from a copy.")
+        raise UserError(f"{file} is not a JSON object. Restore it from a copy.")
     return content
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    return {role: as_token(token) for role in SpecialTokens._fields if (token := settings.get(f"{role}_token"))}
+    return {
+        role: published.as_token(token) for role in SpecialTokens._fields if (token := settings.get(f"{role}_token"))
+    }
 
 
 def _has_type_ids(settings: dict[str, Any], kind: str | None) -> bool:
@@ -117,35 +91,35 @@ def _has_type_ids(settings: dict[str, Any], kind: str | None) -> bool:
 
 
 def _read(file: Path, find: hub.Finder, name: str) -> Tokenizer:
-    settings, model = _json_object(find, "tokenizer_config.json"), _json_object(find, "config.json")
+    settings, model = json_object(find, "tokenizer_config.json"), json_object(find, "config.json")
     settings["extra_special_tokens"] = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
-    if "added_tokens_decoder" not in settings:  # which took the place of this file
-        settings |= _json_object(find, "special_tokens_map.json")
-    kind = tokenizer_class(settings, model) or _CLASSES_OF_FILE.get(file.name, (None,))[0]
+    if "added_tokens_decoder" not in settings:  # that key replaces special_tokens_map.json
+        settings |= json_object(find, "special_tokens_map.json")
+    kind = published.tokenizer_class(settings, model) or CLASSES_OF_FILE.get(file.name, (None,))[0]
     if kind == MARIAN:
         return read_marian(find, settings, name)
     if kind == T5 and not any("<extra_id_" in str(token) for token in settings["extra_special_tokens"] or ()):
         sentinels = [f"<extra_id_{number}>" for number in range(settings.get("extra_ids", 100))]
         settings["extra_special_tokens"] = [*(settings["extra_special_tokens"] or ()), *sentinels]
-    if kind == CTRL:  # whose class reads no tokenizer.json
+    if kind == CTRL:  # its class reads no tokenizer.json
         file = find("vocab.json") or file
     if kind == XLNET and settings["extra_special_tokens"] is None:
         settings["extra_special_tokens"] = ["<eop>", "<eod>"]
     _require_known_rules(file, name, kind, settings)
     rules = CLASSES[kind or GENERIC]
-    named = {role: as_token(token) for role, token in rules.tokens.items()} | _named_tokens(settings)
+    named = {role: published.as_token(token) for role, token in rules.tokens.items()} | _named_tokens(settings)
     special = {role: token["content"] for role, token in named.items()}
     unknown = special.get("unk", SPECIAL_TOKENS["unk"])
 
-    backend = _backend(file, find, kind, settings, unknown)
+    backend = read_backend(file, find, kind, settings, unknown)
     if file.suffix == ".model":  # Transformers takes these in place of any in special_tokens_map.json
         settings["additional_special_tokens"] = control_pieces(file)
-    if rules.model not in (None, found := type(backend.model).__name__):
+    if rules.model not in (None, model_kind := type(backend.model).__name__):
         raise UserError(
-            f"{name} asks for a {kind}, which is {rules.model}, and its {file.name} is {found}. "
+            f"{name} asks for a {kind}, which is {rules.model}, and its {file.name} is {model_kind}. "
             f'To use that file as it is, set "tokenizer_class" to "{GENERIC}" in its tokenizer_config.json.'
         )
-    apply_rules(backend, kind, settings, unknown)
+    published.apply_rules(backend, kind, settings, unknown)
     if kind in (BERT, DISTILBERT) and "do_lower_case" not in settings and has_capitals(backend.get_vocab()):
         log.warning(
             f"{name} has capitals in its vocabulary, and is lower-cased, as in Transformers. "
@@ -153,32 +127,30 @@ def _read(file: Path, find: hub.Finder, name: str) -> Tokenizer:
         )
     # A role's token that the vocabulary lacks is refused below, and not added.
     present = [token for token in named.values() if backend.token_to_id(token["content"]) is not None]
-    legacy = _json_object(find, "added_tokens.json") if "added_tokens_decoder" not in settings else {}
-    backend = with_added_tokens(
-        backend, settings, legacy, [*present, *extra_special_tokens(settings, named)], rules.model is None, name
-    )
+    legacy = json_object(find, "added_tokens.json") if "added_tokens_decoder" not in settings else {}
+    added = [*present, *published.extra_special_tokens(settings, named)]
+    backend = published.with_added_tokens(backend, settings, legacy, added, rules.model is None, name)
     has_type_ids = _has_type_ids(settings, kind) and rules.pair_separators != 2
     size = max(read_json(file).values()) + 1 if kind == CTRL else None
     if rules.pair_separators:
-        return Tokenizer(backend, name, special, rules.pair_separators, has_type_ids, size).with_template(
-            rules.template
-        )
+        tokenizer = Tokenizer(backend, name, special, rules.pair_separators, has_type_ids, size)
+        return tokenizer.with_template(rules.template)
     tokenizer = Tokenizer(copy.copy(backend), name, special, settings.get("pair_separators"), has_type_ids)
-    return _with_own_template(tokenizer, backend, model.get("model_type") in _WITH_ANY_TEMPLATE) if model else tokenizer
+    return _match_template(tokenizer, backend, model.get("model_type") in _WITH_ANY_TEMPLATE) if model else tokenizer
 
 
-def _with_own_template(tokenizer: Tokenizer, backend: tokenizers.Tokenizer, takes_any: bool) -> Tokenizer:
-    """For a model whose tokenizer.json says where the special tokens go, which must be where jbert can put them."""
+def _match_template(tokenizer: Tokenizer, backend: tokenizers.Tokenizer, takes_any: bool) -> Tokenizer:
+    """Return the tokenizer with the template that puts the special tokens where its tokenizer.json puts them."""
     backend.no_padding()
     backend.no_truncation()
     single, pair = backend.encode(_PROBE[0]), backend.encode(*_PROBE)
     tokenizer = tokenizer.with_type_ids(tokenizer.has_type_ids and any(pair.type_ids))
     for template in get_args(Template) if takes_any else [tokenizer.template]:
         with contextlib.suppress(UserError):  # it lacks this template's tokens
-            own = tokenizer.with_template(template)
-            is_alike = [single.ids, pair.ids] == [own.encode(_PROBE[0]), own.encode(*_PROBE)]
-            if is_alike and (not own.has_type_ids or pair.type_ids == own.type_ids(*_PROBE)):
-                return own
+            candidate = tokenizer.with_template(template)
+            is_alike = [single.ids, pair.ids] == [candidate.encode(_PROBE[0]), candidate.encode(*_PROBE)]
+            if is_alike and (not candidate.has_type_ids or pair.type_ids == candidate.backend.encode(*_PROBE).type_ids):
+                return candidate
     raise UserError(
         f"{tokenizer.name} has a {GENERIC} that lays out a pair as `{' '.join(pair.tokens)}`, with types "
         f"{pair.type_ids}. jbert knows only the layouts of its families. Pass another model."
@@ -186,10 +158,10 @@ def _with_own_template(tokenizer: Tokenizer, backend: tokenizers.Tokenizer, take
 
 
 def _require_known_rules(file: Path, name: str, kind: str | None, settings: dict[str, Any]) -> None:
-    if file.name in _CLASSES_OF_FILE and kind not in _CLASSES_OF_FILE[file.name] and kind in CLASSES:
+    if file.name in CLASSES_OF_FILE and kind not in CLASSES_OF_FILE[file.name] and kind in CLASSES:
         raise UserError(f"{name} asks for a {kind}, which does not read a {file.name}. Put its tokenizer.json there.")
     if kind is not None and kind not in CLASSES:
-        stand_in = GENERIC if file.name == "tokenizer.json" else _CLASSES_OF_FILE.get(file.name, (BERT,))[0]
+        stand_in = GENERIC if file.name == "tokenizer.json" else CLASSES_OF_FILE.get(file.name, (BERT,))[0]
         raise UserError(
             f"{file} belongs to a {kind}, whose rules jbert does not know, so its ids would differ. Pass another "
             f'model, or accept other ids by setting "tokenizer_class" to "{stand_in}" in its tokenizer_config.json.'
@@ -200,23 +172,3 @@ def _require_known_rules(file: Path, name: str, kind: str | None, settings: dict
         raise UserError(f'{name} sets "split_special_tokens", which jbert does not follow. Remove that setting.')
     if settings.get("truncation_side") == "left":
         log.warning(f"{name} asks for long texts to be cut at their start, and jbert cuts them at their end.")
-
-
-def _backend(
-    file: Path, find: hub.Finder, kind: str | None, settings: dict[str, Any], unknown: str
-) -> tokenizers.Tokenizer:
-    merges = find("merges.txt") if file.name == "vocab.json" else None
-    if file.name == "vocab.json" and not merges:
-        raise UserError(f"{file} has no merges.txt beside it. Put it there, or pass a tokenizer.json.")
-    try:
-        if merges:
-            return from_merges(file, merges, kind, unknown)
-        if file.name in _CLASSES_OF_FILE:
-            return from_sentencepiece(file, str(kind), settings)
-        if file.suffix == ".json":
-            return tokenizers.Tokenizer.from_str(read_text(file))
-        return from_vocab_txt(file, settings, unknown)
-    except Exception as error:  # `tokenizers` raises nothing more specific
-        raise UserError(
-            f"{file} is not a vocabulary ({first_line(error)}). Pass a tokenizer.json, or a vocab.txt in UTF-8."
-        ) from None

@@ -26,7 +26,7 @@ _LANGUAGE = re.compile(r"(>>.*?<<)?(.*)", re.DOTALL)
 
 
 class MarianTokenizer(Tokenizer):
-    """SentencePiece itself splits the text, since `tokenizers` cannot give an unknown piece another side's id."""
+    """A tokenizer that splits with SentencePiece, as `tokenizers` cannot give an unknown piece another side's id."""
 
     def __init__(
         self, ids: Mapping[str, int], models: Sequence[bytes], name: str, languages: Mapping[str, Any]
@@ -41,9 +41,8 @@ class MarianTokenizer(Tokenizer):
         super().__init__(backend, name, _ROLES, pair_separators=1, has_type_ids=False)
         self._set_template("ended")
         self._ids, self._models, self.languages = ids, models, languages
-        self._splitter, self._target_splitter = (
-            sentencepiece.SentencePieceProcessor(model_proto=own) for own in models
-        )
+        splitters = [sentencepiece.SentencePieceProcessor(model_proto=model) for model in models]
+        self._splitter, self._target_splitter = splitters
 
     @property
     def for_targets(self) -> Tokenizer:
@@ -87,8 +86,8 @@ class MarianTokenizer(Tokenizer):
         for number, part in enumerate(_SPECIAL.split(text)):
             if number % 2:
                 pieces.append(part)
-            elif found := _LANGUAGE.fullmatch(part):
-                pieces += [*filter(None, [found[1]]), *self._splitter.encode(found[2], out_type=str)]
+            elif match := _LANGUAGE.fullmatch(part):
+                pieces += [*filter(None, [match[1]]), *self._splitter.encode(match[2], out_type=str)]
         return pieces
 
 

@@ -3,12 +3,12 @@
 SPECIAL_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 ROBERTA_TOKENS = {"cls": "<s>", "pad": "<pad>", "sep": "</s>", "unk": "<unk>", "mask": "<mask>"}  # in order of id
 CONTINUATION = "##"
+CTRL_CONTINUATION = "@@"  # ends a piece that does not end its word; the merges use WORD_END instead
 WORD_START = "▁"
 WORD_END = "</w>"
-END_OF_TEXT = "<|endoftext|>"
 SENTINELS = [f"<extra_id_{number}>" for number in range(100)]  # each stands for a span, in T5
 
 
 def language_token(language: str) -> str:
-    """Marian's way to ask for a language."""
+    """Return the token that asks a Marian model to write a language."""
     return f">>{language}<<"

@@ -21,7 +21,7 @@ _OVERSHOOT = 1.3
 
 
 def learn_pieces(words: Mapping[str, int], alphabet: Sequence[str], size: int) -> list[str]:
-    """The alphabet and merged pieces, `size` in all if the words allow.
+    """Return the alphabet and the merged pieces, `size` in all if the words allow.
 
     Merging goes on somewhat past `size`, and the pieces that save the fewest tokens then give their places back.
     Those are mostly ones that later merges used up ("##tio"), which longest-match encoding does not need.
@@ -45,7 +45,7 @@ def learn_pieces(words: Mapping[str, int], alphabet: Sequence[str], size: int) -
 
 
 def _spell_without(piece: str, known: set[str]) -> list[str]:
-    """How longest-match encoding would spell a piece if it were missing."""
+    """Return how longest-match encoding would spell a piece if it were missing."""
     parts, rest, end = [], piece, len(piece) - 1
     while rest != CONTINUATION:
         while rest[:end] not in known:
@@ -61,7 +61,7 @@ def _x_log_x(values: np.ndarray) -> np.ndarray:
 
 
 def _pairs(word: list[int]) -> list[Pair]:
-    """Neighbours that a merge would join. A run such as "aaa" holds its pair once, not twice."""
+    """Return the neighbours that a merge would join. A run such as "aaa" holds its pair once, not twice."""
     pairs: list[Pair] = []
     overlaps = False
     for pair in itertools.pairwise(word):
@@ -148,7 +148,7 @@ class Merger:
         return self.pieces[left], self.pieces[right]
 
     def _fresh_contenders(self) -> np.ndarray:
-        """The pairs whose true gain reaches the floor. Every other pair's stored gain is below it."""
+        """Return the pairs whose true gain reaches the floor. Every other pair's stored gain is below it."""
         watched = self._watched
         while True:
             self._refresh(watched)

@@ -2,20 +2,23 @@
 
 import base64
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
 from jbert.config.values import Template
-from jbert.tokenizer.markers import CONTINUATION, END_OF_TEXT, ROBERTA_TOKENS, SPECIAL_TOKENS, WORD_END, WORD_START
+from jbert.errors import UserError
+from jbert.tokenizer.markers import CONTINUATION, ROBERTA_TOKENS, SPECIAL_TOKENS, WORD_END, WORD_START
 
 BERT, ROBERTA, XLM_ROBERTA, ALBERT = "BertTokenizer", "RobertaTokenizer", "XLMRobertaTokenizer", "AlbertTokenizer"
 CAMEMBERT, DISTILBERT, GPT2 = "CamembertTokenizer", "DistilBertTokenizer", "GPT2Tokenizer"
 GPT, CTRL, REFORMER, XLNET = "OpenAIGPTTokenizer", "CTRLTokenizer", "ReformerTokenizer", "XLNetTokenizer"
 T5, MARIAN, MPNET = "T5Tokenizer", "MarianTokenizer", "MPNetTokenizer"
-GENERIC = "PreTrainedTokenizerFast"  # which runs tokenizer.json as it is
+GENERIC = "PreTrainedTokenizerFast"  # runs tokenizer.json as it is
+
+Token = dict[str, Any]  # its `content` and its flags
 
 
 class TokenizerClass(NamedTuple):
@@ -28,9 +31,9 @@ class TokenizerClass(NamedTuple):
     template: Template = "cls_first"
 
 
-_SPACED_MASK = {"lstrip": True, "normalized": False}
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_SPACED_MASK = {"mask": {"content": "<mask>", "lstrip": True, "normalized": False}}
 _ALBERT_TOKENS = SPECIAL_TOKENS | {"pad": "<pad>", "unk": "<unk>"}
-_GPT2_TOKENS = dict.fromkeys(["unk", "bos", "eos"], END_OF_TEXT)
 _XLNET_TOKENS = {role: f"<{role}>" for role in ("unk", "sep", "pad", "cls")} | {"bos": "<s>", "eos": "</s>"}
 _XLNET_MASK = {"mask": {"content": "<mask>", "lstrip": True, "normalized": True}}
 
@@ -39,18 +42,22 @@ CLASSES = {
     DISTILBERT: TokenizerClass("WordPiece", SPECIAL_TOKENS, 1),
     ROBERTA: TokenizerClass("BPE", ROBERTA_TOKENS, 2),
     XLM_ROBERTA: TokenizerClass("Unigram", ROBERTA_TOKENS, 2),
-    CAMEMBERT: TokenizerClass("Unigram", ROBERTA_TOKENS | {"mask": {"content": "<mask>"} | _SPACED_MASK}, 2),
+    CAMEMBERT: TokenizerClass("Unigram", ROBERTA_TOKENS | _SPACED_MASK, 2),
     ALBERT: TokenizerClass("Unigram", _ALBERT_TOKENS, 1),
-    MPNET: TokenizerClass(
-        "WordPiece", ROBERTA_TOKENS | {"unk": "[UNK]", "mask": {"content": "<mask>"} | _SPACED_MASK}, 2
-    ),
-    GPT2: TokenizerClass("BPE", _GPT2_TOKENS, 1, template="plain"),
+    MPNET: TokenizerClass("WordPiece", ROBERTA_TOKENS | {"unk": "[UNK]"} | _SPACED_MASK, 2),
+    GPT2: TokenizerClass("BPE", dict.fromkeys(["unk", "bos", "eos"], "<|endoftext|>"), 1, template="plain"),
     GPT: TokenizerClass("BPE", {"unk": "<unk>"}, 1, template="plain"),
     CTRL: TokenizerClass("BPE", {"unk": "<unk>"}, 1, template="plain"),
     REFORMER: TokenizerClass("BPE", {"unk": "<unk>", "eos": "</s>"}, 1, template="plain"),
     XLNET: TokenizerClass("Unigram", {**_XLNET_TOKENS, **_XLNET_MASK}, 1, template="cls_last"),
     T5: TokenizerClass("Unigram", {"unk": "<unk>", "pad": "<pad>", "eos": "</s>"}, 1, template="ended"),
     GENERIC: TokenizerClass(None),
+}
+# These files hold no rules. Each belongs to the first of its classes, unless the settings name another.
+CLASSES_OF_FILE = {
+    "vocab.json": (ROBERTA, GPT2, GPT, CTRL),
+    "spiece.model": (ALBERT, XLNET, T5),
+    "sentencepiece.bpe.model": (XLM_ROBERTA, CAMEMBERT),
 }
 _ALIASES = {
     **dict.fromkeys(["ElectraTokenizer", "MobileBertTokenizer", "SqueezeBertTokenizer"], BERT),
@@ -73,63 +80,30 @@ _OF_MODEL_TYPE = {
     "marian": MARIAN,
     "modernbert": GENERIC,
 }
-_WORDPIECE_DEFAULTS = {"continuing_subword_prefix": CONTINUATION, "max_input_chars_per_word": 100}
+WORDPIECE_DEFAULTS = {"continuing_subword_prefix": CONTINUATION, "max_input_chars_per_word": 100}
 
 
 def tokenizer_class(settings: Mapping[str, Any], model: Mapping[str, Any]) -> str | None:
-    """As `AutoTokenizer` picks it, from tokenizer_config.json and config.json. None if neither says."""
+    """Return the class that `AutoTokenizer` picks from tokenizer_config.json and config.json, if either says."""
     named = str(settings.get("tokenizer_class") or model.get("tokenizer_class") or "").removesuffix("Fast")
     return _ALIASES.get(named, named) or _OF_MODEL_TYPE.get(model.get("model_type", ""))
 
 
-def class_settings(
-    description: Mapping[str, Any],
-    special_tokens: Mapping[str, str],
-    pair_separators: int,
-    with_types: bool,
-    template: Template,
-) -> dict[str, Any]:
-    """The class under which Transformers gives the ids of the tokenizer.json described, and its settings."""
-    normalizer, pre_tokenizer, model = (description[part] or {} for part in ("normalizer", "pre_tokenizer", "model"))
-    rules = (normalizer.get("type"), pre_tokenizer.get("type"), model["type"], special_tokens, pair_separators)
-    has_words = model.get("ignore_merges") or not all(token["special"] for token in description["added_tokens"])
-    generic = {"tokenizer_class": GENERIC, "model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
-    if template == "plain" and rules == (None, "ByteLevel", "BPE", _GPT2_TOKENS, 1) and not has_words:
-        return {"tokenizer_class": GPT2, "add_prefix_space": pre_tokenizer["add_prefix_space"]}
-    if template != "cls_first":  # whose post-processor would otherwise show the separators, which the fingerprint has
-        return (
-            generic
-            | {"pair_separators": pair_separators}
-            | ({"padding_side": "left"} if template == "cls_last" else {})
-        )
-    is_bert = (
-        rules == ("BertNormalizer", "BertPreTokenizer", "WordPiece", SPECIAL_TOKENS, 1) and normalizer["clean_text"]
+def bert_normalizer(settings: Mapping[str, Any], lowercase_by_default: bool = True) -> normalizers.BertNormalizer:
+    return normalizers.BertNormalizer(
+        handle_chinese_chars=bool(settings.get("tokenize_chinese_chars", True)),
+        strip_accents=settings.get("strip_accents"),
+        lowercase=bool(settings.get("do_lower_case", lowercase_by_default)),
     )
-    if is_bert and not has_words and _WORDPIECE_DEFAULTS.items() <= model.items():
-        return {
-            "tokenizer_class": BERT,
-            "do_lower_case": normalizer["lowercase"],
-            "strip_accents": normalizer["strip_accents"],
-            "tokenize_chinese_chars": normalizer["handle_chinese_chars"],
-        }
-    is_roberta = rules == (None, "ByteLevel", "BPE", ROBERTA_TOKENS, 2) and pre_tokenizer["use_regex"]
-    if is_roberta and not has_words and not with_types:
-        return {"tokenizer_class": ROBERTA, "add_prefix_space": pre_tokenizer["add_prefix_space"]}
-    return generic
 
 
 def apply_rules(backend: tokenizers.Tokenizer, kind: str | None, settings: Mapping[str, Any], unknown: str) -> None:
-    """Where tokenizer.json disagrees with the class and its settings, Transformers follows those."""
+    """Give the backend the rules of a class and its settings, which Transformers prefers to tokenizer.json's."""
     if kind is None and isinstance(backend.normalizer, normalizers.BertNormalizer):
         backend.normalizer.lowercase = settings.get("do_lower_case", backend.normalizer.lowercase)
     elif kind in (BERT, DISTILBERT, MPNET):
-        backend.normalizer = normalizers.BertNormalizer(
-            handle_chinese_chars=bool(settings.get("tokenize_chinese_chars", True)),
-            strip_accents=settings.get("strip_accents"),
-            lowercase=bool(settings.get("do_lower_case", True)),
-        )
-        backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-        for key, value in (_WORDPIECE_DEFAULTS | {"unk_token": unknown}).items():
+        backend.normalizer, backend.pre_tokenizer = bert_normalizer(settings), pre_tokenizers.BertPreTokenizer()
+        for key, value in (WORDPIECE_DEFAULTS | {"unk_token": unknown}).items():
             setattr(backend.model, key, value)
     elif kind in (ROBERTA, GPT2):
         backend.normalizer = None
@@ -147,9 +121,9 @@ def apply_rules(backend: tokenizers.Tokenizer, kind: str | None, settings: Mappi
         backend.decoder = tokenizers.decoders.Metaspace(WORD_START, "always")
     elif kind in (XLM_ROBERTA, CAMEMBERT, ALBERT, XLNET, T5):
         table = _character_table(backend)
-        if kind == XLNET:  # whose class strips accents whatever its settings say
-            own = {"do_lower_case": settings.get("do_lower_case", False)}
-            backend.normalizer = normalizers.Sequence([*_albert_steps(own), *table])
+        if kind == XLNET:  # its class strips accents whatever the settings say
+            casing = {"do_lower_case": settings.get("do_lower_case", False)}
+            backend.normalizer = normalizers.Sequence([*_albert_steps(casing), *table])
         elif kind == ALBERT:
             backend.normalizer = normalizers.Sequence([*_albert_steps(settings), *table])
         else:
@@ -162,7 +136,7 @@ def apply_rules(backend: tokenizers.Tokenizer, kind: str | None, settings: Mappi
 
 
 def _character_table(backend: tokenizers.Tokenizer) -> list[normalizers.Precompiled]:
-    """SentencePiece's own normalisation, if the file has it."""
+    """Return SentencePiece's normalisation step, if the file has it."""
     rule = json.loads(backend.normalizer.__getstate__()) if backend.normalizer else {}
     tables = [step.get("precompiled_charsmap") for step in rule.get("normalizers", [rule])]
     return [normalizers.Precompiled(base64.b64decode(table)) for table in tables if table][:1]
@@ -175,3 +149,51 @@ def _albert_steps(settings: Mapping[str, Any]) -> list[normalizers.Normalizer]:
     if settings.get("do_lower_case", True):
         steps.append(normalizers.Lowercase())
     return steps
+
+
+def as_token(token: str | Mapping[str, Any]) -> Token:
+    """Return a special token, from its text or from its description."""
+    return ({"content": token} if isinstance(token, str) else dict(token)) | {"special": True}
+
+
+def extra_special_tokens(settings: Mapping[str, Any], roles: Collection[str]) -> list[Token]:
+    """Return the special tokens in none of the `roles`, whether listed or under a key such as `entity_token`."""
+    settings = {key: value for key, value in settings.items() if key.removesuffix("_token") not in roles}
+    listed = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    named = [value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)]
+    return list(map(as_token, [*named, *(listed.values() if isinstance(listed, dict) else listed)]))
+
+
+def with_added_tokens(
+    backend: tokenizers.Tokenizer,
+    settings: Mapping[str, Any],
+    legacy: Mapping[str, int],
+    special: list[Token],
+    is_generic: bool,
+    name: str,
+) -> tokenizers.Tokenizer:
+    """Add the tokens that are matched whole in a text, as Transformers does. `legacy` holds added_tokens.json.
+
+    Only the generic class keeps tokenizer.json's added tokens when the settings have a list too.
+    """
+    description = json.loads(backend.to_str())
+    names = {token["content"] for token in special}
+    if "added_tokens_decoder" in settings:
+        numbered = {int(index): token for index, token in settings["added_tokens_decoder"].items()}
+    else:
+        numbered = {
+            index: {"content": text, "special": text in names, "normalized": text not in names}
+            for text, index in legacy.items()
+        }
+        numbered |= {token["id"]: token for token in description["added_tokens"]}
+    if not is_generic and description["added_tokens"]:
+        backend = tokenizers.Tokenizer.from_str(json.dumps(description | {"added_tokens": []}))
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    present |= {token["content"] for token in numbered.values()}
+    unnumbered = [token for token in special if token["content"] not in present]
+    for token in [numbered[index] for index in sorted(numbered)] + unnumbered:
+        if not isinstance(token.get("content"), str):
+            raise UserError(f"{name} lists an added token without its text. Mend its tokenizer_config.json.")
+        flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
+        backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+    return backend

@@ -1,4 +1,4 @@
-"""Read the files that hold only pieces: vocab.txt, vocab.json with merges.txt, and SentencePiece models."""
+"""Read a vocabulary's file: tokenizer.json, vocab.txt, vocab.json with merges.txt, or a SentencePiece model."""
 
 import json
 import re
@@ -8,42 +8,76 @@ from typing import Any
 
 import tokenizers
 
+from jbert.errors import UserError, first_line
+from jbert.storage import hub
 from jbert.tokenizer.byte_level import byte_level_backend
-from jbert.tokenizer.ctrl import ctrl_backend
-from jbert.tokenizer.markers import ROBERTA_TOKENS
-from jbert.tokenizer.published import CAMEMBERT, CTRL, T5, XLM_ROBERTA
+from jbert.tokenizer.markers import CTRL_CONTINUATION, ROBERTA_TOKENS, WORD_END
+from jbert.tokenizer.published import CAMEMBERT, CLASSES_OF_FILE, CTRL, T5, XLM_ROBERTA, bert_normalizer
 from jbert.tokenizer.tokenizer import wordpiece_backend
 
 
-def read_text(file: Path) -> str:
-    return file.read_bytes().decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+def read_backend(
+    file: Path, find: hub.Finder, kind: str | None, settings: Mapping[str, Any], unknown: str
+) -> tokenizers.Tokenizer:
+    merges = find("merges.txt") if file.name == "vocab.json" else None
+    if file.name == "vocab.json" and not merges:
+        raise UserError(f"{file} has no merges.txt beside it. Put it there, or pass a tokenizer.json.")
+    try:
+        if merges:
+            return _from_merges(file, merges, kind, unknown)
+        if file.name in CLASSES_OF_FILE:
+            return _from_sentencepiece(file, str(kind), settings)
+        if file.suffix == ".json":
+            return tokenizers.Tokenizer.from_str(_read_text(file))
+        return _from_vocab_txt(file, settings, unknown)
+    except Exception as error:  # `tokenizers` raises nothing more specific
+        raise UserError(
+            f"{file} is not a vocabulary ({first_line(error)}). Pass a tokenizer.json, or a vocab.txt in UTF-8."
+        ) from None
 
 
 def has_capitals(pieces: Iterable[str]) -> bool:
     return any(re.search("[A-Z]", piece) for piece in pieces if not re.fullmatch(r"\[.+\]|<.+>", piece))
 
 
-def from_vocab_txt(file: Path, settings: Mapping[str, Any], unknown: str) -> tokenizers.Tokenizer:
-    # Only plain spaces and newlines count as such, since U+2028 and its kin can be entries.
-    pieces = [line.rstrip(" ") for line in read_text(file).rstrip(" \n").split("\n")]
-    normalizer = tokenizers.normalizers.BertNormalizer(
-        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-        strip_accents=settings.get("strip_accents"),
-        lowercase=settings.get("do_lower_case", not has_capitals(pieces)),
-    )
+def _read_text(file: Path) -> str:
+    return file.read_bytes().decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _from_vocab_txt(file: Path, settings: Mapping[str, Any], unknown: str) -> tokenizers.Tokenizer:
+    # Only plain spaces and newlines count as white space, since U+2028 and its kin can be entries.
+    pieces = [line.rstrip(" ") for line in _read_text(file).rstrip(" \n").split("\n")]
+    normalizer = bert_normalizer(settings, lowercase_by_default=not has_capitals(pieces))
     return wordpiece_backend(pieces, normalizer, tokenizers.pre_tokenizers.BertPreTokenizer(), unknown)
 
 
-def from_merges(vocabulary: Path, merges: Path, kind: str | None, unknown: str) -> tokenizers.Tokenizer:
-    pieces, pairs = json.loads(read_text(vocabulary)), _read_merges(merges)
+def _from_merges(vocabulary: Path, merges: Path, kind: str | None, unknown: str) -> tokenizers.Tokenizer:
+    pieces, pairs = json.loads(_read_text(vocabulary)), _read_merges(merges)
     if kind == CTRL:
-        return ctrl_backend(pieces, pairs, unknown)
+        return _ctrl_backend(pieces, pairs, unknown)
     return byte_level_backend(tokenizers.models.BPE(pieces, pairs, continuing_subword_prefix="", end_of_word_suffix=""))
 
 
+def _ctrl_backend(vocabulary: Mapping[str, int], merges: list[tuple[str, str]], unknown: str) -> tokenizers.Tokenizer:
+    """CTRL's merges make pieces that its vocabulary lacks. Those get ids past its end, which count as unknown."""
+
+    def respelt(piece: str) -> str:
+        if piece == unknown:
+            return piece
+        return piece.removesuffix(CTRL_CONTINUATION) if piece.endswith(CTRL_CONTINUATION) else piece + WORD_END
+
+    ids = {respelt(piece): index for piece, index in vocabulary.items()}
+    missing = {piece: None for left, right in merges for piece in (left, right, left + right) if piece not in ids}
+    ids |= {piece: index for index, piece in enumerate(missing, max(vocabulary.values()) + 1)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, unk_token=unknown, end_of_word_suffix=WORD_END))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"\S+\n?"), "removed", invert=True)
+    backend.decoder = tokenizers.decoders.BPEDecoder(WORD_END)
+    return backend
+
+
 def _read_merges(file: Path) -> list[tuple[str, str]]:
-    text, pairs = read_text(file), []
-    if not text.strip():  # which would spell every word byte by byte
+    text, pairs = _read_text(file), []
+    if not text.strip():  # every word would then be spelt byte by byte
         raise ValueError(f"the {file.name} beside it is empty")
     for number, line in enumerate(text.split("\n"), 1):
         match line.split():
@@ -66,7 +100,7 @@ def control_pieces(file: Path) -> list[str]:
     return [entry.piece for entry in _sentencepiece_model(file).pieces if entry.type == entry.CONTROL]
 
 
-def from_sentencepiece(file: Path, kind: str, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
+def _from_sentencepiece(file: Path, kind: str, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
     model = _sentencepiece_model(file)
     if not model.pieces or model.trainer_spec.model_type != model.trainer_spec.UNIGRAM:
         raise ValueError("it holds no unigram model")

@@ -6,7 +6,7 @@ import transformers
 from jbert.config.sections import PUBLISHED_VOCABULARY
 from jbert.errors import UserError
 from jbert.tokenizer import load_tokenizer
-from jbert.tokenizer.tokenizer import SpecialTokens
+from jbert.tokenizer.vocabulary import SpecialTokens
 from tests.support.helpers import SPECIALS, refusal, tokenizer_of
 
 TEXTS = ["Ärger  IM Büro", "किताबें", "東京", "🙂", "", "schön schon", "A [MASK] unfolding."]

@@ -38,7 +38,7 @@ def write_files(folder, model_type):
     """Only the pieces, and the model's config."""
     (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
     if model_type in ("roberta", "longformer"):
-        learn_tokenizer(PASSAGES, VocabConfig(300, "bpe", cased=True))._backend.model.save(str(folder))
+        learn_tokenizer(PASSAGES, VocabConfig(300, "bpe", cased=True)).backend.model.save(str(folder))
         return
     model, is_albert = io.BytesIO(), model_type == "albert"
     albert = {"pad_id": 0, "unk_id": 1, "bos_id": -1, "eos_id": -1, "control_symbols": ["[CLS]", "[SEP]", "[MASK]"]}
@@ -70,7 +70,7 @@ def test_a_folder_without_a_tokenizer_json(tmp_path, model_type):
 )
 def test_the_class_and_its_settings_overrule_tokenizer_json(tmp_path, model_type, settings):
     write_files(tmp_path, model_type)
-    backend = load_tokenizer(tmp_path)._backend
+    backend = load_tokenizer(tmp_path).backend
     backend.normalizer, backend.pre_tokenizer = tokenizers.normalizers.Lowercase(), None
     backend.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -76,7 +76,7 @@ def vocabularies(tmp_path_factory):
     write_files(root / "wordpiece", {"vocab.txt": "\n".join([*PIECES, *extra])})
     write_files(root / "mpnet", {"vocab.txt": "\n".join(["<s>", "<pad>", "</s>", "<mask>", *PIECES, *extra])})
     (root / "bpe").mkdir()
-    learn_tokenizer(PASSAGES, VocabConfig(300, "bpe", cased=True))._backend.model.save(str(root / "bpe"))
+    learn_tokenizer(PASSAGES, VocabConfig(300, "bpe", cased=True)).backend.model.save(str(root / "bpe"))
     albert = {"pad_id": 0, "unk_id": 1, "bos_id": -1, "eos_id": -1, "control_symbols": ["[CLS]", "[SEP]", "[MASK]"]}
     for name, options in {"unigram/sentencepiece.bpe.model": {}, "albert/spiece.model": albert}.items():
         sentencepiece.SentencePieceTrainer.train(

@@ -1,0 +1,229 @@
+"""What a WordPiece, SentencePiece or byte-level BPE vocabulary holds: its pieces, and its special tokens."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import regex
+import tokenizers
+
+from jbert.config.values import Template
+from jbert.errors import UserError
+from jbert.tokenizer import byte_level
+from jbert.tokenizer.markers import CONTINUATION, ROBERTA_TOKENS, SPECIAL_TOKENS, WORD_END, WORD_START
+from jbert.tokenizer.templates import Frame
+
+# These scripts put no spaces between words, so a run of them would be one "word" too long ever to mask.
+_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Yi}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
+_PUNCTUATION = regex.compile(r"\p{P}")
+_RULES = ("normalizer", "pre_tokenizer", "model")
+_FIX = "Pass the tokenizer of BERT or of one of its successors, or learn one with `jbert vocab`."
+
+
+class SpecialTokens(NamedTuple):
+    """The id in each role, where the vocabulary has one. A task asks for those that it needs."""
+
+    pad: int | None = None
+    unk: int | None = None
+    cls: int | None = None
+    sep: int | None = None
+    mask: int | None = None
+    bos: int | None = None
+    eos: int | None = None
+
+    @property
+    def start(self) -> int | None:
+        """The id that opens a decoder's documents. Without a token for that, the end of the previous one serves."""
+        return next((index for index in (self.bos, self.cls, self.eos) if index is not None), None)
+
+    @property
+    def end(self) -> int | None:
+        return self.sep if self.eos is None else self.eos
+
+    @property
+    def padding(self) -> int | None:
+        """The id to pad with. Many decoders have no padding token, so another stands in."""
+        return next((index for index in (self.pad, self.end, self.unk) if index is not None), None)
+
+
+class Vocabulary:
+    """The pieces, the special tokens, and where a sequence has those. `Tokenizer` adds encoding and decoding.
+
+    [CLS], [SEP] and the like stand for the special tokens in those roles, however the vocabulary spells them.
+    """
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        name: str,
+        special_tokens: Mapping[str, str] | None = None,
+        pair_separators: int | None = None,
+        has_type_ids: bool = True,
+        size: int | None = None,
+    ) -> None:
+        """A role that is not named goes to BERT's or RoBERTa's token, and a pair is laid out as the backend does it.
+
+        With a `size`, as CTRL has, the backend's ids from there on stand for unknown text.
+        """
+        self.name, self.backend = name, backend
+        self.has_type_ids = has_type_ids  # without them, a pair's second text has type 0 like its first
+        ids, named = backend.get_vocab(), dict(special_tokens or {})
+        is_bpe = isinstance(backend.model, tokenizers.models.BPE)
+        self.is_wordpiece = isinstance(backend.model, tokenizers.models.WordPiece)
+        self.is_unigram = isinstance(backend.model, tokenizers.models.Unigram)
+        # With bytes for pieces, no text is unknown, and a space is part of the word after it.
+        self.is_byte_level = is_bpe and any(
+            isinstance(step, tokenizers.pre_tokenizers.ByteLevel) for step in pre_tokenizer_steps(backend)
+        )
+        # Other kinds of BPE do not show where words start, which masking must know, so only decoders may have them.
+        is_decoder_bpe = is_bpe and "unk" in named and "mask" not in named
+        if not (self.is_wordpiece or self.is_byte_level or self.is_unigram or is_decoder_bpe):
+            raise UserError(f"{name} is not a WordPiece, unigram SentencePiece or byte-level BPE vocabulary. {_FIX}")
+        ends = {role: ids.get(named.pop(role)) if role in named else None for role in ("bos", "eos")}
+        if missing := [token for token in named.values() if token not in ids]:
+            raise UserError(f"{name} is not a vocabulary with {', '.join(missing)}. {_FIX}")
+        self.special_tokens: dict[str, str] = {}
+        for role in SPECIAL_TOKENS:
+            spellings = named.get(role), SPECIAL_TOKENS[role], ROBERTA_TOKENS[role]
+            if token := next((token for token in spellings if token in ids), None):
+                self.special_tokens[role] = token
+        self.special = SpecialTokens(**ends, **{role: ids[token] for role, token in self.special_tokens.items()})
+        if self.special.unk is None and not self.is_byte_level:  # then some text could not be encoded at all
+            self.require(list(SPECIAL_TOKENS))
+        self.pair_separators = pair_separators or (2 if backend.num_special_tokens_to_add(True) == 4 else 1)
+        self.size: int = size or max(ids.values()) + 1
+        self.id_type = np.dtype("<u2" if self.size <= 2**16 else "<u4")
+        self.is_ctrl = size is not None
+        self.pieces = [""] * self.size
+        for piece, index in ids.items():
+            if index < self.size:
+                self.pieces[index] = piece
+
+        backend.no_padding()
+        backend.no_truncation()
+        # Adding a token again would reset its flags, by which a mask token takes in the space before it.
+        marked = self.special_pieces()
+        backend.add_special_tokens([token for token in self.special_tokens.values() if token not in marked])
+        self._set_template("plain" if None in (self.special.cls, self.special.sep) else "cls_first")
+        self.description = json.loads(backend.to_str())
+        self.added_word_ids = {token["id"] for token in self.description["added_tokens"] if not token["special"]}
+
+    def require(self, roles: Sequence[str]) -> list[int]:
+        """Return the ids of the special tokens in these roles, and refuse a vocabulary that lacks any."""
+        if missing := [SPECIAL_TOKENS.get(role, role) for role in roles if getattr(self.special, role) is None]:
+            raise UserError(f"{self.name} is not a vocabulary with {', '.join(missing)}. {_FIX}")
+        return [getattr(self.special, role) for role in roles]
+
+    @property
+    def pad_id(self) -> int:
+        return self.require(["pad"])[0]
+
+    @property
+    def unk_id(self) -> int:
+        return self.require(["unk"])[0]
+
+    @property
+    def cls_id(self) -> int:
+        return self.require(["cls"])[0]
+
+    @property
+    def sep_id(self) -> int:
+        return self.require(["sep"])[0]
+
+    @property
+    def mask_id(self) -> int:
+        return self.require(["mask"])[0]
+
+    @property
+    def end_id(self) -> int:
+        return self.sep_id if self.special.eos is None else self.special.eos
+
+    @property
+    def tokens_by_role(self) -> dict[str, str]:
+        """The special tokens' spellings, with bos and eos unless those are only other names for cls and sep."""
+        ends = {"bos": self.special.bos, "eos": self.special.eos}
+        taken = (None, self.special.cls, self.special.sep)
+        return self.special_tokens | {role: self.pieces[index] for role, index in ends.items() if index not in taken}
+
+    def special_pieces(self) -> set[str]:
+        return {token.content for token in self.backend.get_added_tokens_decoder().values() if token.special}
+
+    def within_size(self, ids: list[int]) -> list[int]:
+        """Replace the ids that only CTRL's merges have with the unknown token's."""
+        return [index if index < self.size else self.unk_id for index in ids] if self.is_ctrl else ids
+
+    def _set_template(self, template: Template) -> None:
+        self.template, self.frame = template, self._frame(template)
+        processor: tokenizers.processors.PostProcessor = self.frame.processor(self.pieces)
+        if self.is_byte_level:
+            trimming = tokenizers.processors.ByteLevel(trim_offsets=True)
+            trimming.add_prefix_space = getattr(self.backend.pre_tokenizer, "add_prefix_space", False)
+            processor = tokenizers.processors.Sequence([trimming, processor])
+        self.backend.post_processor = processor
+
+    def _frame(self, template: Template) -> Frame:
+        if template == "plain":
+            return Frame()
+        if template == "started":
+            # GPT's authors added tokens for this. The unknown token serves as well, since ordinary text has none.
+            start, end = (self.unk_id if index is None else index for index in (self.special.start, self.special.end))
+            return Frame((start,), (end,))
+        if template == "ended":
+            return Frame((), (self.end_id,), (self.end_id,))
+        cls, sep = self.require(["cls", "sep"])
+        if template == "cls_last":
+            return Frame((), (sep,) * self.pair_separators, (sep, cls), last_type=2)
+        return Frame((cls,), (sep,) * self.pair_separators, (sep,))
+
+    @functools.cached_property
+    def is_ordinary(self) -> np.ndarray:
+        """For each id, whether it is a piece of text and not a special token."""
+        special = self.special_pieces()
+        return np.array([bool(piece) and piece not in special for piece in self.pieces])
+
+    @functools.cached_property
+    def starts_word(self) -> np.ndarray:
+        """For each id, whether whole-word masking takes it as the start of a word."""
+
+        def starts(piece: str) -> bool:
+            if self.description["model"].get("end_of_word_suffix"):  # as many pieces end a word as start one
+                return piece.endswith(WORD_END)
+            if self.is_wordpiece:
+                return not piece.startswith(CONTINUATION) or bool(_UNSPACED.match(piece, len(CONTINUATION)))
+            first = byte_level.first_character(piece) if self.is_byte_level else piece[:1].replace(WORD_START, " ")
+            return first.isspace() or bool(_UNSPACED.match(first) or _PUNCTUATION.match(first))
+
+        return np.array([starts(piece) or index in self.added_word_ids for index, piece in enumerate(self.pieces)])
+
+    def extends(self, other: "Vocabulary") -> bool:
+        """Return whether this is the other vocabulary, perhaps with words added."""
+
+        def rules(vocabulary: Vocabulary) -> list[Any]:
+            normalizer, splitter, model = (vocabulary.description[part] for part in _RULES)
+            return [normalizer, splitter, model["merges"] if vocabulary.is_byte_level else model, vocabulary._layout]
+
+        return rules(self) == rules(other) and self.pieces[: other.size] == other.pieces
+
+    @property
+    def _layout(self) -> list[Any]:
+        """The special tokens and a pair's separators. BERT's are left out, as stored fingerprints lack them."""
+        layout = [self.special_tokens, self.pair_separators]
+        return [] if layout == [SPECIAL_TOKENS, 1] else layout
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest that is equal for tokenizers that give the same ids, wherever they were loaded from."""
+        content = [[self.description[part] for part in _RULES], self.pieces, *self._layout]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.size:,} pieces, fingerprint {self.fingerprint[:8]})"
+
+
+def pre_tokenizer_steps(backend: tokenizers.Tokenizer) -> list[Any]:
+    splitter: Any = backend.pre_tokenizer
+    is_sequence = isinstance(splitter, tokenizers.pre_tokenizers.Sequence)
+    return list(splitter) if is_sequence else [splitter] if splitter else []
