@@ -6,7 +6,7 @@ _FEISTEL_ROUNDS = 6
 
 
 def random_bits(first: np.ndarray | int, *others: np.ndarray | int) -> np.ndarray:
-    """64 bits for each combination of the keys, by SplitMix64's finaliser. The result never depends on NumPy's RNG."""
+    """Return 64 bits for each combination of the keys, by SplitMix64's finaliser and without NumPy's RNG."""
     bits = np.zeros(1, np.uint64)
     for key in (first, *others):
         bits = (bits ^ np.asarray(key).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
@@ -17,7 +17,7 @@ def random_bits(first: np.ndarray | int, *others: np.ndarray | int) -> np.ndarra
 
 
 def below(bits: np.ndarray, limit: np.ndarray | int) -> np.ndarray:
-    """Integers from 0 up to but not including `limit`; 0 where the limit is not positive."""
+    """Return integers from 0 up to but not including `limit`, and 0 where the limit is not positive."""
     return (bits >> 1).astype(np.int64) % np.maximum(limit, 1)
 
 
@@ -26,7 +26,7 @@ def chance(bits: np.ndarray, probability: float) -> np.ndarray:
 
 
 def shuffled(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
-    """Where each index lands in its key's permutation of `range(size)`: a Feistel network, walked back into range."""
+    """Return where each index lands in its key's permutation of `range(size)`, by a cycle-walking Feistel network."""
     half = max((size - 1).bit_length() + 1, 4) // 2
     mask = np.uint64(2**half - 1)
     round_keys = random_bits(keys, np.arange(_FEISTEL_ROUNDS)[:, None])

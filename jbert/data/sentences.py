@@ -35,23 +35,23 @@ _CUT_POINTS = [regex.compile(rf"(?r){cut}") for cut in (r"[;；؛]\s*", r"[,:]\s
 
 
 def split_sentences(text: str) -> list[str]:
-    """Sentences in order, with nothing but white space left out. A line break always ends one."""
+    """Return the sentences in order, with nothing but white space left out. A line break always ends one."""
     sentences: list[str] = []
     for line in text.split("\n"):
-        found = _split_at_marks(line)
+        parts = _split_at_marks(line)
         if not line.isascii() and _THAI_OR_LAO.search(line):
-            found = (phrase for sentence in found for phrase in _split_at_gaps(sentence))
-        for sentence in found:
+            parts = (phrase for sentence in parts for phrase in _split_at_gaps(sentence))
+        for sentence in parts:
             sentences += filter(None, map(str.strip, cut_to_length(sentence, MAX_SENTENCE_CHARACTERS)))
     return sentences
 
 
 def cut_to_length(text: str, limit: int) -> Iterator[str]:
-    """Pieces of at most `limit` characters, each ending at the strongest break in its second half."""
+    """Yield pieces of at most `limit` characters, each ending at the strongest break in its second half."""
     start = 0
     while len(text) - start > limit:
         breaks = (pattern.search(text, start + limit // 2, start + limit) for pattern in _CUT_POINTS)
-        end = next((found.end() for found in breaks if found), start + limit)
+        end = next((match.end() for match in breaks if match), start + limit)
         yield text[start:end]
         start = end
     yield text[start:]

@@ -14,7 +14,7 @@ _RECIPE = ("seed", "optimizer.", "train.steps", "train.batch_size", "train.seq_l
 
 
 def model_card(weights: Weights, format: str) -> str:
-    """Paths on the user's machine stay out of it, since cards get published."""
+    """Return the card's Markdown. Paths on the user's machine stay out of it, since cards get published."""
     config, history, heads = weights.network.architecture, weights.history, weights.network.head_names
     pipeline = next((TASKS[head] for head in heads if head in TASKS), Task).pipeline
     kind = family_of(config).class_name(heads)
@@ -70,12 +70,12 @@ def model_card(weights: Weights, format: str) -> str:
 
 
 def _last_part(source: str) -> str:
-    """A hub name as it is, and of a path only the end."""
+    """Return a hub name as it is, and only the end of a path."""
     return "/".join(source.rstrip("/").split("/")[-2 if source.count("/") == 1 else -1 :])
 
 
 def _text(value: object) -> str:
-    """An underscore between letters or digits is never emphasis, and stays as it is."""
+    """Escape a value for Markdown. An underscore between letters or digits is never emphasis, so it stays."""
     return re.sub(
         r"([\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", html.escape(" ".join(str(value).split()), quote=False)
     )

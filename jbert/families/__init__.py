@@ -1,27 +1,10 @@
-"""One file for each model family: which shapes it has, and how Hugging Face names its settings and its tensors."""
+"""The families of models: which shapes each has, and how Hugging Face names its settings and its tensors."""
 
 import dataclasses
 
 from jbert.config import Architecture
 from jbert.errors import UserError
-from jbert.families import (
-    albert,
-    bart,
-    bert,
-    ctrl,
-    distilbert,
-    electra,
-    gpt,
-    gpt2,
-    longformer,
-    marian,
-    modernbert,
-    mpnet,
-    reformer,
-    roberta,
-    t5,
-    xlnet,
-)
+from jbert.families import albert, bart, bert, distilbert, electra, gpt2, modernbert, reformer, roberta, t5, xlnet
 from jbert.families.family import Family
 
 FAMILIES = {
@@ -30,19 +13,19 @@ FAMILIES = {
         bert.FAMILY,
         distilbert.FAMILY,
         roberta.FAMILY,
-        roberta.XLM_FAMILY,
-        roberta.CAMEMBERT_FAMILY,
+        roberta.XLM_ROBERTA,
+        roberta.CAMEMBERT,
         albert.FAMILY,
         electra.FAMILY,
-        longformer.FAMILY,
+        roberta.LONGFORMER,
         modernbert.FAMILY,
-        mpnet.FAMILY,
+        roberta.MPNET,
         gpt2.FAMILY,
-        gpt.FAMILY,
-        ctrl.FAMILY,
+        gpt2.GPT,
+        gpt2.CTRL,
         reformer.FAMILY,
         xlnet.FAMILY,
-        marian.FAMILY,
+        bart.MARIAN,
         bart.FAMILY,
         t5.FAMILY,
     )
@@ -56,13 +39,13 @@ def family_named(name: str) -> Family:
 
 
 def family_of(config: Architecture) -> Family:
-    """The one that the config names, or else the first that has its shape. jbert can give any the mean pooling."""
+    """Return the family that the config names, or else the first with its shape. Any may have mean pooling."""
     candidates = [family_named(config.family)] if config.family else list(FAMILIES.values())
     for pooling in (config.pooling, *(("cls", "last") if config.pooling == "mean" else ())):
         for family in candidates:
             if not family.unsupported_setting(dataclasses.replace(config, pooling=pooling)):
                 return family
-    family = next((own for own in candidates if own.is_of_kind(config)), candidates[0])
+    family = next((candidate for candidate in candidates if candidate.is_of_kind(config)), candidates[0])
     key, value = family.unsupported_setting(config) or ("", None)
     spelt = ",".join(map(str, value)) if isinstance(value, tuple) else value
     raise UserError(
@@ -72,10 +55,10 @@ def family_of(config: Architecture) -> Family:
 
 
 def keeps_pooling(config: Architecture) -> bool:
-    """Whether Transformers can pool as this model does."""
+    """Return whether Transformers can pool as this model does."""
     return not family_of(config).unsupported_setting(config)
 
 
 def moved_to(config: Architecture, name: str) -> Architecture:
-    """The shape with another family's traits. `jbert.models.derive` makes the weights follow."""
+    """Return the shape with another family's traits. `jbert.models.derive` makes the weights follow."""
     return dataclasses.replace(config, family=name, **family_named(name).traits)

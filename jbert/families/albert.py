@@ -1,19 +1,14 @@
 """ALBERT: narrow embeddings, and layers that share their parameters in groups."""
 
-from jbert.config import Architecture
 from jbert.families import bert
-from jbert.families.family import Family, Settings
+from jbert.families.family import Family, Settings, attention_names
 
 _LAYER = "albert.encoder.albert_layer_groups.{}.albert_layers.{}"
 
 
 def _read(settings: Settings) -> Settings:
-    """Each of their layers runs a whole group."""
+    """Count the layers. Each of Transformers' runs a whole group."""
     return {"layers": settings.get("num_hidden_layers", 12) * settings.get("inner_group_num", 1)}
-
-
-def _write(config: Architecture) -> Settings:
-    return {"num_hidden_layers": config.layers // config.group_depth}
 
 
 FAMILY = Family(
@@ -22,10 +17,7 @@ FAMILY = Family(
     names={
         **bert.embedding_names("albert"),
         "encoder/projection": "albert.encoder.embedding_hidden_mapping_in",
-        "encoder/layers/{}/attention/query": _LAYER + ".attention.query",
-        "encoder/layers/{}/attention/key": _LAYER + ".attention.key",
-        "encoder/layers/{}/attention/value": _LAYER + ".attention.value",
-        "encoder/layers/{}/attention/output": _LAYER + ".attention.dense",
+        **attention_names(_LAYER + ".attention", "query", "key", "value", "dense"),
         "encoder/layers/{}/attention_norm": _LAYER + ".attention.LayerNorm",
         "encoder/layers/{}/expand": _LAYER + ".ffn",
         "encoder/layers/{}/contract": _LAYER + ".ffn_output",
@@ -50,6 +42,6 @@ FAMILY = Family(
     ),
     required=bert.REQUIRED,
     read=_read,
-    write=_write,
+    write=lambda config: {"num_hidden_layers": config.layers // config.group_depth},
     numbers=lambda config, block: divmod(block, config.group_depth),
 )

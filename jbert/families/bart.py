@@ -1,27 +1,31 @@
-"""BART: a post-norm encoder-decoder with learnt positions, and the names that Marian shares with it."""
+"""BART, a post-norm encoder-decoder with learnt positions, and Marian, which shares its names."""
 
 from jbert.config import Architecture
 from jbert.errors import UserError
-from jbert.families.family import Family, Settings
+from jbert.families.family import Family, Settings, attention_names
 
-_STACKS = ("encoder", "decoder")
-_ATTENTION = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
-_LAYER = {
-    "attention_norm": "self_attn_layer_norm",
-    **{f"attention/{ours}": f"self_attn.{theirs}" for ours, theirs in _ATTENTION.items()},
-    "cross_attention_norm": "encoder_attn_layer_norm",
-    **{f"cross_attention/{ours}": f"encoder_attn.{theirs}" for ours, theirs in _ATTENTION.items()},
-    "output_norm": "final_layer_norm",
-    "expand": "fc1",
-    "contract": "fc2",
-}
-TRAITS = {"sentence_types": 0, "norm_epsilon": 1e-5, "biases": ("attention", "feed_forward", "norm", "vocabulary")}
-REQUIRED = {"tie_word_embeddings": True}  # or else each stack has embeddings of its own
+_TRAITS = {"sentence_types": 0, "norm_epsilon": 1e-5, "biases": ("attention", "feed_forward", "norm", "vocabulary")}
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
+
+
+def _stack_names(stack: str) -> dict[str, str]:
+    layer, hf_layer = stack + "/layers/{}", f"model.{stack}.layers.{{}}"
+    return {
+        f"{stack}/embeddings/positions": f"model.{stack}.embed_positions",
+        f"{stack}/embeddings/norm": f"model.{stack}.layernorm_embedding",
+        f"{layer}/attention_norm": f"{hf_layer}.self_attn_layer_norm",
+        **attention_names(f"{hf_layer}.self_attn", *_PROJECTIONS, module=f"{layer}/attention"),
+        f"{layer}/cross_attention_norm": f"{hf_layer}.encoder_attn_layer_norm",
+        **attention_names(f"{hf_layer}.encoder_attn", *_PROJECTIONS, module=f"{layer}/cross_attention"),
+        f"{layer}/output_norm": f"{hf_layer}.final_layer_norm",
+        f"{layer}/expand": f"{hf_layer}.fc1",
+        f"{layer}/contract": f"{hf_layer}.fc2",
+    }
 
 
 def _read(settings: Settings) -> Settings:
     for key, default in {"attention_heads": 16, "ffn_dim": 4096}.items():
-        if len({settings.get(f"{stack}_{key}", default) for stack in _STACKS}) > 1:
+        if settings.get(f"encoder_{key}", default) != settings.get(f"decoder_{key}", default):
             raise UserError(f"Its encoder_{key} and decoder_{key} differ. Pass another model.")
     return {}
 
@@ -35,13 +39,8 @@ FAMILY = Family(
     prefix="model",
     names={
         "encoder/embeddings/tokens": "model.shared",
-        **{f"{stack}/embeddings/positions": f"model.{stack}.embed_positions" for stack in _STACKS},
-        **{f"{stack}/embeddings/norm": f"model.{stack}.layernorm_embedding" for stack in _STACKS},
-        **{
-            f"{stack}/layers/{{}}/{ours}": f"model.{stack}.layers.{{}}.{theirs}"
-            for stack in _STACKS
-            for ours, theirs in _LAYER.items()
-        },
+        **_stack_names("encoder"),
+        **_stack_names("decoder"),
         "seq2seq/bias": "final_logits_bias",
     },
     keys={
@@ -59,11 +58,19 @@ FAMILY = Family(
     },
     architectures={"BartModel": (), "BartForConditionalGeneration": ("seq2seq",)},
     defaults=dict(decoder_layers=12, hidden=1024, heads=16, feed_forward=4096, max_positions=1024, attention_dropout=0),
-    traits=TRAITS | {"decoder_start": "eos"},
-    required=REQUIRED,
+    traits=_TRAITS | {"decoder_start": "eos"},
+    required={"tie_word_embeddings": True},  # or else each stack has separate embeddings
     read=_read,
     write=_write,
     unused_positions=2,
     optional=("final_logits_bias",),
     shapes=lambda config: {"final_logits_bias": (1, -1)},
+)
+
+# Marian is the original Transformer, with sinusoids and no norm on its embeddings. It starts from the padding token.
+MARIAN = FAMILY._replace(
+    model_type="marian",
+    architectures={"MarianModel": (), "MarianMTModel": ("seq2seq",)},
+    traits=_TRAITS | {"sinusoids": True, "embedding_norm": False, "decoder_start": "frozen_pad"},
+    required={**FAMILY.required, "share_encoder_decoder_embeddings": True},
 )

@@ -1,6 +1,6 @@
 """BERT, and the names that its descendants share with it."""
 
-from jbert.families.family import Family
+from jbert.families.family import Family, attention_names
 
 KEYS = {
     "layers": "num_hidden_layers",
@@ -16,6 +16,7 @@ KEYS = {
     "init_std": "initializer_range",
     "tie_embeddings": "tie_word_embeddings",
 }
+KEYS_WITHOUT_TYPES = {key: hf_key for key, hf_key in KEYS.items() if key != "sentence_types"}
 REQUIRED = {"position_embedding_type": "absolute", "is_decoder": False}
 TASK_NAMES = {
     "classify/dense": "classifier",
@@ -37,10 +38,7 @@ def embedding_names(prefix: str) -> dict[str, str]:
 def encoder_names(prefix: str) -> dict[str, str]:
     layer = prefix + ".encoder.layer.{}"
     return embedding_names(prefix) | {
-        "encoder/layers/{}/attention/query": layer + ".attention.self.query",
-        "encoder/layers/{}/attention/key": layer + ".attention.self.key",
-        "encoder/layers/{}/attention/value": layer + ".attention.self.value",
-        "encoder/layers/{}/attention/output": layer + ".attention.output.dense",
+        **attention_names(layer + ".attention", "self.query", "self.key", "self.value", "output.dense"),
         "encoder/layers/{}/attention_norm": layer + ".attention.output.LayerNorm",
         "encoder/layers/{}/expand": layer + ".intermediate.dense",
         "encoder/layers/{}/contract": layer + ".output.dense",
@@ -50,7 +48,7 @@ def encoder_names(prefix: str) -> dict[str, str]:
 
 
 def architectures(stem: str) -> dict[str, tuple[str, ...]]:
-    """The classes that every family has."""
+    """Return the classes that each of BERT's descendants has, with their heads."""
     return {
         stem + "Model": (),
         stem + "ForMaskedLM": ("mlm",),

@@ -1,19 +1,14 @@
 """DistilBERT: BERT without sentence types, and with a ReLU in the layer that pools."""
 
 from jbert.families import bert
-from jbert.families.family import Family
+from jbert.families.family import Family, attention_names
 
 FAMILY = Family(
     model_type="distilbert",
     prefix="distilbert",
     names={
-        "encoder/embeddings/tokens": "distilbert.embeddings.word_embeddings",
-        "encoder/embeddings/positions": "distilbert.embeddings.position_embeddings",
-        "encoder/embeddings/norm": "distilbert.embeddings.LayerNorm",
-        "encoder/layers/{}/attention/query": "distilbert.transformer.layer.{}.attention.q_lin",
-        "encoder/layers/{}/attention/key": "distilbert.transformer.layer.{}.attention.k_lin",
-        "encoder/layers/{}/attention/value": "distilbert.transformer.layer.{}.attention.v_lin",
-        "encoder/layers/{}/attention/output": "distilbert.transformer.layer.{}.attention.out_lin",
+        **bert.embedding_names("distilbert"),
+        **attention_names("distilbert.transformer.layer.{}.attention", "q_lin", "k_lin", "v_lin", "out_lin"),
         "encoder/layers/{}/attention_norm": "distilbert.transformer.layer.{}.sa_layer_norm",
         "encoder/layers/{}/expand": "distilbert.transformer.layer.{}.ffn.lin1",
         "encoder/layers/{}/contract": "distilbert.transformer.layer.{}.ffn.lin2",

@@ -11,54 +11,60 @@ from jbert.errors import UserError
 
 Settings = Mapping[str, Any]
 
-_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh", "relu": "relu", "silu": "silu", "tanh": "tanh"}
+ACTIVATION_NAMES = {"gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh", "relu": "relu", "silu": "silu", "tanh": "tanh"}
 _OTHER_SPELLINGS = {"gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_python": "gelu", "swish": "silu"}
 
 
-def activation_name(ours: str) -> str:
-    return _ACTIVATIONS[ours]
+def read_activation(hf_name: str) -> str:
+    return ({spelling: name for name, spelling in ACTIVATION_NAMES.items()} | _OTHER_SPELLINGS).get(hf_name, hf_name)
 
 
-def read_activation(theirs: str) -> str:
-    return ({name: ours for ours, name in _ACTIVATIONS.items()} | _OTHER_SPELLINGS).get(theirs, theirs)
+def attention_names(hf_module: str, *hf_parts: str, module: str = "encoder/layers/{}/attention") -> dict[str, str]:
+    """Return the names of an attention's query, key, value and output, which Transformers calls `hf_parts`."""
+    parts = zip(("query", "key", "value", "output"), hf_parts, strict=True)
+    return {f"{module}/{part}": f"{hf_module}.{hf_part}" for part, hf_part in parts}
 
 
 class Family(NamedTuple):
-    """One of Transformers' model types: its tensors' names, its config keys and its classes."""
+    """One of Transformers' model types: its tensors' names, its config keys and its classes.
+
+    `names` maps jbert's modules to Transformers'. "{}" is a layer's number, and "#1/3" the first third of a tensor.
+    An entry for one parameter, and not for its module, gives the tensor's whole name.
+    """
 
     model_type: str
     prefix: str  # of the encoder's tensors
-    names: Mapping[str, str]  # our modules and theirs; "{}" is a layer's number, and "#1/3" the first third of a tensor
-    # A key that names one parameter, and not its module, gives the tensor's whole name.
-    keys: Mapping[str, str]  # our config keys and theirs
-    architectures: Mapping[str, tuple[str, ...]]  # their classes, each with its heads
-    defaults: Settings = {}  # of our keys, where their config is silent
-    traits: Settings = {}  # our keys that all the family's models share, and that their config does not name
-    required: Settings = {}  # their keys that jbert knows only one value of
+    names: Mapping[str, str]
+    keys: Mapping[str, str]  # config.json's key for each of `Architecture`'s
+    architectures: Mapping[str, tuple[str, ...]]  # Transformers' classes, each with its heads
+    defaults: Settings = {}  # `Architecture`'s values where config.json is silent
+    traits: Settings = {}  # `Architecture`'s values that the whole family shares, and config.json does not name
+    required: Settings = {}  # config.json's keys of which jbert supports only one value
     names_by_head: Mapping[str, Mapping[str, str]] = {}  # names that hold only in a model with that head
     names_by_shape: Callable[[Architecture], Mapping[str, str]] = lambda config: {}
-    read: Callable[[Settings], Settings] = lambda settings: {}  # our keys that take more than a new name
-    write: Callable[[Architecture], Settings] = lambda config: {}  # and theirs
-    numbers: Callable[[Architecture, int], tuple[int, ...]] = lambda config, block: (block,)  # for "{}"
-    counts_from_padding: bool = False  # their first position is the one after the padding token's id
-    unused_positions: int = 0  # rows at the top of their table, which their config does not count
-    pad_id: int | None = None  # the id that their code takes for padding, whatever the config says
+    read: Callable[[Settings], Settings] = lambda settings: {}  # reads the values that take more than a new name
+    write: Callable[[Architecture], Settings] = lambda config: {}  # writes those
+    numbers: Callable[[Architecture, int], tuple[int, ...]] = lambda config, block: (block,)  # fill in "{}"
+    counts_from_padding: bool = False  # Transformers' first position is the one after the padding token's id
+    unused_positions: int = 0  # rows at the top of Transformers' position table, which no token uses
+    pad_id: int | None = None  # the id that Transformers' code takes for padding, whatever the config says
     optional: Collection[str] = ()  # tensors that are zeros if a file has none
     student: str | None = None  # the family of a model that is distilled from this one, if that differs
-    in_out: Collection[str] = ()  # our dense layers whose tensors are [in, out], where PyTorch's own are [out, in]
-    shapes: Callable[[Architecture], Mapping[str, tuple[int, ...]]] = lambda config: {}  # by ending, if they differ
+    in_out: Collection[str] = ()  # dense layers that are stored as [in, out], and not as PyTorch's usual [out, in]
+    shapes: Callable[[Architecture], Mapping[str, tuple[int, ...]]] = lambda config: {}  # unusual ones, by name's end
 
     def is_of_kind(self, config: Architecture) -> bool:
-        own = self.traits.get("causal", False), self.traits.get("layer_type", "standard"), "decoder_layers" in self.keys
-        return own == (config.causal, config.layer_type, bool(config.decoder_layers))
+        causal, layer_type = self.traits.get("causal", False), self.traits.get("layer_type", "standard")
+        has_decoder = "decoder_layers" in self.keys
+        return (causal, layer_type, has_decoder) == (config.causal, config.layer_type, bool(config.decoder_layers))
 
     def has_head(self, head: str) -> bool:
         return any(head in heads for heads in self.architectures.values())
 
     def class_name(self, heads: Collection[str]) -> str:
-        """The Transformers class with these heads. One that the family lacks, such as a new task's, does not count."""
+        """Return the Transformers class with these heads, ignoring any that the family lacks, such as a new task's."""
         known = set(filter(self.has_head, heads))
-        return next(name for name, own in self.architectures.items() if set(own) == known)
+        return next(name for name, class_heads in self.architectures.items() if set(class_heads) == known)
 
     def require_head(self, head: str) -> None:
         if not self.has_head(head):
@@ -73,12 +79,12 @@ class Family(NamedTuple):
             )
 
     def unsupported_setting(self, config: Architecture) -> tuple[str, Any] | None:
-        """A key whose value the family's config.json cannot hold, and the value that it would have instead."""
+        """Return a key whose value the family's config.json cannot hold, and the value that it would have instead."""
         for key in ("sentence_types", "decoder_layers"):
             if key in self.keys and not getattr(config, key):
                 return key, 1
-        ours, theirs = _shape(config), _shape(self.read_config(self.write_config(config), self.model_type))
-        return next(((key, theirs[key]) for key in ours if ours[key] != theirs[key]), None)
+        shape, read_back = _shape(config), _shape(self.read_config(self.write_config(config), self.model_type))
+        return next(((key, read_back[key]) for key in shape if shape[key] != read_back[key]), None)
 
     def skipped_positions(self, pad_id: int) -> int:
         return pad_id + 1 if self.counts_from_padding else 0
@@ -87,7 +93,7 @@ class Family(NamedTuple):
         for key, value in self.required.items():
             if settings.get(key, value) != value:
                 raise UserError(f"{source} has {key}={settings[key]}, and jbert runs only {value}. Pass another model.")
-        values = {ours: settings[theirs] for ours, theirs in self.keys.items() if settings.get(theirs) is not None}
+        values = {key: settings[hf_key] for key, hf_key in self.keys.items() if settings.get(hf_key) is not None}
         values |= {key: read_activation(value) for key, value in values.items() if key.endswith("activation")}
         try:
             values = {**self.defaults, **values, **self.read(settings), **self.traits, "family": self.model_type}
@@ -98,17 +104,14 @@ class Family(NamedTuple):
             raise UserError(f"{source} has a config.json that jbert cannot follow: {error}") from None
 
     def write_config(self, config: Architecture, heads: tuple[str, ...] = (), pad_id: int | None = 0) -> dict[str, Any]:
-        ours = {
-            key: _ACTIVATIONS.get(value) if key.endswith("activation") else value for key, value in vars(config).items()
-        }
-        ours |= {
-            "feed_forward": config.inner_size,
-            "max_positions": config.max_positions + self.skipped_positions(pad_id or 0),
-        }
+        values = {key: getattr(config, key) for key in self.keys}
+        values |= {key: ACTIVATION_NAMES.get(value) for key, value in values.items() if key.endswith("activation")}
+        values["feed_forward"] = config.inner_size
+        values["max_positions"] = config.max_positions + self.skipped_positions(pad_id or 0)
         return {
             "model_type": self.model_type,
             "architectures": [self.class_name(heads)],
-            **{theirs: ours[key] for key, theirs in self.keys.items()},
+            **{hf_key: values[key] for key, hf_key in self.keys.items()},
             **self.write(config),
             "pad_token_id": pad_id,
             "dtype": "float32",
@@ -116,12 +119,12 @@ class Family(NamedTuple):
 
 
 def pad_id_of(settings: Settings) -> int:
-    """Where the config is silent, that of the families whose positions depend on it."""
+    """Return the padding token's id. The default is that of the families whose positions depend on it."""
     return 1 if settings.get("pad_token_id") is None else int(settings["pad_token_id"])
 
 
 def _shape(config: Architecture) -> dict[str, Any]:
-    """The keys that bear on what a model computes, each in one spelling."""
+    """Return the keys that bear on what a model computes, each in one spelling."""
     spelt_out = {
         "feed_forward": config.inner_size,
         "biases": tuple(sorted(config.biases)),

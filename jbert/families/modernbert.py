@@ -3,7 +3,7 @@
 from jbert.config import Architecture
 from jbert.errors import UserError
 from jbert.families import bert
-from jbert.families.family import Family, Settings
+from jbert.families.family import Family, Settings, attention_names
 
 _LAYER = "model.layers.{}"
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
@@ -17,16 +17,16 @@ _BIASES = {
 
 
 def _read(settings: Settings) -> Settings:
-    """Transformers 4 and 5 spell the layers' kinds and the rotary bases differently."""
+    """Read the layers' kinds and the rotary bases, in the spelling of Transformers 4 or 5."""
     kinds = settings.get("layer_types") or [_GLOBAL, *[_LOCAL] * (settings.get("global_attn_every_n_layers", 3) - 1)]
     rotary = {kind: (settings.get("rope_parameters") or {}).get(kind) or {} for kind in (_GLOBAL, _LOCAL)}
-    if settings.get("rope_scaling") or any(own.get("rope_type", "default") != "default" for own in rotary.values()):
+    if settings.get("rope_scaling") or any(rope.get("rope_type", "default") != "default" for rope in rotary.values()):
         raise UserError("Its rotary positions are scaled. Pass a model with plain ones.")
     return {
         "windows": [settings.get("local_attention", 128) if kind == _LOCAL else 0 for kind in kinds],
         "rotary_base": rotary[_GLOBAL].get("rope_theta", settings.get("global_rope_theta", 160_000)),
         "window_rotary_base": rotary[_LOCAL].get("rope_theta", settings.get("local_rope_theta", 10_000)),
-        "biases": [ours for ours, theirs in _BIASES.items() if settings.get(theirs, ours == "vocabulary")],
+        "biases": [part for part, hf_key in _BIASES.items() if settings.get(hf_key, part == "vocabulary")],
     }
 
 
@@ -41,7 +41,7 @@ def _write(config: Architecture) -> Settings:
         "global_rope_theta": float(bases[_GLOBAL]),
         "local_rope_theta": float(bases[_LOCAL]),
         "embedding_dropout": config.dropout,
-        **{theirs: ours in config.biases for ours, theirs in _BIASES.items()},
+        **{hf_key: part in config.biases for part, hf_key in _BIASES.items()},
     }
 
 
@@ -52,10 +52,7 @@ FAMILY = Family(
         "encoder/embeddings/tokens": "model.embeddings.tok_embeddings",
         "encoder/embeddings/norm": "model.embeddings.norm",
         "encoder/layers/{}/attention_norm": _LAYER + ".attn_norm",
-        "encoder/layers/{}/attention/query": _LAYER + ".attn.Wqkv#1/3",
-        "encoder/layers/{}/attention/key": _LAYER + ".attn.Wqkv#2/3",
-        "encoder/layers/{}/attention/value": _LAYER + ".attn.Wqkv#3/3",
-        "encoder/layers/{}/attention/output": _LAYER + ".attn.Wo",
+        **attention_names(_LAYER + ".attn", "Wqkv#1/3", "Wqkv#2/3", "Wqkv#3/3", "Wo"),
         "encoder/layers/{}/output_norm": _LAYER + ".mlp_norm",
         "encoder/layers/{}/expand": _LAYER + ".mlp.Wi#1/2",
         "encoder/layers/{}/gate": _LAYER + ".mlp.Wi#2/2",
@@ -68,7 +65,7 @@ FAMILY = Family(
         **dict.fromkeys(bert.TASK_NAMES, "classifier"),
     },
     keys={
-        **{key: theirs for key, theirs in bert.KEYS.items() if key != "sentence_types"},
+        **bert.KEYS_WITHOUT_TYPES,
         "activation": "hidden_activation",
         "pooler_activation": "classifier_activation",
         "pooling": "classifier_pooling",

@@ -3,14 +3,12 @@
 import logging
 import re
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jbert.config import Architecture
-from jbert.errors import UserError, first_line
+from jbert.errors import UserError
 from jbert.families.family import Family
 from jbert.types import Params
 
@@ -39,21 +37,21 @@ class Naming:
             self._names |= family.names_by_head.get(head, {})
 
     def bare(self, name: str) -> str:
-        """A tensor's name without the encoder's prefix, and without TensorFlow's words for a norm's parameters."""
+        """Return a tensor's name without the encoder's prefix, and with TensorFlow's gamma and beta renamed."""
         name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
         return name.removeprefix(f"{self._family.prefix}.")
 
     def finds(self, tensors: Collection[str], *module: str) -> bool:
-        """Whether a dense layer is among tensors that have their bare names."""
+        """Return whether a dense layer is among tensors that have their bare names."""
         return _pattern(module) in self._names and self.bare(self._place((*module, "kernel"))[0]) in tensors
 
     def untied(self, tensors: Mapping[str, np.ndarray]) -> list[str]:
-        """Those stored copies of the token embeddings that differ from them."""
+        """Return the names of the stored copies of the token embeddings that differ from them."""
         tokens = tensors.get(self._tokens_name(tensors), np.zeros(0))
         return [name for name in _TIED if name in tensors and not np.array_equal(tensors[name], tokens)]
 
     def outputs_of(self, tensors: Mapping[str, np.ndarray], head: str) -> int | None:
-        """Of a head that is one dense layer."""
+        """Return the number of outputs of a head that is one dense layer, if the tensors hold it."""
         is_there = self.finds(tensors, head, "dense")
         return len(tensors[self.bare(self._place((head, "dense", "kernel"))[0])]) if is_there else None
 
@@ -68,14 +66,14 @@ class Naming:
             rows = np.pad(value, ((self._skipped, 0), (0, 0))) if path[1:] == _POSITIONS else _transposed(path, value)
             parts.setdefault((named(name), self._is_in_out(path)), {})[part] = rows
         tensors = {}
-        for (name, is_in_out), own in parts.items():
-            whole = np.concatenate([own[part] for part in sorted(own)])
+        for (name, is_in_out), numbered in parts.items():
+            whole = np.concatenate([numbered[part] for part in sorted(numbered)])
             whole = whole.T if is_in_out else whole
-            tensors[name] = np.ascontiguousarray(whole.reshape(self._their_shape(name) or whole.shape))
+            tensors[name] = np.ascontiguousarray(whole.reshape(self._stored_shape(name) or whole.shape))
         return tensors
 
     def from_tensors(self, tensors: Mapping[str, np.ndarray], shapes: Params, source: str) -> Params:
-        """Parameters of these shapes, from tensors under their bare names."""
+        """Return parameters of these shapes, from tensors under their bare names."""
         params = {}
         for path, shape in flatten_dict(shapes).items():
             name, part, parts = self._place(path)
@@ -89,7 +87,10 @@ class Naming:
             if (name := self.bare(name)) not in tensors:
                 raise UserError(f"{source} has no tensor {name}. Fetch the model again, or pass one that is whole.")
             whole = tensors[name]
-            if whole.shape == self._their_shape(name) or (self._their_shape(name), whole.size) == ((1, -1), shape.size):
+            if whole.shape == self._stored_shape(name) or (self._stored_shape(name), whole.size) == (
+                (1, -1),
+                shape.size,
+            ):
                 whole = whole.reshape(shape.shape)
             rows = np.array_split(whole.T if self._is_in_out(path) else whole, parts)[part]
             if path[1:] == _POSITIONS:
@@ -109,22 +110,22 @@ class Naming:
     def _is_in_out(self, path: TreePath) -> bool:
         return path[-1] == "kernel" and path[-2] in self._family.in_out
 
-    def _their_shape(self, name: str) -> tuple[int, ...] | None:
+    def _stored_shape(self, name: str) -> tuple[int, ...] | None:
         return next((shape for ending, shape in self._shapes.items() if name.endswith(ending)), None)
 
-    def _applied_bias(self, tensors: Mapping[str, np.ndarray], head: str, heads: str, source: str) -> str:
-        """A file may hold the output bias twice, as the head's and as its decoder's. Transformers adds the second."""
-        if (decoders := self._place((head, "decoder", "bias"))[0]) not in tensors:
-            return heads
-        if heads in tensors and tensors[heads].any() and not np.array_equal(tensors[heads], tensors[decoders]):
+    def _applied_bias(self, tensors: Mapping[str, np.ndarray], head: str, in_head: str, source: str) -> str:
+        """Return the output bias's name. Where the head and its decoder both have one, Transformers adds the second."""
+        if (in_decoder := self._place((head, "decoder", "bias"))[0]) not in tensors:
+            return in_head
+        if in_head in tensors and tensors[in_head].any() and not np.array_equal(tensors[in_head], tensors[in_decoder]):
             log.warning(
-                f"{source} has two different output biases. As in Transformers, {decoders} is used. "
-                f"To use {heads}, delete the other from a copy of the weights."
+                f"{source} has two different output biases. As in Transformers, {in_decoder} is used. "
+                f"To use {in_head}, delete the other from a copy of the weights."
             )
-        return decoders
+        return in_decoder
 
     def _place(self, path: TreePath) -> tuple[str, int, int]:
-        """The tensor's name, which of its parts the parameter is, and how many it has."""
+        """Return the name of a parameter's tensor, which of its parts the parameter is, and how many it has."""
         *module, leaf = path
         numbers = [n for part in module if part.isdigit() for n in self._family.numbers(self._config, int(part))]
         if _pattern(path) in self._names:
@@ -140,13 +141,3 @@ def _pattern(module: Collection[str]) -> str:
 
 def _transposed(path: TreePath, value: np.ndarray) -> np.ndarray:
     return value.T if path[-1] == "kernel" else value  # PyTorch keeps a linear layer as [out, in]
-
-
-def write_weights(folder: Path, tensors: dict[str, np.ndarray]) -> None:
-    (path := folder / "model.safetensors").touch()
-    mode = path.stat().st_mode
-    try:
-        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
-    except safetensors.SafetensorError as error:  # which is how it reports a full disk
-        raise OSError(f"{path.name} could not be written ({first_line(error)})") from None
-    path.chmod(mode)  # safetensors makes it private

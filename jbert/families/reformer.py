@@ -21,7 +21,7 @@ def _read(settings: Settings) -> Settings:
 
 
 def _buckets_for_full_rows(settings: Settings) -> list[int]:
-    """What Transformers chooses when it first meets a row, if that has the greatest length."""
+    """Return the bucket counts that Transformers would choose if its first row had the greatest length."""
     chunk = settings.get("lsh_attn_chunk_length") or 64
     chunks = max(settings.get("max_position_embeddings", 4096) // chunk, 1)
     power = chunks.bit_length()
@@ -90,7 +90,7 @@ FAMILY = Family(
     architectures={"ReformerModel": (), "ReformerModelWithLMHead": ("lm",)},
     defaults=dict(hidden=256, head_size=64, feed_forward=512, max_positions=4096, activation="relu"),
     traits={
-        **gpt2.DECODER,
+        **gpt2.DECODER_TRAITS,
         "layer_type": "reversible",
         "norm_first": True,
         "tie_embeddings": False,

@@ -1,24 +1,22 @@
 """T5: a pre-norm encoder-decoder with RMSNorm, a position bias and no other biases. Since 1.1 it is gated."""
 
 from jbert.config import Architecture
-from jbert.families.family import Family, Settings, activation_name, read_activation
-
-_ATTENTION = {"query": "q", "key": "k", "value": "v", "output": "o"}
+from jbert.families.family import ACTIVATION_NAMES, Family, Settings, attention_names, read_activation
 
 
 def _names(config: Architecture) -> dict[str, str]:
     names = {"encoder/embeddings/tokens": "shared", "seq2seq/decoder": "lm_head"}
     for stack, attentions in {"encoder": ["attention"], "decoder": ["attention", "cross_attention"]}.items():
-        ours, theirs = f"{stack}/layers/{{}}", f"{stack}.block.{{}}.layer"
+        layer, hf_layer = f"{stack}/layers/{{}}", f"{stack}.block.{{}}.layer"
         names[f"{stack}/position_bias"] = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias"
         names[f"{stack}/norm"] = f"{stack}.final_layer_norm"
-        for number, (part, module) in enumerate(zip(attentions, ["SelfAttention", "EncDecAttention"], strict=False)):
-            names[f"{ours}/{part}_norm"] = f"{theirs}.{number}.layer_norm"
-            names |= {f"{ours}/{part}/{own}": f"{theirs}.{number}.{module}.{name}" for own, name in _ATTENTION.items()}
-        last = f"{theirs}.{len(attentions)}"
-        names[f"{ours}/output_norm"] = f"{last}.layer_norm"
+        for number, (part, hf_part) in enumerate(zip(attentions, ["SelfAttention", "EncDecAttention"], strict=False)):
+            names[f"{layer}/{part}_norm"] = f"{hf_layer}.{number}.layer_norm"
+            names |= attention_names(f"{hf_layer}.{number}.{hf_part}", "q", "k", "v", "o", module=f"{layer}/{part}")
+        last = f"{hf_layer}.{len(attentions)}"
+        names[f"{layer}/output_norm"] = f"{last}.layer_norm"
         feed_forward = {"expand": "wi_0" if config.gated else "wi", "gate": "wi_1", "contract": "wo"}
-        names |= {f"{ours}/{own}": f"{last}.DenseReluDense.{name}" for own, name in feed_forward.items()}
+        names |= {f"{layer}/{part}": f"{last}.DenseReluDense.{hf_part}" for part, hf_part in feed_forward.items()}
     return names
 
 
@@ -35,7 +33,7 @@ def _read(settings: Settings) -> Settings:
 def _write(config: Architecture) -> Settings:
     gated = {"gelu_tanh": "gelu", "gelu": "gelu_python"}.get(config.activation, config.activation)
     return {
-        "feed_forward_proj": f"gated-{gated}" if config.gated else activation_name(config.activation),
+        "feed_forward_proj": f"gated-{gated}" if config.gated else ACTIVATION_NAMES[config.activation],
         "d_kv": config.attention_size // config.heads,
         "scale_decoder_outputs": config.scale_output,
         "is_encoder_decoder": True,

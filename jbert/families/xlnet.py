@@ -5,12 +5,6 @@ from jbert.families.family import Family
 
 _LAYER = "transformer.layer.{}"
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "position": "r", "output": "o"}
-_VECTORS = {
-    "content_bias": "r_w_bias",
-    "position_bias": "r_r_bias",
-    "segment_bias": "r_s_bias",
-    "segments": "seg_embed",
-}
 
 
 def _shapes(config: Architecture) -> dict[str, tuple[int, ...]]:
@@ -29,10 +23,11 @@ FAMILY = Family(
     names={
         "encoder/embeddings/tokens": "transformer.word_embedding",
         "encoder/layers/query_start": "transformer.mask_emb",
-        **{
-            f"encoder/layers/{{}}/{ours}/kernel": f"{_LAYER}.rel_attn.{theirs}" for ours, theirs in _PROJECTIONS.items()
-        },
-        **{f"encoder/layers/{{}}/{ours}": f"{_LAYER}.rel_attn.{theirs}" for ours, theirs in _VECTORS.items()},
+        **{f"encoder/layers/{{}}/{part}/kernel": f"{_LAYER}.rel_attn.{name}" for part, name in _PROJECTIONS.items()},
+        "encoder/layers/{}/content_bias": _LAYER + ".rel_attn.r_w_bias",
+        "encoder/layers/{}/position_bias": _LAYER + ".rel_attn.r_r_bias",
+        "encoder/layers/{}/segment_bias": _LAYER + ".rel_attn.r_s_bias",
+        "encoder/layers/{}/segments": _LAYER + ".rel_attn.seg_embed",
         "encoder/layers/{}/attention_norm": _LAYER + ".rel_attn.layer_norm",
         "encoder/layers/{}/expand": _LAYER + ".ff.layer_1",
         "encoder/layers/{}/contract": _LAYER + ".ff.layer_2",
@@ -50,7 +45,7 @@ FAMILY = Family(
         "hidden": "d_model",
         "heads": "n_head",
         "feed_forward": "d_inner",
-        "max_positions": "n_positions",  # which only jbert reads: relative positions have no limit of their own
+        "max_positions": "n_positions",  # only jbert reads this, as relative positions set no limit
         "activation": "ff_activation",
         "dropout": "dropout",
         "norm_epsilon": "layer_norm_eps",

@@ -23,13 +23,13 @@ _FLOAT, _INT = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
 
 
 class _Graph:
-    """Values are known by name. An array that is passed where a name is due becomes a constant, once."""
+    """A graph whose values are known by name. An array that is passed where a name is due becomes a constant, once."""
 
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self._numbers = itertools.count()
-        self._known: dict[int, tuple[Any, str]] = {}  # holding on to a value keeps its id its own
+        self._known: dict[int, tuple[Any, str]] = {}  # each value is kept, so that no other can take its id
 
     def add(self, operator: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
         name = name or f"{operator}_{next(self._numbers)}"
@@ -41,9 +41,8 @@ class _Graph:
         if id(value) not in self._known:
             array, name = np.asarray(value), f"constant_{next(self._numbers)}"
             self._known[id(value)] = value, name
-            self.constants.append(
-                numpy_helper.from_array(array.astype(np.float32 if array.dtype.kind == "f" else np.int64), name)
-            )
+            dtype = np.float32 if array.dtype.kind == "f" else np.int64
+            self.constants.append(numpy_helper.from_array(array.astype(dtype), name))
         return self._known[id(value)][1]
 
 
@@ -56,9 +55,8 @@ class _Model(_Graph):
         self.is_global = self._global_tokens(network) if network.which_global_tokens else None
 
     def _global_tokens(self, network: Network) -> str:
-        separators = self.add(
-            "CumSum", self.add("Cast", self.add("Equal", "input_ids", network.separator_id), to=_INT), 1
-        )
+        is_separator = self.add("Equal", "input_ids", network.separator_id)
+        separators = self.add("CumSum", self.add("Cast", is_separator, to=_INT), 1)
         first_length = self.add("ReduceSum", self.add("Cast", self.add("Equal", separators, 0), to=_INT), [1])
         operator, limit = {
             "first_token": ("Equal", 0),
@@ -88,19 +86,19 @@ class _Model(_Graph):
         return self.add("Mul", self.add("Mul", values, self.add("Add", curve, 1.0)), 0.5)
 
     def encoder(self, params: Params) -> list[str]:
-        """Every layer's output, the embeddings first."""
+        """Return every layer's output, the embeddings first."""
         config, tables = self.config, params["embeddings"]
         indices = {"tokens": "input_ids", "types": "token_type_ids", "positions": self.positions}
-        if config.sentence_types == 1:  # whose tokenizer gives no types
+        if config.sentence_types == 1:  # such a model's tokenizer gives no types
             indices["types"] = self.add("Mul", "input_ids", 0)
         rows = [self.add("Gather", tables[name]["embedding"], at) for name, at in indices.items() if name in tables]
         if config.scale_embeddings:
             rows[0] = self.add("Mul", rows[0], config.hidden**0.5)
         if config.sinusoids:
             rows.append(self.add("Gather", sinusoids(np.arange(config.max_positions), config.hidden), self.positions))
-        embedded = (
-            self.norm(self.add("Sum", *rows), tables["norm"]) if config.embedding_norm else self.add("Sum", *rows)
-        )
+        embedded = self.add("Sum", *rows)
+        if config.embedding_norm:
+            embedded = self.norm(embedded, tables["norm"])
         layers = [self.dense(embedded, params["projection"]) if config.embedding_size else embedded]
         masks = {window: self.allowed(window) for window in {0, *config.layer_windows}}
         for block, window in zip(config.blocks, config.layer_windows, strict=True):
@@ -110,9 +108,8 @@ class _Model(_Graph):
     def allowed(self, window: int) -> str:
         real = self.add("Unsqueeze", self.is_real, [1, 2])
         if self.config.causal:
-            real = self.add(
-                "And", real, self.add("GreaterOrEqual", self.add("Unsqueeze", self.positions, [1]), self.positions)
-            )
+            is_earlier = self.add("GreaterOrEqual", self.add("Unsqueeze", self.positions, [1]), self.positions)
+            real = self.add("And", real, is_earlier)
         if not window:
             return real
         distances = self.add("Abs", self.add("Sub", self.add("Unsqueeze", self.positions, [1]), self.positions))
@@ -151,9 +148,8 @@ class _Model(_Graph):
             return self.add("Transpose", self.rotate(split, window) if is_turned else split, perm=order)
 
         scores = self.add("MatMul", by_head("query", [0, 2, 1, 3]), by_head("key", [0, 2, 3, 1]))
-        weights = self.add(
-            "Softmax", self.add("Where", allowed, self.add("Div", scores, size**0.5), FORBIDDEN), axis=-1
-        )
+        scores = self.add("Where", allowed, self.add("Div", scores, size**0.5), FORBIDDEN)
+        weights = self.add("Softmax", scores, axis=-1)
         context = self.add("Transpose", self.add("MatMul", weights, by_head("value", [0, 2, 1, 3])), perm=[0, 2, 1, 3])
         return self.add("Reshape", context, [0, 0, self.config.hidden])
 
@@ -180,18 +176,19 @@ class _Model(_Graph):
         return self.norm(hidden, params["norm"]) if self.config.head_block else hidden
 
     def head(self, head: Head, hidden: str, params: Params) -> str:
-        config, own = self.config, params.get(head.name, {})
+        config, head_params = self.config, params.get(head.name, {})
         if head.module in (LinearHead, LabelHead):
-            return self.dense(hidden, own["dense"])
+            return self.dense(hidden, head_params["dense"])
         if head.module is TwoLayerHead:
-            return self.dense(self.activate(config.activation, self.dense(hidden, own["hidden"])), own["dense"])
+            hidden = self.activate(config.activation, self.dense(hidden, head_params["hidden"]))
+            return self.dense(hidden, head_params["dense"])
         if head.module not in (VocabularyHead, LmHead):
             raise UserError(f"jbert cannot write the head `{head.name}` as ONNX. Pass --format=stablehlo.")
         if head.module is VocabularyHead and not config.head_block:
-            hidden = self.activate(config.mlm_activation or config.activation, self.dense(hidden, own["dense"]))
-            hidden = self.norm(hidden, own["norm"])
-        table = own.get("decoder", params["encoder"]["embeddings"]["tokens"])["embedding"]
-        return self.biased(self.add("MatMul", hidden, self.add("Transpose", table)), own)
+            hidden = self.dense(hidden, head_params["dense"])
+            hidden = self.norm(self.activate(config.mlm_activation or config.activation, hidden), head_params["norm"])
+        table = head_params.get("decoder", params["encoder"]["embeddings"]["tokens"])["embedding"]
+        return self.biased(self.add("MatMul", hidden, self.add("Transpose", table)), head_params)
 
 
 def write(folder: Path, network: Network, params: Params) -> None:
@@ -209,19 +206,19 @@ def write(folder: Path, network: Network, params: Params) -> None:
             pooled = outputs["pooler_output"][0] if network.pools else graph.pool(hidden)
             outputs[head.output_name] = graph.head(head, pooled, params), [head.outputs]
         else:
-            each_token = graph.pooler(hidden, params["encoder"]["pooler"]) if config.head_block else hidden
-            outputs[head.output_name] = graph.head(head, each_token, params), ["length", head.outputs]
+            token_states = graph.pooler(hidden, params["encoder"]["pooler"]) if config.head_block else hidden
+            outputs[head.output_name] = graph.head(head, token_states, params), ["length", head.outputs]
 
     inputs = ["input_ids", "attention_mask"]
     if config.sentence_types > 1:
         inputs.append("token_type_ids")
-    takes = [helper.make_tensor_value_info(name, _INT, ["batch", "length"]) for name in inputs]
-    gives = [
+    graph_inputs = [helper.make_tensor_value_info(name, _INT, ["batch", "length"]) for name in inputs]
+    graph_outputs = [
         helper.make_tensor_value_info(graph.add("Identity", value, name=name), _FLOAT, ["batch", *shape])
         for name, (value, shape) in outputs.items()
     ]
     model = helper.make_model(
-        helper.make_graph(graph.nodes, "encoder", takes, gives, graph.constants),
+        helper.make_graph(graph.nodes, "encoder", graph_inputs, graph_outputs, graph.constants),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="jbert",

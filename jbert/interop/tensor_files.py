@@ -1,10 +1,10 @@
-"""Read the weights of a Hugging Face folder, whichever of the four ways they are stored in."""
+"""Read a Hugging Face folder's weights, as safetensors or PyTorch's pickle, whole or in shards; and write them."""
 
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-import safetensors
+import safetensors.numpy
 
 from jbert.errors import UserError, first_line
 from jbert.interop.torch_files import read_torch_file
@@ -47,3 +47,13 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
         for name, entry in entries
         if entry["dtype"] in _FLOAT_TYPES
     }
+
+
+def write_weights(folder: Path, tensors: dict[str, np.ndarray]) -> None:
+    (path := folder / "model.safetensors").touch()
+    mode = path.stat().st_mode
+    try:
+        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:  # this is how it reports a full disk
+        raise OSError(f"{path.name} could not be written ({first_line(error)})") from None
+    path.chmod(mode)  # safetensors makes it private

@@ -1,6 +1,6 @@
 """Read the tensors of a `pytorch_model.bin`, without PyTorch and without running anything in it.
 
-The file is a pickle. Every name that it asks for is answered with a harmless stand-in of ours, or refused.
+The file is a pickle. Every name that it asks for is answered with a harmless stand-in, or refused.
 """
 
 import io
@@ -41,7 +41,7 @@ class _Tensor(NamedTuple):
     strides: tuple[int, ...]
 
     def view(self, content: bytes) -> np.ndarray:
-        """NumPy refuses a view that reaches outside the content."""
+        """Return the tensor as a view of the content. NumPy refuses one that reaches outside it."""
         dtype = self.storage.dtype
         strides = [stride * dtype.itemsize for stride in self.strides]
         array: np.ndarray = np.ndarray(self.shape, dtype, content, self.offset * dtype.itemsize, strides)
@@ -52,7 +52,7 @@ class _Tensor(NamedTuple):
 
 class _StateDict(dict[str, Any]):
     def __setstate__(self, _: object) -> None:
-        """PyTorch keeps its modules' versions here."""
+        """Ignore the modules' versions, which PyTorch keeps here."""
 
 
 class _Unpickler(pickle.Unpickler):
@@ -101,7 +101,7 @@ def _read_zip(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
 
 
 def _read_legacy(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Before PyTorch 1.6: five pickles in a row, then each storage's length and bytes."""
+    """Read the format before PyTorch 1.6: five pickles in a row, then each storage's length and bytes."""
     storages: dict[str, _Storage] = {}
     with path.open("rb") as file:
         if _Unpickler(file, storages).load() != _LEGACY_MAGIC:

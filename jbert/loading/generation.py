@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jbert.errors import UserError
 from jbert.storage import hub
-from jbert.storage.files import read_json
+from jbert.tokenizer.loading import json_object
 
 FILE = "generation_config.json"
 FOLLOWED = (
@@ -14,7 +13,7 @@ FOLLOWED = (
     *("max_new_tokens", "max_length", "min_new_tokens", "min_length"),
     *("eos_token_id", "forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "bad_words_ids"),
 )
-# Those that change the text and that jbert does not follow, each with the value at which it does nothing.
+# The settings that change the text and that jbert does not follow, each with the value at which it does nothing.
 NOT_FOLLOWED = {
     **dict.fromkeys(["typical_p", "num_beam_groups", "encoder_repetition_penalty"], 1),
     **dict.fromkeys(["min_p", "penalty_alpha", "epsilon_cutoff", "eta_cutoff", "encoder_no_repeat_ngram_size"], 0),
@@ -23,6 +22,5 @@ NOT_FOLLOWED = {
 
 
 def read_generation(settings: Mapping[str, Any], find: hub.Finder) -> dict[str, Any]:
-    if (file := find(FILE)) and not isinstance(settings := read_json(file), dict):
-        raise UserError(f"{file} is not a JSON object. Restore it from a copy.")
+    settings = json_object(find, FILE) if find(FILE) else settings
     return {key: settings[key] for key in (*FOLLOWED, *NOT_FOLLOWED) if settings.get(key) is not None}

@@ -34,7 +34,7 @@ from jbert.types import Params
 
 Tensors = Mapping[str, np.ndarray]
 
-SETTINGS_KEY = "jbert"  # in config.json: what Transformers has no words for
+SETTINGS_KEY = "jbert"  # the key in config.json for the settings that Transformers lacks
 
 _GLUE_SINGLES, _GLUE_PAIRS = ("sst2", "cola"), ("mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli")
 
@@ -44,25 +44,25 @@ def from_hugging_face(name: str, settings: dict[str, Any], find: hub.Finder) -> 
     architecture = family.read_config(settings, name)
     naming = Naming(family, architecture, declared, pad_id_of(settings))
     tensors = {naming.bare(key): value for key, value in read_tensors(find, name).items()}
-    vocab_size, ours = settings.get("vocab_size", 30_522), dict(settings.get(SETTINGS_KEY, {}))
+    vocab_size, recorded = settings.get("vocab_size", 30_522), settings.get(SETTINGS_KEY, {})
     if architecture.decoder_layers:
         return _encoder_decoder(name, settings, find, naming, tensors, architecture)
     seq_len, (recipe, dense) = architecture.max_positions, read_recipe(name, find, architecture)
     if recipe and declared == ("mlm",) and not (architecture.head_block or naming.finds(tensors, "mlm", "dense")):
-        # sentence-transformers used to save the bare encoder under the class of the model that it started from.
+        # sentence-transformers may save the bare encoder under the class of the model that it started from.
         declared = ()
     task: Any = next((finetune_tasks()[head] for head in declared if head in finetune_tasks()), None)
     if task:
-        finetune = to_section(FinetuneConfig, ours | {"task": task.name})
+        finetune = to_section(FinetuneConfig, recorded | {"task": task.name})
         finetune = dataclasses.replace(finetune, **task.read_settings(settings, naming.outputs_of(tensors, task.name)))
         heads = [task.head(finetune)]
-        seq_len = ours.get("seq_len", min(task.published_seq_len or seq_len, seq_len))
+        seq_len = recorded.get("seq_len", min(task.published_seq_len or seq_len, seq_len))
     else:
         # Published files often hold more heads than their config names.
         known = {head.name: head for head in (mlm_head(vocab_size), *PAIR_HEADS.values(), RTD_HEAD)}
         known |= {head: lm_head(vocab_size, head) for head in ("lm", "plm")}
-        found = {head for head in known if naming.finds(tensors, head, "dense")}
-        names = next((own for own in family.architectures.values() if own and set(own) == found), declared)
+        stored = {head for head in known if naming.finds(tensors, head, "dense")}
+        names = next((names for names in family.architectures.values() if stored and set(names) == stored), declared)
         finetune, heads = FinetuneConfig(), [known[head] for head in names]
     has_pooler = naming.finds(tensors, "encoder", "pooler", "dense")
     network = Network(architecture, vocab_size, tuple(heads), has_pooler=has_pooler)
@@ -82,7 +82,7 @@ def from_hugging_face(name: str, settings: dict[str, Any], find: hub.Finder) -> 
     weights = weights._replace(recipe=recipe, companions={TERM: dense} if dense else {})
     if "lm" not in network.head_names:
         return weights
-    return weights._replace(codes=tuple(ours.get("codes", ())), generation=read_generation(settings, find))
+    return weights._replace(codes=tuple(recorded.get("codes", ())), generation=read_generation(settings, find))
 
 
 def _encoder_decoder(
@@ -104,23 +104,20 @@ def _encoder_decoder(
         raise UserError(
             f"{name} starts its decoder from token {first}, and its family from {usual}. Pass another model."
         )
-    ours = settings.get(SETTINGS_KEY, {})
-    inputs = ours.get("inputs") or {"languages": _published_languages(settings, tokenizer)}
-    weights = Weights(
-        name, network, params, tokenizer, FinetuneConfig(), ours.get("seq_len", architecture.max_positions)
-    )
-    return weights._replace(inputs=inputs, generation=read_generation(settings, find))
+    recorded = settings.get(SETTINGS_KEY, {})
+    inputs = recorded.get("inputs") or {"languages": _published_languages(settings, tokenizer)}
+    seq_len, generation = recorded.get("seq_len", architecture.max_positions), read_generation(settings, find)
+    return Weights(name, network, params, tokenizer, FinetuneConfig(), seq_len, inputs=inputs, generation=generation)
 
 
 def _published_languages(settings: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, str]:
-    """Those that a model can write, each with the prefix that asks for it."""
+    """Return the languages that a model can write, each with the prefix that asks for it."""
     if isinstance(tokenizer, MarianTokenizer):
         tokens = {piece[2:-2]: piece for piece in tokenizer.pieces if piece == language_token(piece[2:-2])}
         return tokens or dict.fromkeys(filter(None, [tokenizer.languages["target_lang"]]), "")
     tasks = settings.get("task_specific_params") or {}
-    return {
-        task.rpartition("_to_")[2]: own["prefix"] for task, own in tasks.items() if "_to_" in task and "prefix" in own
-    }
+    prefixes = {task: options["prefix"] for task, options in tasks.items() if "_to_" in task and "prefix" in options}
+    return {task.rpartition("_to_")[2]: prefix for task, prefix in prefixes.items()}
 
 
 def _read_params(name: str, naming: Naming, tensors: Tensors, network: Network) -> Params:
@@ -141,10 +138,10 @@ def _check_size(name: str, tokenizer: Tokenizer, vocab_size: int) -> None:
 
 
 def _inputs(settings: Mapping[str, Any], labels: Sequence[str]) -> dict[str, Any]:
-    """What jbert's export recorded, or else whether a published model shows that it takes pairs."""
+    """Return the inputs that jbert's export recorded, or else whether a published model seems to take pairs."""
     if SETTINGS_KEY in settings:
         inputs = dict(settings[SETTINGS_KEY].get("inputs", TEXT_ALONE))
-        return inputs | TEXT_ALONE if inputs.pop("version", None) == 1 else inputs  # as the first exports spelt it
+        return inputs | TEXT_ALONE if inputs.pop("version", None) == 1 else inputs  # an older spelling of that
     task = re.sub(r"\W", "", str(settings.get("finetuning_task")).lower())
     is_cross_encoder = "sbert_ce_default_activation_function" in settings or "sentence_transformers" in settings
     if is_cross_encoder or task in _GLUE_PAIRS or "entailment" in map(str.lower, labels):
@@ -153,7 +150,7 @@ def _inputs(settings: Mapping[str, Any], labels: Sequence[str]) -> dict[str, Any
 
 
 def _family_and_heads(name: str, settings: Mapping[str, Any]) -> tuple[Family, tuple[str, ...]]:
-    """The family, and the heads that the config names. The oldest BERTs name neither."""
+    """Return the family, and the heads that the config names. The oldest BERTs name neither."""
     kind = settings.get("model_type", "bert" if "type_vocab_size" in settings else "model of no stated type")
     if kind not in FAMILIES:
         raise UserError(f"{name} is a {kind}, and jbert knows only {', '.join(sorted(FAMILIES))}. Pass one of those.")

@@ -9,8 +9,7 @@ import numpy as np
 from jbert.config import Architecture
 from jbert.config.recipe import DOCUMENT, POOLINGS, QUERY, SIMILARITIES, Recipe
 from jbert.errors import UserError
-from jbert.families.naming import write_weights
-from jbert.interop.tensor_files import read_tensors
+from jbert.interop.tensor_files import read_tensors, write_weights
 from jbert.storage.files import read_json, write_json
 from jbert.storage.hub import Finder
 from jbert.types import Params
@@ -21,14 +20,8 @@ _ENCODER_FILES = [
     f"sentence_{family}_config.json"
     for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
-_POOLING_FLAGS = {
-    mode: f"pooling_mode_{flag}"
-    for mode, flag in zip(
-        POOLINGS,
-        ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"),
-        strict=True,
-    )
-}
+_FLAG_NAMES = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
+_POOLING_FLAGS = {mode: f"pooling_mode_{flag}" for mode, flag in zip(POOLINGS, _FLAG_NAMES, strict=True)}
 _ACTIVATIONS = {
     "identity": "linear.Identity",
     **{name.lower(): f"activation.{name}" for name in ("Tanh", "ReLU", "GELU", "SiLU")},
@@ -43,7 +36,7 @@ _NEUTRAL = {
 
 
 def read_recipe(name: str, find: Finder, architecture: Architecture) -> tuple[Recipe | None, Params]:
-    """With its dense layers' parameters. A recipe that cannot be followed says so, and the model still loads."""
+    """Return the recipe and its dense layers. One that cannot be followed says so, and the model still loads."""
     if not (modules := find(MODULES)):
         return None, {}
     try:
@@ -56,7 +49,7 @@ def read_recipe(name: str, find: Finder, architecture: Architecture) -> tuple[Re
 
 
 class _UnsupportedError(Exception):
-    """Names a step of a recipe."""
+    """A step of a recipe that jbert cannot follow. The message names it."""
 
 
 def _settings(find: Finder, *names: str) -> dict[str, Any]:
@@ -71,13 +64,13 @@ def _read(name: str, modules: Any, find: Finder, architecture: Architecture) -> 
     model = _settings(find, _MODEL_FILE)
     if model.get("model_type") == "CrossEncoder":
         return None, {}
-    steps = [(own["type"].rpartition(".")[2], own["path"]) for own in modules if not own["type"].endswith(".Dropout")]
+    used = [module for module in modules if not module["type"].endswith(".Dropout")]
+    steps = [(module["type"].rpartition(".")[2], module["path"]) for module in used]
     kinds = [kind for kind, _ in steps]
     normalize = kinds[-1] == "Normalize"
-    is_standard = all(own["type"].startswith("sentence_transformers.") for own in modules)
     if kinds[: len(kinds) - normalize] != ["Transformer", "Pooling", *["Dense"] * kinds.count("Dense")]:
         raise _UnsupportedError(f"the modules {', '.join(kinds)}")
-    if not is_standard:
+    if not all(module["type"].startswith("sentence_transformers.") for module in modules):
         raise _UnsupportedError("code of its own")
 
     encoder, pooling = _settings(find, *_ENCODER_FILES), _settings(find, f"{steps[1][1]}/config.json")
@@ -99,7 +92,7 @@ def _read(name: str, modules: Any, find: Finder, architecture: Architecture) -> 
         dense=tuple((len(layer["bias"]), activation) for activation, layer in layers),
         normalize=normalize,
         size=model.get("truncate_dim"),
-        similarity=own if (own := model.get("similarity_fn_name")) in SIMILARITIES else "cosine",
+        similarity=model["similarity_fn_name"] if model.get("similarity_fn_name") in SIMILARITIES else "cosine",
     )
     if [len(layer["kernel"]) for _, layer in layers] != recipe.widths(architecture.output_size)[:-1]:
         raise ValueError("a dense layer does not fit the one before")
@@ -117,7 +110,7 @@ def _read_dense(name: str, find: Finder, folder: str) -> tuple[str, Params]:
 
 
 def write_recipe(folder: Path, recipe: Recipe, layers: Mapping[str, Params], hidden: int) -> None:
-    """In the older spelling, which every version of sentence-transformers reads."""
+    """Write the recipe in the older spelling, which every version of sentence-transformers reads."""
     kinds = ["Transformer", "Pooling", *["Dense"] * len(recipe.dense)]
     if recipe.normalize:
         kinds.append("Normalize")
@@ -138,10 +131,10 @@ def write_recipe(folder: Path, recipe: Recipe, layers: Mapping[str, Params], hid
     pooling |= {"word_embedding_dimension": hidden, "include_prompt": recipe.include_prompt}
     write_json(folder / paths[1] / "config.json", pooling)
     for number, (size, activation) in enumerate(recipe.dense):
-        layer, own = layers[f"dense_{number}"], folder / paths[2 + number]
-        own.mkdir()
+        layer, subfolder = layers[f"dense_{number}"], folder / paths[2 + number]
+        subfolder.mkdir()
         settings = {"in_features": len(layer["kernel"]), "out_features": size, "bias": True}
-        write_json(
-            own / "config.json", settings | {"activation_function": f"torch.nn.modules.{_ACTIVATIONS[activation]}"}
-        )
-        write_weights(own, {"linear.weight": np.ascontiguousarray(layer["kernel"].T), "linear.bias": layer["bias"]})
+        function = f"torch.nn.modules.{_ACTIVATIONS[activation]}"
+        write_json(subfolder / "config.json", settings | {"activation_function": function})
+        weight = np.ascontiguousarray(layer["kernel"].T)
+        write_weights(subfolder, {"linear.weight": weight, "linear.bias": layer["bias"]})

@@ -1,4 +1,4 @@
-"""What a user's MODEL is: a work directory, a Hugging Face folder or a hub name."""
+"""Load the MODEL that a user names: a work directory, a Hugging Face folder or a hub name."""
 
 import glob
 import os
@@ -19,9 +19,9 @@ def load_weights(source: str | os.PathLike[str], step: int | None = None, part: 
         weights: Weights = in_memory.require(name, "init")
         return weights
     path, named_step, named_part = checkpoint_named(name)
-    for flag, (named, given) in {"step": (named_step, step), "part": (named_part, part)}.items():
-        if None not in (named, given) and named != given:
-            raise UserError(f"{name} names the {flag} {named}, and --{flag} names {given}. Leave out one.")
+    for flag, (named, passed) in {"step": (named_step, step), "part": (named_part, part)}.items():
+        if None not in (named, passed) and named != passed:
+            raise UserError(f"{name} names the {flag} {named}, and --{flag} names {passed}. Leave out one.")
     step, part = named_step if step is None else step, part or named_part
     if (path / "run.json").is_file():
         from jbert.loading.workdir import from_workdir  # Orbax takes seconds to import
@@ -45,7 +45,7 @@ def load_weights(source: str | os.PathLike[str], step: int | None = None, part: 
 
 
 def _refuse_original_checkpoint(path: Path) -> None:
-    """Google published BERT as `bert_model.ckpt.index` and its data files, beside a bert_config.json."""
+    """Refuse BERT as Google published it: `bert_model.ckpt.index` and its data files, beside a bert_config.json."""
     if path.is_dir():
         has_weights = any(path.glob("model.safetensors*")) or any(path.glob("pytorch_model.bin*"))
         indices = [] if has_weights else sorted(path.glob("*.ckpt*.index"))

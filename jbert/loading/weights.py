@@ -20,7 +20,7 @@ from jbert.types import Params
 
 
 class Weights(NamedTuple):
-    """A model at rest. Its network has the default `Compute`."""
+    """A model's network, parameters and tokenizer, with what is known of its training. It has the default `Compute`."""
 
     name: str
     network: Network
@@ -34,11 +34,11 @@ class Weights(NamedTuple):
     codes: tuple[str, ...] = ()  # the control codes that it was trained with
     generation: Mapping[str, Any] = {}  # its settings for generating, under Transformers' names
     recipe: Recipe | None = None  # of its sentence vectors; the dense layers are among the companions
-    task_type: type[FinetuneTask[Any]] | None = None  # if it is the user's own
-    is_changed: bool = False  # in Python, since it was loaded
+    task_type: type[FinetuneTask[Any]] | None = None  # set if the user defined the task
+    is_changed: bool = False  # whether it was changed in Python after it was loaded
 
     def task(self, top_labels: int | None = None) -> FinetuneTask[Any] | None:
-        """The one that the model is fine-tuned for."""
+        """Return the task that the model is fine-tuned for, if any."""
         if not self.finetune.task:
             return None
         network = self.network

@@ -56,7 +56,7 @@ def from_workdir(path: Path, step: int | None, part: str | None) -> Weights:
     if config.tasks:
         part = _checked_part(path, part, list(config.tasks)) or _first_task(path, config)
         config, inputs = subtask_config(config, part), inputs["tasks"][part]
-        trained, history = {"encoder": trained["encoder"], **trained[HEADS][part]}, _own_history(history, part)
+        trained, history = {"encoder": trained["encoder"], **trained[HEADS][part]}, _task_history(history, part)
         part = None
     history["config"] = config
 
@@ -67,11 +67,10 @@ def from_workdir(path: Path, step: int | None, part: str | None) -> Weights:
             "loaded. For both, pass the class as `jbert.load(…, task=…)`."
         )
         network = Network(setup.architecture, setup.vocab_size, has_pooler="pooler" in trained["encoder"])
-        return Weights(
-            str(path), network, {"encoder": trained["encoder"]}, tokenizer, FinetuneConfig(), setup.seq_len, history
-        )
+        params = {"encoder": trained["encoder"]}
+        return Weights(str(path), network, params, tokenizer, FinetuneConfig(), setup.seq_len, history)
     task = task_of(config).from_config(config, setup)
-    trained = _as_wanted(trained, task, path)
+    trained = _params_for_task(trained, task, path)
     parts = task.parts(trained)
     network, params = parts[_checked_part(path, part, list(parts)) or next(iter(parts))]
     companions = {} if part else {name: trained[name] for name in trained.keys() - params.keys()}
@@ -92,8 +91,8 @@ def _first_task(path: Path, config: Config) -> str:
     return name
 
 
-def _own_history(history: dict[str, Any], name: str) -> dict[str, Any]:
-    """One task's figures, and the objective of all."""
+def _task_history(history: dict[str, Any], name: str) -> dict[str, Any]:
+    """Return the history with only one task's figures, and the objective of the whole run."""
     summary = [
         (label.replace(f"{name}: ", "", 1) if label != "objective" else "trained as", text)
         for label, text in history["summary"]
@@ -107,13 +106,13 @@ def _own_history(history: dict[str, Any], name: str) -> dict[str, Any]:
     return history | {"summary": summary, "metrics": metrics}
 
 
-def _as_wanted(trained: Params, task: Task, path: Path) -> Params:
-    """Without what only other tasks use, such as a pooler."""
-    wanted, found = flatten_dict(jax.eval_shape(task.init, jax.random.key(0))), flatten_dict(trained)
-    own = {name: value for name, value in found.items() if name in wanted or name[0] != "encoder"}
-    if {name: value.shape for name, value in own.items()} != {name: value.shape for name, value in wanted.items()}:
+def _params_for_task(trained: Params, task: Task, path: Path) -> Params:
+    """Return the parameters without those that only other tasks use, such as a pooler, and check their shapes."""
+    expected, stored = flatten_dict(jax.eval_shape(task.init, jax.random.key(0))), flatten_dict(trained)
+    kept = {name: value for name, value in stored.items() if name in expected or name[0] != "encoder"}
+    if {name: value.shape for name, value in kept.items()} != {name: leaf.shape for name, leaf in expected.items()}:
         raise UserError(
             f"The checkpoint in {path} has other parameters than the task `{task.name}` wants. "
             "If that is a task of your own, give it the head that it was trained with."
         )
-    return dict(unflatten_dict(own))
+    return dict(unflatten_dict(kept))

@@ -32,8 +32,8 @@ def assert_transformers_agrees(workdir, output, model_class):
     assert not real.all()
     assert ids[0].tolist() == run.tokenizer().encode(pairs[0][0], pairs[1][0])
     positions = np.indices(ids.shape)[1]
-    wanted = {"mlm": positions} | ({"nsp": positions[:, :1]} if "nsp" in params else {})
-    logits = jax.jit(task.logits)(params, Batch({TEXT: Tokens(ids, types, positions, real)}, wanted, {}, {}))
+    target_positions = {"mlm": positions} | ({"nsp": positions[:, :1]} if "nsp" in params else {})
+    logits = jax.jit(task.logits)(params, Batch({TEXT: Tokens(ids, types, positions, real)}, target_positions, {}, {}))
     np.testing.assert_allclose(logits["mlm"][real > 0], expected[0].numpy()[real > 0], atol=1e-4)
     if "nsp" in params:
         np.testing.assert_allclose(logits["nsp"][:, 0], expected[1], atol=1e-4)

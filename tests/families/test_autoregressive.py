@@ -50,21 +50,23 @@ def task_for(weights, kind=CausalLm, config=NoKeys(), compute=Compute()):  # noq
     return kind(config, Setup(weights.network.architecture, weights.tokenizer, 64, compute))
 
 
-def assert_same_gradients(task, params, batch, theirs, their_loss):
+def assert_same_gradients(task, params, batch, reference, reference_loss):
     def loss(params):
         total, weight = task.loss(params, batch, None)[f"{task.term}_loss"]
         return total / weight
 
     value, gradients = jax.jit(jax.value_and_grad(loss))(params)
-    assert value == pytest.approx(their_loss.item(), abs=1e-5)
-    their_loss.backward()
+    assert value == pytest.approx(reference_loss.item(), abs=1e-5)
+    reference_loss.backward()
     shape = task.network.architecture
-    ours = Naming(family_of(shape), shape, [task.term]).to_tensors(jax.device_get(gradients))
-    expected = {name: own.grad.numpy() for name, own in theirs.named_parameters() if own.grad is not None}
-    assert ours.keys() - expected.keys() <= {"lm_head.bias"}  # which a Reformer holds and does not use
-    assert expected.keys() <= ours.keys()
+    tensors = Naming(family_of(shape), shape, [task.term]).to_tensors(jax.device_get(gradients))
+    expected = {
+        name: parameter.grad.numpy() for name, parameter in reference.named_parameters() if parameter.grad is not None
+    }
+    assert tensors.keys() - expected.keys() <= {"lm_head.bias"}  # which a Reformer holds and does not use
+    assert expected.keys() <= tensors.keys()
     for name, gradient in expected.items():
-        np.testing.assert_allclose(ours[name], gradient, atol=1e-5, err_msg=name)
+        np.testing.assert_allclose(tensors[name], gradient, atol=1e-5, err_msg=name)
     assert max(np.abs(gradient).max() for gradient in expected.values()) > 0.01
 
 
@@ -79,13 +81,13 @@ def assert_same_gradients(task, params, batch, theirs, their_loss):
 )
 @pytest.mark.slow
 def test_a_decoders_logits_loss_and_gradients_are_transformers(tmp_path, name, settings, compute):
-    theirs, weights = publish(tmp_path, name, **settings), load_weights(tmp_path)
+    reference, weights = publish(tmp_path, name, **settings), load_weights(tmp_path)
     ids = random_ids(2, 64)
     is_real = np.arange(64) < np.array([[64], [37]])
-    theirs.train(name == DECODERS[3])  # whose backward pass needs it
+    reference.train(name == DECODERS[3])  # whose backward pass needs it
     with with_our_rotations(weights.network.architecture):
         labels = torch.tensor(np.where(is_real, ids, -100))
-        expected = theirs(
+        expected = reference(
             torch.tensor(ids), attention_mask=torch.tensor(is_real).long(), labels=labels, use_cache=False
         )
         logits = jax.jit(weights.network.apply)({"params": weights.params}, ids, is_real.astype(int))["logits"]
@@ -93,15 +95,15 @@ def test_a_decoders_logits_loss_and_gradients_are_transformers(tmp_path, name, s
 
         has_target = np.pad(is_real[:, 1:], [(0, 0), (0, 1)]).astype(np.float32)
         batch = Batch({TEXT: whole_rows(ids, is_real.astype(int))}, {}, {"lm": np.roll(ids, -1, 1)}, {"lm": has_target})
-        assert_same_gradients(task_for(weights, compute=compute), weights.params, batch, theirs, expected.loss)
+        assert_same_gradients(task_for(weights, compute=compute), weights.params, batch, reference, expected.loss)
 
 
 @pytest.mark.parametrize("length", [3, 7, 21])
 def test_a_reformer_pads_a_row_to_its_chunks_as_transformers_does(tmp_path, length):
-    theirs = publish(tmp_path, DECODERS[3], chunk_size_feed_forward=0)
+    reference = publish(tmp_path, DECODERS[3], chunk_size_feed_forward=0)
     weights, ids = load_weights(tmp_path), random_ids(2, length)
     with with_our_rotations(weights.network.architecture), torch.no_grad():
-        expected = theirs(torch.tensor(ids), use_cache=False).logits
+        expected = reference(torch.tensor(ids), use_cache=False).logits
     logits = jax.jit(weights.network.apply)({"params": weights.params}, ids)["logits"]
     np.testing.assert_allclose(logits, expected, atol=2e-5)
 
@@ -112,7 +114,7 @@ def test_no_token_has_any_effect_on_an_earlier_one_or_on_another_document(tmp_pa
     weights, ids = load_weights(tmp_path), np.repeat(random_ids(1, 24), 25, axis=0)
     ids[np.arange(1, 25), np.arange(24)] = 4  # row n + 1 differs at position n
     segment_ids, positions = np.repeat([1, 2, 3], [9, 11, 4]), np.concatenate([np.arange(n) for n in (9, 11, 4)])
-    tokens = whole_rows(ids, *(np.broadcast_to(own, ids.shape) for own in (segment_ids, positions)))
+    tokens = whole_rows(ids, *(np.broadcast_to(values, ids.shape) for values in (segment_ids, positions)))
     run = jax.jit(lambda tokens: weights.network.run(weights.params, tokens, {"lm": None}).logits["lm"])
     before = run(jax.tree.map(lambda rows: np.repeat(rows[:1], 25, axis=0), tokens))
     has_changed = np.asarray((run(tokens) != before).any(axis=-1))[1:]
@@ -161,7 +163,9 @@ def test_a_cached_step_equals_the_full_forward_pass(tmp_path, name, settings):
     prompts = whole_rows(ids[:, :width], (np.arange(width) < lengths[:, None]).astype(int))
     logits, caches = step(prompts, empty_caches(network.architecture, network.compute, 2, 32), lengths[:, None] - 1)
     for _ in range(25):
-        np.testing.assert_allclose(logits[:, 0], [expected(*own) for own in enumerate(lengths)], atol=1e-5)
+        np.testing.assert_allclose(
+            logits[:, 0], [expected(*row_and_length) for row_and_length in enumerate(lengths)], atol=1e-5
+        )
         logits, caches = step(whole_rows(ids[[0, 1], lengths][:, None], None, lengths[:, None]), caches)
         lengths = lengths + 1
 
@@ -190,18 +194,18 @@ def test_reversible_layers_give_the_gradients_of_stored_ones_with_dropout_too(tm
 @pytest.mark.parametrize("compute", [Compute(), Compute(scan=True, remat="full")])
 @pytest.mark.slow
 def test_xlnets_two_streams_and_memory_give_transformers_loss_and_gradients(tmp_path, compute):
-    theirs, weights = publish(tmp_path, "XLNetLMHeadModel"), load_weights(tmp_path)
+    reference, weights = publish(tmp_path, "XLNetLMHeadModel"), load_weights(tmp_path)
     task = task_for(weights, PermutationLm, PermutationConfig(mask_rate=0.3, memory=5), compute)
     words, earlier = random_ids(2, 17).tolist(), random_ids(2, 5, seed=1)
-    pairs = [[join(weights.tokenizer, own[:cut], own[cut:])] for own, cut in zip(words, (6, 11), strict=True)]
+    pairs = [[join(weights.tokenizer, text[:cut], text[cut:])] for text, cut in zip(words, (6, 11), strict=True)]
     batch = to_batch(pairs, Shape(2, 20, 1), "")._replace(memory=whole_rows(earlier))
     batch = jax.device_get(task.prepare(batch, jax.random.key(0)))
     ranks, positions, is_used = batch.noise["ranks"], batch.target_positions["plm"], batch.weights["plm"] > 0
     assert is_used.sum(axis=1).tolist() == [5, 5]
 
     with torch.no_grad():
-        memory = theirs(torch.tensor(earlier), use_mems=True).mems
-    expected = theirs(
+        memory = reference(torch.tensor(earlier), use_mems=True).mems
+    expected = reference(
         torch.tensor(batch.tokens.ids).long(),
         token_type_ids=torch.tensor(batch.tokens.type_ids).long(),
         mems=memory,
@@ -211,7 +215,7 @@ def test_xlnets_two_streams_and_memory_give_transformers_loss_and_gradients(tmp_
     )
     logits = jax.jit(task.logits)(weights.params, batch)["plm"]
     np.testing.assert_allclose(logits[is_used], expected.logits.detach()[is_used], atol=2e-5)
-    assert_same_gradients(task, weights.params, batch, theirs, expected.loss)
+    assert_same_gradients(task, weights.params, batch, reference, expected.loss)
 
 
 def test_an_xlnet_target_sees_neither_itself_nor_a_later_one_nor_another_example(tmp_path):
@@ -248,11 +252,11 @@ FINE_TUNED = [
 
 @pytest.mark.parametrize("name", [*DECODERS, "XLNetLMHeadModel", *BARE, *FINE_TUNED])
 def test_an_export_has_the_tensors_that_were_imported_and_passes_its_trial(tmp_path, name):
-    theirs = publish(tmp_path / "published", name)
+    reference = publish(tmp_path / "published", name)
     jbert.load(tmp_path / "published").export(tmp_path / "export")
     again, notes = getattr(transformers, name).from_pretrained(tmp_path / "export", output_loading_info=True)
     assert not any(notes.values())
-    for key, tensor in theirs.state_dict().items():
+    for key, tensor in reference.state_dict().items():
         if key != "lm_head.bias" or name != DECODERS[3]:
             assert torch.equal(again.state_dict()[key], tensor), key
 

@@ -32,11 +32,13 @@ MODELS = [(T5, {}), (T5, GATED), (BART, {}), (MARIAN, dict(activation_function="
 
 def random_pairs():
     draw = np.random.default_rng(0)
-    return [tuple(draw.integers(5, len(PIECES), size) for size in own) for own in [(17, 5), (3, 14), (9, 1), (12, 11)]]
+    return [
+        tuple(draw.integers(5, len(PIECES), size) for size in sizes) for sizes in [(17, 5), (3, 14), (9, 1), (12, 11)]
+    ]
 
 
 def padded(texts, value):
-    return torch.tensor(np.array([np.pad(own, (0, 20 - len(own)), constant_values=value) for own in texts]))
+    return torch.tensor(np.array([np.pad(text, (0, 20 - len(text)), constant_values=value) for text in texts]))
 
 
 def task_for(weights, compute=Compute(), smoothing=0.0):  # noqa: B008
@@ -49,15 +51,17 @@ def batch_of(weights, rows):
 
 @pytest.mark.parametrize(
     ("name", "settings", "compute"),
-    [*((*own, Compute()) for own in MODELS), (T5, {}, Compute(scan=True, remat="full"))],
+    [*((*model, Compute()) for model in MODELS), (T5, {}, Compute(scan=True, remat="full"))],
 )
 @pytest.mark.slow
 def test_logits_loss_and_gradients_are_transformers_packed_and_unpacked(tmp_path, name, settings, compute):
-    theirs, weights, pairs = publish(tmp_path, name, **settings), load_weights(tmp_path), random_pairs()
-    sources, labels = padded([own[0] for own in pairs], 0), padded([own[1] for own in pairs], -100)
-    expected = theirs(sources, attention_mask=(sources > 0).long(), labels=labels, use_cache=False)
+    reference, weights, pairs = publish(tmp_path, name, **settings), load_weights(tmp_path), random_pairs()
+    sources, labels = padded([pair[0] for pair in pairs], 0), padded([pair[1] for pair in pairs], -100)
+    expected = reference(sources, attention_mask=(sources > 0).long(), labels=labels, use_cache=False)
     expected.loss.backward()
-    their_gradients = {key: own.grad.numpy() for key, own in theirs.named_parameters() if own.grad is not None}
+    reference_gradients = {
+        key: parameter.grad.numpy() for key, parameter in reference.named_parameters() if parameter.grad is not None
+    }
     task, shape = task_for(weights, compute), weights.network.architecture
     assert shape.tie_embeddings == (settings != GATED)
 
@@ -74,11 +78,11 @@ def test_logits_loss_and_gradients_are_transformers_packed_and_unpacked(tmp_path
         np.testing.assert_allclose(
             logits[batch.weights["seq2seq"] > 0], expected.logits.detach()[labels > 0], atol=2e-5
         )
-        ours = Naming(family_of(shape), shape, ["seq2seq"]).to_tensors(jax.device_get(gradients))
-        assert ours.keys() - their_gradients.keys() <= {"final_logits_bias"}  # which Transformers does not train
-        for key, gradient in their_gradients.items():
-            np.testing.assert_allclose(ours[key], gradient, atol=1e-5, err_msg=key)
-    assert max(np.abs(gradient).max() for gradient in their_gradients.values()) > 0.01
+        tensors = Naming(family_of(shape), shape, ["seq2seq"]).to_tensors(jax.device_get(gradients))
+        assert tensors.keys() - reference_gradients.keys() <= {"final_logits_bias"}  # which Transformers does not train
+        for key, gradient in reference_gradients.items():
+            np.testing.assert_allclose(tensors[key], gradient, atol=1e-5, err_msg=key)
+    assert max(np.abs(gradient).max() for gradient in reference_gradients.values()) > 0.01
 
 
 def test_label_smoothing_is_pytorchs_and_stays_out_of_the_held_out_loss(tmp_path):
@@ -118,10 +122,10 @@ def test_a_cached_step_equals_the_full_forward_pass(tmp_path, name, settings):
     network, params, is_real = weights.network, {"params": weights.params}, (np.arange(14) < [[14], [5]]).astype(int)
     expected = jax.jit(network.apply)(params, source, is_real, decoder_input_ids=target)["logits"]
     step = jax.jit(functools.partial(network.apply, params, method="next_logits"))
-    caches, given = empty_caches(network.architecture, network.compute, 2, 16), padded_rows(source, is_real)
+    caches, source_tokens = empty_caches(network.architecture, network.compute, 2, 16), padded_rows(source, is_real)
     for place in range(14):
         tokens = padded_rows(target[:, place, None])._replace(positions=np.full((2, 1), place))
-        logits, caches = step(tokens, caches, None, None if place else given)
+        logits, caches = step(tokens, caches, None, None if place else source_tokens)
         np.testing.assert_allclose(logits[:, 0], expected[:, place], atol=1e-5)
 
 
@@ -135,13 +139,13 @@ def test_every_distance_has_transformers_bucket(count, farthest, causal):
 
 @pytest.mark.parametrize(("name", "settings"), MODELS)
 def test_an_export_has_the_tensors_that_were_imported_and_passes_its_trial(tmp_path, name, settings, caplog):
-    theirs = publish(tmp_path / "published", name, **settings)
+    reference = publish(tmp_path / "published", name, **settings)
     model = jbert.load(tmp_path / "published")
     model.export(tmp_path / "export")
     assert "the export's outputs are within" in caplog.text
     again, notes = getattr(transformers, name).from_pretrained(tmp_path / "export", output_loading_info=True)
     assert not any(notes.values())
-    for key, tensor in theirs.state_dict().items():
+    for key, tensor in reference.state_dict().items():
         assert torch.equal(again.state_dict()[key], tensor), key
     assert jbert.load(tmp_path / "export").module.architecture == model.module.architecture
     for format in ("onnx", "stablehlo"):
@@ -154,14 +158,14 @@ def test_a_bare_bart_with_its_embeddings_under_another_name_has_a_head(tmp_path)
     tensors = safetensors.numpy.load_file(path := tmp_path / "model.safetensors")
     tensors["decoder.embed_tokens.weight"] = tensors.pop("shared.weight")
     safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
-    theirs, model, ids = (
+    reference, model, ids = (
         getattr(transformers, BART).from_pretrained(tmp_path),
         jbert.load(tmp_path),
         np.array([[2, 9, 3]]),
     )
-    found = jax.jit(model.module.apply)({"params": model.params}, ids, decoder_input_ids=ids)["logits"]
+    logits = jax.jit(model.module.apply)({"params": model.params}, ids, decoder_input_ids=ids)["logits"]
     np.testing.assert_allclose(
-        found, theirs(torch.tensor(ids), decoder_input_ids=torch.tensor(ids)).logits.detach(), atol=2e-5
+        logits, reference(torch.tensor(ids), decoder_input_ids=torch.tensor(ids)).logits.detach(), atol=2e-5
     )
 
 

@@ -79,6 +79,8 @@ def test_it_trains_resumes_shards_fine_tunes_and_exports(name, corpus_file, tmp_
     assert [answer["label"] for answer in classifier([text for text, _ in rows[:2]])] == NOUNS[:2]
     inputs = [{"text": rows[0][0], "text_pair": "the dog"}, {"text": "the river", "text_pair": rows[1][0]}]
     for model in (tuned, f"{tuned}-hf"):
-        ours = load(model).predict([tuple(own.values()) for own in inputs])
-        theirs = classifier(inputs, batch_size=2)
-        assert [own["probability"] for own in ours] == pytest.approx([own["score"] for own in theirs], abs=1e-4)
+        predictions = load(model).predict([tuple(texts.values()) for texts in inputs])
+        reference = classifier(inputs, batch_size=2)
+        assert [answer["probability"] for answer in predictions] == pytest.approx(
+            [answer["score"] for answer in reference], abs=1e-4
+        )

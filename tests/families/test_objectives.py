@@ -22,7 +22,7 @@ from tests.support.published import TOKENIZER, publish
 IGNORED = -100
 
 
-def ours(folder, config, teacher=None, **changes):
+def task_and_params(folder, config, teacher=None, **changes):
     weights = load_weights(folder)
     setup = setup_of(weights.network.architecture, TOKENIZER, 64, teacher, dropout=0, attention_dropout=0, **changes)
     task_type = Distill if teacher else task_of(with_task(Config(pretrain=config), setup.architecture))
@@ -51,9 +51,9 @@ def at_masks(batch, values, elsewhere):
     return unpacked(batch, spread, elsewhere)
 
 
-def inputs_of(batch, theirs):
+def inputs_of(batch, reference):
     columns = {"input_ids": batch.tokens.ids, "attention_mask": batch.tokens.segment_ids > 0}
-    if getattr(theirs.config, "type_vocab_size", 0) > 1:
+    if getattr(reference.config, "type_vocab_size", 0) > 1:
         columns["token_type_ids"] = batch.tokens.type_ids
     return {name: unpacked(batch, values).long() for name, values in columns.items()}
 
@@ -62,10 +62,10 @@ def labels_of(batch):
     return at_masks(batch, batch.targets["mlm"], IGNORED).long()
 
 
-def assert_same_gradients(network, gradients, theirs, tolerance=1e-5):
-    found = Naming(FAMILIES[theirs.config.model_type], network.architecture).to_tensors(gradients)
-    expected = {name: value.grad.numpy() for name, value in theirs.named_parameters() if value.grad is not None}
-    assert_trees_close(found, expected, tolerance)
+def assert_same_gradients(network, gradients, reference, tolerance=1e-5):
+    tensors = Naming(FAMILIES[reference.config.model_type], network.architecture).to_tensors(gradients)
+    expected = {name: value.grad.numpy() for name, value in reference.named_parameters() if value.grad is not None}
+    assert_trees_close(tensors, expected, tolerance)
 
 
 @pytest.mark.parametrize(
@@ -79,17 +79,17 @@ def assert_same_gradients(network, gradients, theirs, tolerance=1e-5):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_masked_models(tmp_path, architecture, config, changes):
-    theirs = publish(tmp_path, architecture)
-    task, params = ours(tmp_path, config, **changes)
+    reference = publish(tmp_path, architecture)
+    task, params = task_and_params(tmp_path, config, **changes)
     batch, figures, gradients = run(task, only(params, task.network.shapes()))
     labels = {"labels": labels_of(batch)}
     if config.sop:
         order = np.where(batch.weights["sop"] > 0, batch.targets["sop"], IGNORED)
         labels["sentence_order_label"] = torch.tensor([order[row, slot] for row, slot, _ in examples_in(batch)]).long()
-    loss = theirs(**inputs_of(batch, theirs), **labels).loss
+    loss = reference(**inputs_of(batch, reference), **labels).loss
     loss.backward()
     assert figures["loss"] == pytest.approx(loss.item(), abs=1e-5)
-    assert_same_gradients(task.network, gradients, theirs)
+    assert_same_gradients(task.network, gradients, reference)
 
 
 def only(params, shapes):
@@ -103,7 +103,9 @@ def test_replaced_token_detection(tmp_path):
     discriminator.get_input_embeddings().padding_idx = None  # the generator may sample [PAD], which then learns
     generator.electra.embeddings = discriminator.electra.embeddings
     generator.generator_lm_head.weight = discriminator.electra.embeddings.word_embeddings.weight
-    task, params = ours(tmp_path / "d", PretrainConfig(nsp=False, generator_size=0.5, random_share=0, kept_share=0.15))
+    task, params = task_and_params(
+        tmp_path / "d", PretrainConfig(nsp=False, generator_size=0.5, random_share=0, kept_share=0.15)
+    )
     params = only(
         params | {"generator": load_weights(tmp_path / "g").params}, jax.eval_shape(task.init, jax.random.key(0))
     )
@@ -122,8 +124,8 @@ def test_replaced_token_detection(tmp_path):
     expected = {"loss": loss, "mlm_loss": guessed.loss, "rtd_loss": judged.loss}
     expected["replaced"] = is_replaced.sum() / inputs["attention_mask"].sum()
     assert {name: figures[name] for name in expected} == pytest.approx({k: v.item() for k, v in expected.items()}, 1e-5)
-    for (network, own), theirs in zip(task.parts(gradients).values(), (discriminator, generator), strict=True):
-        assert_same_gradients(network, own, theirs, 1e-4)
+    for (network, part), reference in zip(task.parts(gradients).values(), (discriminator, generator), strict=True):
+        assert_same_gradients(network, part, reference, 1e-4)
 
 
 @pytest.mark.parametrize("soft_targets", ["everywhere", "masked"])
@@ -131,20 +133,20 @@ def test_distillation(tmp_path, soft_targets):
     student = publish(tmp_path / "student", "DistilBertForMaskedLM", spread=0.3)
     teacher = publish(tmp_path / "teacher", "BertForMaskedLM", vocab_size=TOKENIZER.size + 3)
     config = PretrainConfig(nsp=False, mlm_weight=2, soft_weight=5, cosine_weight=3, soft_targets=soft_targets)
-    task, params = ours(tmp_path / "student", config, load_weights(tmp_path / "teacher")[1:3])
+    task, params = task_and_params(tmp_path / "student", config, load_weights(tmp_path / "teacher")[1:3])
     batch, figures, gradients = run(task, params)
 
     labels, real = labels_of(batch), unpacked(batch, batch.tokens.segment_ids) > 0
-    own = student(**inputs_of(batch, student), labels=labels, output_hidden_states=True)
+    outputs = student(**inputs_of(batch, student), labels=labels, output_hidden_states=True)
     with torch.no_grad():
         taught = teacher(**inputs_of(batch, teacher), output_hidden_states=True)
     scored = real if soft_targets == "everywhere" else labels != IGNORED
     targets = (taught.logits[scored][:, : TOKENIZER.size] / 2).softmax(-1)
-    soft = 4 * functional.kl_div((own.logits[scored] / 2).log_softmax(-1), targets, reduction="batchmean")
-    pair = own.hidden_states[-1][real], taught.hidden_states[-1][real]
+    soft = 4 * functional.kl_div((outputs.logits[scored] / 2).log_softmax(-1), targets, reduction="batchmean")
+    pair = outputs.hidden_states[-1][real], taught.hidden_states[-1][real]
     cosine = functional.cosine_embedding_loss(*pair, torch.ones(int(real.sum())))
-    (loss := 2 * own.loss + 5 * soft + 3 * cosine).backward()
+    (loss := 2 * outputs.loss + 5 * soft + 3 * cosine).backward()
 
-    expected = {"loss": loss, "mlm_loss": own.loss, "soft_loss": soft, "cosine_loss": cosine}
+    expected = {"loss": loss, "mlm_loss": outputs.loss, "soft_loss": soft, "cosine_loss": cosine}
     assert {name: figures[name] for name in expected} == pytest.approx({k: v.item() for k, v in expected.items()}, 1e-5)
     assert_same_gradients(task.network, gradients, student, 1e-4)

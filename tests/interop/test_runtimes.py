@@ -7,9 +7,8 @@ import onnxruntime
 import pytest
 
 import jbert
-from jbert.export.folder import _difference
-from jbert.families import naming
-from jbert.interop import onnx_graph
+from jbert.export.trials import difference
+from jbert.interop import onnx_graph, tensor_files
 from tests.support.helpers import jbert as command
 from tests.support.helpers import refusal
 from tests.support.published import PIECES, publish
@@ -28,11 +27,11 @@ def random_inputs(rows, length):
 def assert_agrees(run, model):
     for size in SIZES:
         inputs = random_inputs(*size)
-        found, expected = run(inputs), jax.jit(model.module.apply)({"params": model.params}, **inputs)
-        assert found.keys() == expected.keys()
+        actual, expected = run(inputs), jax.jit(model.module.apply)({"params": model.params}, **inputs)
+        assert actual.keys() == expected.keys()
         for name, values in expected.items():
             rows = inputs["attention_mask"] > 0 if values.ndim == 3 else slice(None)
-            np.testing.assert_allclose(np.asarray(found[name])[rows], np.asarray(values)[rows], atol=1e-4)
+            np.testing.assert_allclose(np.asarray(actual[name])[rows], np.asarray(values)[rows], atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -56,8 +55,8 @@ def test_onnx_runtime_agrees_at_any_batch_and_length(tmp_path, architecture, set
     session = onnxruntime.InferenceSession(tmp_path / "out" / "model.onnx")
 
     def run(inputs):
-        found = session.run(None, {entry.name: inputs[entry.name].astype(np.int64) for entry in session.get_inputs()})
-        return dict(zip((entry.name for entry in session.get_outputs()), found, strict=True))
+        actual = session.run(None, {entry.name: inputs[entry.name].astype(np.int64) for entry in session.get_inputs()})
+        return dict(zip((entry.name for entry in session.get_outputs()), actual, strict=True))
 
     assert_agrees(run, jbert.load(tmp_path / "in"))
 
@@ -76,12 +75,12 @@ def test_stablehlo_agrees_at_any_batch_and_length(tmp_path, architecture):
 
 def test_an_export_that_computes_something_else_is_not_written(tmp_path, monkeypatch):
     publish(tmp_path / "in")
-    write = naming.write_weights
+    write = tensor_files.write_weights
 
     def with_a_slip(folder, tensors):
         write(folder, tensors | {"cls.seq_relationship.bias": tensors["cls.seq_relationship.bias"] + 0.01})
 
-    monkeypatch.setattr(naming, "write_weights", with_a_slip)
+    monkeypatch.setattr(tensor_files, "write_weights", with_a_slip)
     arguments = ["export", f"--model={tmp_path / 'in'}", f"--output={tmp_path / 'out'}"]
     assert "differ from the model's by" in refusal(*arguments)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
@@ -117,9 +116,9 @@ def test_the_trial_notices_an_export_without_its_window(tmp_path, monkeypatch):
 )
 def test_the_trial_forgives_rounding_at_a_rare_token_of_a_long_row_and_nothing_else(row, count, slip, expected):
     outputs, real = np.zeros((2, 144, 3)), np.arange(144) < np.array([[144], [16]])
-    found = outputs.copy()
-    found[row, :count, 0] = slip
-    assert _difference(found, outputs, real) == expected
+    actual = outputs.copy()
+    actual[row, :count, 0] = slip
+    assert difference(actual, outputs, real) == expected
 
 
 @pytest.mark.parametrize("architecture", ["LongformerForMaskedLM", "LongformerForQuestionAnswering"])

@@ -34,11 +34,11 @@ def hidden(weights):
 )
 def test_a_recipe_has_the_published_number_of_parameters(name, vocab_size, settings):
     with torch.device("meta"):
-        theirs = transformers.AutoModel.from_config(
+        reference = transformers.AutoModel.from_config(
             transformers.AutoConfig.for_model(name, vocab_size=vocab_size, **settings)
         )
-    ours = Network(read_config(name, {}).model.architecture, vocab_size, has_pooler=name != "modernbert").shapes()
-    assert sum(leaf.size for leaf in jax.tree.leaves(ours)) == theirs.num_parameters()
+    shapes = Network(read_config(name, {}).model.architecture, vocab_size, has_pooler=name != "modernbert").shapes()
+    assert sum(leaf.size for leaf in jax.tree.leaves(shapes)) == reference.num_parameters()
 
 
 @pytest.mark.parametrize("architecture", ["BertForMaskedLM", "RobertaForMaskedLM"])
@@ -46,7 +46,7 @@ def test_a_grown_longformer_repeats_the_positions_and_reads_a_short_text_as_befo
     publish(tmp_path / "short", architecture)
     short = load_weights(tmp_path / "short")
     long = grown(short, GrowConfig("longformer", max_positions=150, windows=(40,)))
-    before, after = (each.params["encoder"]["embeddings"]["positions"]["embedding"] for each in (short, long))
+    before, after = (weights.params["encoder"]["embeddings"]["positions"]["embedding"] for weights in (short, long))
     np.testing.assert_array_equal(after, before[np.arange(150) % len(before)])
     attention = long.params["encoder"]["layers"]["1"]["attention"]
     np.testing.assert_array_equal(attention["global_key"]["kernel"], attention["key"]["kernel"])
@@ -68,8 +68,12 @@ def test_a_student_takes_layers_from_first_to_last(tmp_path):
     publish(tmp_path, num_hidden_layers=5)
     student = student_of(teacher := load_weights(tmp_path), None)
     assert family_of(student.network.architecture).model_type == "distilbert"
-    ours, theirs = (each.params["encoder"]["layers"] for each in (student, teacher))
-    jax.tree.map(np.testing.assert_array_equal, ours, {"0": theirs["0"], "1": theirs["2"], "2": theirs["4"]})
+    student_layers, teacher_layers = (weights.params["encoder"]["layers"] for weights in (student, teacher))
+    jax.tree.map(
+        np.testing.assert_array_equal,
+        student_layers,
+        {"0": teacher_layers["0"], "1": teacher_layers["2"], "2": teacher_layers["4"]},
+    )
     with pytest.raises(api.UserError, match="has 5 layers"):
         student_of(teacher, 6)
 

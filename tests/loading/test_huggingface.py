@@ -23,22 +23,22 @@ ARCHITECTURES = [name for family in SHAPES for name in FAMILIES[family].architec
 ROTARY = {"full_attention": {"rope_theta": 50.0}, "sliding_attention": {"rope_theta": 7.0}}
 
 
-def assert_same_outputs(model, theirs, folder):
+def assert_same_outputs(model, reference, folder):
     inputs = padded_pairs(folder)
     real = inputs["attention_mask"].numpy() > 0
-    as_choices = {name: rows[None] if "Choice" in type(theirs).__name__ else rows for name, rows in inputs.items()}
+    as_choices = {name: rows[None] if "Choice" in type(reference).__name__ else rows for name, rows in inputs.items()}
     with torch.no_grad():
-        expected = dict(theirs(**as_choices, output_hidden_states=True))
-    ours = outputs_of(model, inputs)
-    np.testing.assert_allclose(ours["last_hidden_state"][real], expected.pop("hidden_states")[-1][real], atol=1e-4)
+        expected = dict(reference(**as_choices, output_hidden_states=True))
+    outputs = outputs_of(model, inputs)
+    np.testing.assert_allclose(outputs["last_hidden_state"][real], expected.pop("hidden_states")[-1][real], atol=1e-4)
     for name, values in expected.items():
         if name in ("start_logits", "end_logits"):
-            found = ours["logits"][..., int(name == "end_logits")]
+            actual = outputs["logits"][..., int(name == "end_logits")]
         else:
-            found = ours.get(name, ours.get("logits", ours.get("seq_relationship_logits")))
-        found = np.reshape(found, values.shape)
+            actual = outputs.get(name, outputs.get("logits", outputs.get("seq_relationship_logits")))
+        actual = np.reshape(actual, values.shape)
         rows = real if values.shape[:2] == real.shape else slice(None)
-        np.testing.assert_allclose(found[rows], values.numpy()[rows], atol=1e-4)
+        np.testing.assert_allclose(actual[rows], values.numpy()[rows], atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -57,23 +57,23 @@ def assert_same_outputs(model, theirs, folder):
 def test_every_architecture_computes_what_transformers_does_and_survives_the_round_trip(
     tmp_path, architecture, settings
 ):
-    theirs = publish(tmp_path / "in", architecture, **settings)
+    reference = publish(tmp_path / "in", architecture, **settings)
     model = jbert.load(tmp_path / "in")
-    assert_same_outputs(model, theirs, tmp_path / "in")
+    assert_same_outputs(model, reference, tmp_path / "in")
     model.export(tmp_path / "out")
     before, after = (safetensors.numpy.load_file(tmp_path / name / "model.safetensors") for name in ("in", "out"))
     assert_trees_close(after, before, tolerance=0)
-    again, loading = type(theirs).from_pretrained(tmp_path / "out", output_loading_info=True)
+    again, loading = type(reference).from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(loading.values())
-    assert (again.config.architectures, again.config.id2label) == ([architecture], theirs.config.id2label)
+    assert (again.config.architectures, again.config.id2label) == ([architecture], reference.config.id2label)
     assert_same_outputs(model, again, tmp_path / "out")
 
 
 def test_a_decoder_that_is_not_tied_is_kept(tmp_path):
-    theirs = publish(tmp_path, "BertForMaskedLM", tie_word_embeddings=False)
-    assert_same_outputs(model := jbert.load(tmp_path), theirs, tmp_path)
+    reference = publish(tmp_path, "BertForMaskedLM", tie_word_embeddings=False)
+    assert_same_outputs(model := jbert.load(tmp_path), reference, tmp_path)
     model.export(tmp_path / "out")
-    assert_same_outputs(model, type(theirs).from_pretrained(tmp_path / "out"), tmp_path)
+    assert_same_outputs(model, type(reference).from_pretrained(tmp_path / "out"), tmp_path)
 
 
 def test_of_two_output_biases_the_one_that_transformers_adds_is_taken_with_a_warning(tmp_path, caplog):
@@ -186,10 +186,10 @@ def test_transformers_tokenizes_an_export_as_jbert_does(tmp_path, kind, cased):
     shutil.copytree(tmp_path / "vocab", tmp_path / "in", dirs_exist_ok=True)
     model = jbert.load(tmp_path / "in")
     model.export(tmp_path / "out")
-    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
-    assert [model.tokenizer.encode(text) for text in texts] == theirs(texts)["input_ids"]
-    assert model.tokenizer.encode(*texts[:2]) == theirs(*texts[:2])["input_ids"]
-    assert (theirs("IM")["input_ids"] != theirs("im")["input_ids"]) == cased
+    reference = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert [model.tokenizer.encode(text) for text in texts] == reference(texts)["input_ids"]
+    assert model.tokenizer.encode(*texts[:2]) == reference(*texts[:2])["input_ids"]
+    assert (reference("IM")["input_ids"] != reference("im")["input_ids"]) == cased
 
 
 @pytest.mark.slow

@@ -48,27 +48,29 @@ def write_vocabulary(folder, kind):
     if kind == "ctrl":  # whose vocabulary has only the pieces that text ends up as, and not all of those
         pieces = sorted(json.loads((folder / "vocab.json").read_text()).keys() - {"<unk>"})
         kept = [
-            own.removesuffix("</w>") if own.endswith("</w>") else f"{own}@@" for n, own in enumerate(pieces) if n % 4
+            piece.removesuffix("</w>") if piece.endswith("</w>") else f"{piece}@@"
+            for n, piece in enumerate(pieces)
+            if n % 4
         ]
-        (folder / "vocab.json").write_text(json.dumps({own: n for n, own in enumerate([*kept, "<unk>"])}))
+        (folder / "vocab.json").write_text(json.dumps({piece: n for n, piece in enumerate([*kept, "<unk>"])}))
     transformers.AutoConfig.for_model(kind).save_pretrained(folder)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "openai-gpt", "ctrl", "reformer", "xlnet"])
 def test_ids_are_auto_tokenizers_before_and_after_saving(tmp_path, kind):
     write_vocabulary(tmp_path, kind)
-    ours, theirs = load_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
-    ours.save(tmp_path / "saved", 64)
+    tokenizer, reference = load_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer.save(tmp_path / "saved", 64)
     (tmp_path / "saved" / "config.json").write_bytes((tmp_path / "config.json").read_bytes())
     copies = [
-        ours,
+        tokenizer,
         load_tokenizer(tmp_path / "saved"),
-        load_saved_tokenizer(tmp_path / "saved").with_template(ours.template),
+        load_saved_tokenizer(tmp_path / "saved").with_template(tokenizer.template),
     ]
     copies.append(transformers.AutoTokenizer.from_pretrained(tmp_path / "saved"))
     for copy in copies:
-        assert [copy.encode(text) for text in PROBES] == [theirs.encode(text) for text in PROBES]
-        assert copy.encode(*PROBES[:2]) == theirs.encode(*PROBES[:2])
-    assert ours.size == len(theirs)
+        assert [copy.encode(text) for text in PROBES] == [reference.encode(text) for text in PROBES]
+        assert copy.encode(*PROBES[:2]) == reference.encode(*PROBES[:2])
+    assert tokenizer.size == len(reference)
     assert len({copy.fingerprint for copy in copies[:3]}) == 1
-    assert ours.encode_corpus(PROBES[:1])[0].tolist() == theirs.encode(PROBES[0], add_special_tokens=False)
+    assert tokenizer.encode_corpus(PROBES[:1])[0].tolist() == reference.encode(PROBES[0], add_special_tokens=False)

@@ -55,10 +55,10 @@ def test_autotokenizer_gives_the_same_ids(tmp_path, cased, with_types):
     tokenizer = learn_tokenizer(PASSAGES, VocabConfig(320, "bpe", cased))
     tokenizer.save(tmp_path, with_types=with_types)
     transformers.RobertaConfig().save_pretrained(tmp_path)
-    theirs, again = transformers.AutoTokenizer.from_pretrained(tmp_path), load_tokenizer(tmp_path)
-    assert theirs(TEXTS).input_ids == list(map(tokenizer.encode, TEXTS)) == list(map(again.encode, TEXTS))
-    assert theirs(TEXTS, TEXTS).input_ids == list(map(tokenizer.encode, TEXTS, TEXTS))
-    assert ("token_type_ids" in theirs("a", "b")) == with_types
+    reference, again = transformers.AutoTokenizer.from_pretrained(tmp_path), load_tokenizer(tmp_path)
+    assert reference(TEXTS).input_ids == list(map(tokenizer.encode, TEXTS)) == list(map(again.encode, TEXTS))
+    assert reference(TEXTS, TEXTS).input_ids == list(map(tokenizer.encode, TEXTS, TEXTS))
+    assert ("token_type_ids" in reference("a", "b")) == with_types
     assert again.fingerprint == tokenizer.fingerprint
     assert (tokenizer.encode("The") != tokenizer.encode("the")) == cased
 
@@ -80,8 +80,8 @@ def test_words_start_at_spaces_punctuation_and_unspaced_characters():
 def test_words_are_tagged_as_with_a_prefix_space(bpe, tmp_path):
     bpe.save(tmp_path, with_types=False)
     words = ("The", "cat", "Zoë", ".")
-    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path, add_prefix_space=True)
-    expected = theirs(list(words), is_split_into_words=True)
+    reference = transformers.AutoTokenizer.from_pretrained(tmp_path, add_prefix_space=True)
+    expected = reference(list(words), is_split_into_words=True)
     ((tokens,),) = task_of("tag", bpe, labels=("O",)).training_sequences([TagExample("", 0, words, ("O",) * 4)])
     assert tokens.ids.tolist() == expected.input_ids
     assert tokens.at.tolist() == [expected.word_ids().index(word) for word in range(4)]
@@ -118,8 +118,8 @@ def test_either_mask_token_stands_for_a_word_and_its_space(bpe):
             tokenizer=bpe, params=None, network=Network(Architecture(), bpe.size), head_runner=lambda *_: run
         )
     )
-    found = fill([("", "The [MASK]."), ("", "The <mask>.")], 1)
-    assert [guess.token for ((guess,),) in found] == ["cat", "cat"]
+    filled = fill([("", "The [MASK]."), ("", "The <mask>.")], 1)
+    assert [guess.token for ((guess,),) in filled] == ["cat", "cat"]
     assert seen == [[0, the, bpe.mask_id, stop, 2]] * 2
     with pytest.raises(UserError, match="Text 0 has no <mask>"):
         fill([("Text 0", "The cat.")], 1)

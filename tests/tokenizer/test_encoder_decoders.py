@@ -46,17 +46,17 @@ def write_vocabulary(folder, kind):
 @pytest.mark.parametrize("kind", ["t5", "marian"])
 def test_both_sides_have_auto_tokenizers_ids_before_and_after_saving(tmp_path, kind):
     write_vocabulary(tmp_path, kind)
-    ours, theirs = load_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
-    expected = theirs(PROBES, text_target=PROBES)
+    tokenizer, reference = load_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    expected = reference(PROBES, text_target=PROBES)
     assert (expected.input_ids != expected.labels) == (kind == "marian")
-    ours.save(saved := tmp_path / "saved", 64, with_types=False)
+    tokenizer.save(saved := tmp_path / "saved", 64, with_types=False)
     transformers.AutoConfig.for_model(kind).save_pretrained(saved)
     assert transformers.AutoTokenizer.from_pretrained(saved)(PROBES, text_target=PROBES) == expected
-    for own in (ours, load_tokenizer(saved), load_saved_tokenizer(saved).with_template("ended")):
-        assert list(map(own.encode, PROBES)) == expected.input_ids
-        assert list(map(own.for_targets.encode, PROBES)) == expected.labels
-        assert (own.size, own.fingerprint) == (len(theirs), ours.fingerprint)
-    assert ours.text_of(ours.encode(TEXT[0])) == TEXT[0]
+    for loaded in (tokenizer, load_tokenizer(saved), load_saved_tokenizer(saved).with_template("ended")):
+        assert list(map(loaded.encode, PROBES)) == expected.input_ids
+        assert list(map(loaded.for_targets.encode, PROBES)) == expected.labels
+        assert (loaded.size, loaded.fingerprint) == (len(reference), tokenizer.fingerprint)
+    assert tokenizer.text_of(tokenizer.encode(TEXT[0])) == TEXT[0]
 
 
 @pytest.mark.slow

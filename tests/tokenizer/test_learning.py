@@ -65,15 +65,15 @@ def test_autotokenizer_gives_the_same_ids_and_true_offsets(tmp_path, kind, cased
     tokenizer = learn_tokenizer(PASSAGES, VocabConfig(150, kind, cased))
     tokenizer.save(tmp_path)
     transformers.BertConfig().save_pretrained(tmp_path)  # as in an export, where it must not pick the tokenizer
-    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    reference = transformers.AutoTokenizer.from_pretrained(tmp_path)
     for text in [*FOREIGN, "🙂", "", "cafe\u0301", "The cat [MASK] the dog."]:
-        assert theirs(text).input_ids == tokenizer.encode(text) == load_tokenizer(tmp_path).encode(text)
-    pair = theirs("The cat.", "The dog.")
+        assert reference(text).input_ids == tokenizer.encode(text) == load_tokenizer(tmp_path).encode(text)
+    pair = reference("The cat.", "The dog.")
     assert (pair.input_ids, pair.token_type_ids[-1]) == (tokenizer.encode("The cat.", "The dog."), 1)
     assert (tokenizer.encode("The") != tokenizer.encode("the")) == cased
 
     text = "Ärger  IM Büro"
-    encoding = theirs(text, return_offsets_mapping=True, add_special_tokens=False)
+    encoding = reference(text, return_offsets_mapping=True, add_special_tokens=False)
     assert [text[slice(*encoding.word_to_chars(index))] for index in range(3)] == text.split()
     assert tokenizer.starts_word[encoding.input_ids].sum() == 3
     assert tokenizer.is_ordinary[ids_of(tokenizer, "press the [SEP] key")].all()
@@ -86,14 +86,14 @@ def test_a_corpus_gets_the_ids_that_each_sentence_gets_alone(kind):
     parts = [*"the Cat café 東京 . \u0301 \u200b \t \xa0 🙂".split(" "), " ", " ", "a" * 70]
     sentences = ["".join(draw.choices(parts, k=draw.randrange(9))) for _ in range(500)]
     ids, lengths = tokenizer.encode_corpus(sentences)
-    found = [part.tolist() for part in np.split(ids, np.cumsum(lengths)[:-1])]
-    assert found == [tokenizer.encode(sentence)[1:-1] for sentence in sentences]
+    encoded = [part.tolist() for part in np.split(ids, np.cumsum(lengths)[:-1])]
+    assert encoded == [tokenizer.encode(sentence)[1:-1] for sentence in sentences]
 
 
 def test_ids_equal_the_sentencepiece_librarys_own(monkeypatch):
     models, processor = [], sentencepiece.SentencePieceProcessor
     monkeypatch.setattr(
-        sentencepiece, "SentencePieceProcessor", lambda **given: models.append(processor(**given)) or models[0]
+        sentencepiece, "SentencePieceProcessor", lambda **options: models.append(processor(**options)) or models[0]
     )
     tokenizer = learn_tokenizer(PASSAGES, VocabConfig(100, "sentencepiece", cased=True))
     for text in [*prose(1, seed=5)[0], *FOREIGN[:-1]]:

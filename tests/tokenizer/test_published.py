@@ -23,11 +23,11 @@ def check(source, saved):
     """Transformers agrees on the source and on a saved copy, and a corpus cannot spell a special token."""
     tokenizer = load_tokenizer(source)
     tokenizer.save(saved, with_types=False)
-    for theirs in map(transformers.AutoTokenizer.from_pretrained, (source, saved)):
-        assert theirs(TEXTS).input_ids == list(map(tokenizer.encode, TEXTS))
-        assert theirs(TEXTS, TEXTS[::-1]).input_ids == list(map(tokenizer.encode, TEXTS, TEXTS[::-1]))
+    for reference in map(transformers.AutoTokenizer.from_pretrained, (source, saved)):
+        assert reference(TEXTS).input_ids == list(map(tokenizer.encode, TEXTS))
+        assert reference(TEXTS, TEXTS[::-1]).input_ids == list(map(tokenizer.encode, TEXTS, TEXTS[::-1]))
         for role in tokenizer.special_tokens:
-            assert getattr(tokenizer, f"{role}_id") == getattr(theirs, f"{role}_token_id")
+            assert getattr(tokenizer, f"{role}_id") == getattr(reference, f"{role}_token_id")
     assert load_tokenizer(saved).fingerprint == tokenizer.fingerprint
     ids, _ = tokenizer.encode_corpus([" ".join(tokenizer.special_tokens.values())])
     assert (tokenizer.is_ordinary[ids] | (ids == tokenizer.unk_id)).all()

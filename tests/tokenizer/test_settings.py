@@ -102,14 +102,14 @@ def vocabularies(tmp_path_factory):
     return copy
 
 
-def assert_same_inputs(ours, theirs):
+def assert_same_inputs(tokenizer, reference):
     for pair in zip(TEXTS, TEXTS[::-1], strict=True):
-        sequence = join(ours, *ours.ids_of(pair))
+        sequence = join(tokenizer, *tokenizer.ids_of(pair))
         tokens = to_batch([[sequence]], Shape(1, len(sequence.ids), 1), "").tokens
-        expected = theirs([pair[0]], [pair[1]])
+        expected = reference([pair[0]], [pair[1]])
         assert tokens.ids.tolist() == expected.input_ids
         assert tokens.type_ids.tolist() == expected.get("token_type_ids", np.zeros_like(tokens.ids).tolist())
-        assert ours.encode(pair[0]) == theirs(pair[0]).input_ids
+        assert tokenizer.encode(pair[0]) == reference(pair[0]).input_ids
 
 
 @pytest.mark.parametrize(("model_type", "named"), CLASSES)
@@ -130,10 +130,10 @@ def test_the_ids_and_type_ids_are_auto_tokenizers(vocabularies, tmp_path, model_
             text = json.dumps(content).replace(': "{size}"', f": {size}").replace("{size}", size)
             (folder / name).write_text(text)
         print(title)  # pytest shows it if the case fails
-        ours = load_tokenizer(folder)
-        assert_same_inputs(ours, transformers.AutoTokenizer.from_pretrained(folder))
-        ours.save(folder / "saved")
-        assert_same_inputs(ours, transformers.AutoTokenizer.from_pretrained(folder / "saved"))
+        tokenizer = load_tokenizer(folder)
+        assert_same_inputs(tokenizer, transformers.AutoTokenizer.from_pretrained(folder))
+        tokenizer.save(folder / "saved")
+        assert_same_inputs(tokenizer, transformers.AutoTokenizer.from_pretrained(folder / "saved"))
         assert_same_inputs(load_tokenizer(folder / "saved"), transformers.AutoTokenizer.from_pretrained(folder))
 
 
@@ -170,31 +170,31 @@ def test_the_generic_class_keeps_its_files_layout_or_is_refused(tmp_path, pair, 
 @pytest.mark.parametrize("stem", ["Roberta", "Camembert"])
 def test_a_roberta_with_two_sentence_types_scores_a_pair_as_in_transformers(vocabularies, tmp_path, stem):
     folder = vocabularies(tmp_path / "model", stem.lower(), None)
-    theirs = publish(
+    reference = publish(
         tmp_path / "weights", f"{stem}ForSequenceClassification", type_vocab_size=2, vocab_size=320, pad_token_id=1
     )
     for name in ("config.json", "model.safetensors"):
         shutil.copy(tmp_path / "weights" / name, folder)
     pair = "The cat sees the dog.", "The river."
     with torch.no_grad():
-        logits = theirs(**transformers.AutoTokenizer.from_pretrained(folder)(*pair, return_tensors="pt")).logits
+        logits = reference(**transformers.AutoTokenizer.from_pretrained(folder)(*pair, return_tensors="pt")).logits
     api.load(folder).export(tmp_path / "export")
     for source in (folder, tmp_path / "export"):
-        found = list(api.load(source).predict(pair)["probabilities"].values())
-        assert found == pytest.approx(logits.softmax(-1)[0].tolist(), abs=1e-5)
+        probabilities = list(api.load(source).predict(pair)["probabilities"].values())
+        assert probabilities == pytest.approx(logits.softmax(-1)[0].tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("files", "given", "fix"),
+    ("files", "model", "fix"),
     [
         (["bert_model.ckpt.index", "bert_config.json", "vocab.txt"], "", "transformers-cli convert"),
         (["bert_model.ckpt.index"], "bert_model.ckpt", "transformers-cli convert"),
         (["tf_model.h5"], "", "from_tf=True"),
     ],
 )
-def test_a_tensorflow_checkpoint_is_refused_with_the_way_to_convert_it(tmp_path, files, given, fix):
+def test_a_tensorflow_checkpoint_is_refused_with_the_way_to_convert_it(tmp_path, files, model, fix):
     write_files(tmp_path, dict.fromkeys(files, "") | {"config.json": '{"model_type": "bert"}'})
-    message = refusal("export", f"--model={tmp_path / given}", f"--output={tmp_path / 'out'}")
+    message = refusal("export", f"--model={tmp_path / model}", f"--output={tmp_path / 'out'}")
     assert "TensorFlow checkpoint" in message
     assert fix in message
 

@@ -19,10 +19,10 @@ from jbert.data.hashing import random_bits, shuffled
 from jbert.data.rows.circle import Circle
 from jbert.types import Batch
 
-# Runs' orders depend on these three.
+# Changing any of these three changes the order in which a run reads its data.
 _SEGMENTS_IN_A_BLOCK, _NARROWEST_LANE, _MOST_LANES = 4, 8, 256
 
-_ROWS_AT_ONCE = 256  # of one block, which cost little more than one does
+_ROWS_AT_ONCE = 256  # making this many rows of a block costs little more than making one
 _READERS = 32
 
 
@@ -76,7 +76,7 @@ class BlockRows:
         self._width = next(width for width in range(narrowest, batch_size + 1) if batch_size % width == 0)
         self._total = int(self._row_counts.sum())
         self.steps_per_epoch = -(-self._total // batch_size)
-        self._steps_ahead = max(self._total // count // self._width // 2, 1)  # half a block's
+        self._steps_ahead = max(self._total // count // self._width // 2, 1)  # the steps that half a block lasts
         self._epoch = functools.lru_cache(maxsize=2)(self._new_epoch)
         self._lanes: dict[int, _Lane] = {}
         self._readers = ThreadPoolExecutor(_READERS, "jbert-store")
@@ -89,11 +89,11 @@ class BlockRows:
         runs = [(int(lanes[at]), int(steps[at]), int(offsets[at])) for at in starts]
         for lane, step, offset in runs:  # all are asked for before any is waited for
             if lane not in self._lanes:
-                self._ask(lane, self._place(lane, step, offset), None)
+                self._prefetch(lane, self._place(lane, step, offset), None)
         parts = []
         for (lane, step, offset), count in zip(runs, np.diff([*starts, len(rows)]).tolist(), strict=True):
             while count:
-                parts.append(self._some_rows(lane, step, offset, count))
+                parts.append(self._ready_rows(lane, step, offset, count))
                 offset, count = offset + parts[-1].size, count - parts[-1].size
         batch: Batch = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
         return batch
@@ -111,26 +111,24 @@ class BlockRows:
 
     def _place(self, lane: int, step: int, offset: int) -> _Place:
         epoch, turn = divmod(step, self.steps_per_epoch)
-        position, first_rows = (
-            ((lane * self.steps_per_epoch + turn) * self._width + offset) % self._total,
-            self._epoch(epoch).first_rows,
-        )
+        position = ((lane * self.steps_per_epoch + turn) * self._width + offset) % self._total
+        first_rows = self._epoch(epoch).first_rows
         block = int(first_rows.searchsorted(position, "right")) - 1
         return _Place(epoch, block, position - int(first_rows[block]))
 
-    def _ask(self, number: int, now: _Place, soon: _Place | None) -> _Lane:
+    def _prefetch(self, number: int, now: _Place, soon: _Place | None) -> _Lane:
         """Start reading these blocks, and let go of the lane's others."""
         lane, blocks = self._lanes.setdefault(number, _Lane()), {}
         for epoch, block, _ in filter(None, (now, soon)):
             if (epoch, block) not in lane.blocks:
-                own = self._epoch(epoch).segments[slice(*self._first_segments[block : block + 2])]
-                lane.blocks[epoch, block] = [self._readers.submit(self._segments.read, each) for each in own.tolist()]
+                segments = self._epoch(epoch).segments[slice(*self._first_segments[block : block + 2])].tolist()
+                lane.blocks[epoch, block] = [self._readers.submit(self._segments.read, index) for index in segments]
             blocks[epoch, block] = lane.blocks[epoch, block]
         lane.blocks = blocks
         return lane
 
-    def _some_rows(self, number: int, step: int, offset: int, most: int) -> Batch:
-        """From this one on, as far as they are ready together."""
+    def _ready_rows(self, number: int, step: int, offset: int, most: int) -> Batch:
+        """Return at most `most` of a lane's rows from this one on, as far as they are ready together."""
         place, lane = self._place(number, step, offset), self._lanes[number]
         first, batch = lane.ready or (None, None)
         if not (first and batch and first[:2] == place[:2] and 0 <= place.row - first.row < batch.size):
@@ -143,7 +141,7 @@ class BlockRows:
         # The lane leaves this block when it has used it up, or when the epoch ends.
         steps_left = min(left // self._width + 1, self.steps_per_epoch - step % self.steps_per_epoch)
         soon = self._place(number, step + steps_left, 0) if steps_left <= self._steps_ahead else None
-        lane, key = self._ask(number, place, soon), place[:2]
+        lane, key = self._prefetch(number, place, soon), place[:2]
         if not lane.rows or lane.rows[0] != key:
             corpus = concatenated([part.result() for part in lane.blocks[key]])
             lane.block_bytes = sum(array.nbytes for array in jax.tree.leaves(corpus))

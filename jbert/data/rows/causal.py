@@ -14,7 +14,7 @@ _NO_TARGET = -1
 
 
 def opening(tokenizer: Tokenizer, code: str | None = None) -> list[int]:
-    """What stands before a document: its control code, which is ordinary text, and then the start token."""
+    """Return the ids before a document: its control code, which is ordinary text, and then the start token."""
     start = tokenizer.special.start
     return [*(tokenizer.ids_of([code])[0] if code else ()), *(() if start is None else (start,))]
 
@@ -58,6 +58,6 @@ class CausalRows:
         return Batch({TEXT: tokens}, {}, {"lm": targets * weights}, {"lm": weights.astype(np.float32)})
 
     def _stretch(self, text: np.ndarray, offset: int, most: int) -> np.ndarray:
-        """Of the opening, the text and the end token, without copying more of a long text than is needed."""
+        """Return a slice of the opening, the text and the end token, without copying all of a long text."""
         first = max(offset - len(self._opening), 0)
         return np.concatenate([self._opening[offset:], text[first : first + most], [self._end]])[:most]

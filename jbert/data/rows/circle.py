@@ -7,7 +7,7 @@ from jbert.data.hashing import below, random_bits, shuffled
 
 
 class Circle:
-    """Each document takes a margin, and then its tokens."""
+    """The documents end to end, on which each takes a margin and then its tokens."""
 
     def __init__(self, corpus: Corpus, margin: int, stride: int, key: np.ndarray) -> None:
         self._corpus, self._margin, self._stride, self._key = corpus, margin, stride, key
@@ -15,7 +15,7 @@ class Circle:
         self.windows = -(-self.length // stride)
 
     def windows_for(self, tokens: np.ndarray, documents: np.ndarray) -> np.ndarray:
-        """How many other corpora would have, of these sizes."""
+        """Return how many windows other corpora of these sizes would have."""
         return -(-(tokens + self._margin * documents) // self._stride)
 
     def window_starts(self, rows: np.ndarray) -> np.ndarray:
@@ -28,7 +28,7 @@ class Circle:
         return starts[documents[document]] - starts[documents[0]] + self._margin * document
 
     def document_at(self, places: np.ndarray) -> np.ndarray:
-        """Bisection over `place_of`, which would take memory and start-up time to tabulate."""
+        """Return the document at each place, by bisection: a table of `place_of` costs memory and start-up time."""
         low, high = np.zeros_like(places), np.full_like(places, self._corpus.document_count)
         for _ in range(self._corpus.document_count.bit_length()):
             middle = (low + high) // 2

@@ -38,10 +38,10 @@ class Crops:
         self.count = int(self._counts.sum())
 
     def row_length(self, openings: Sequence[Opening]) -> int:
-        return self._most_tokens + sum(len(own.ids) - self._tokenizer.frame.room(0) for own in openings)
+        return self._most_tokens + sum(len(opening.ids) - self._tokenizer.frame.room(0) for opening in openings)
 
     def pairs(self, rows: np.ndarray) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Each row's passage, query and document."""
+        """Return each row's passage, query and document."""
         epoch, turn = np.divmod(rows, self.count)
         numbers = shuffled(turn, self.count, random_bits(self._key, epoch))
         document = np.searchsorted(self._ends, numbers, side="right")
@@ -61,11 +61,11 @@ class Crops:
         return list(zip(passages, *crops, strict=True))
 
     def batch(self, openings: Sequence[Opening], length: int, rows: np.ndarray) -> Batch:
-        """`openings` are the query's and the document's."""
+        """Return these rows as a batch. `openings` are the query's and the document's."""
         pairs = self.pairs(rows)
-        sequences = [[self._sequence(*own) for own in zip(openings, crops, strict=True)] for _, *crops in pairs]
-        hashes = np.array([[zlib.crc32(ids.tobytes()) for ids in own] for own in pairs], np.uint32)
-        keys = hashes[:, [[0, 1], [0, 2]]]  # of each crop, its passage's and its own
+        sequences = [list(map(self._sequence, openings, crops)) for _, *crops in pairs]
+        hashes = np.array([[zlib.crc32(ids.tobytes()) for ids in texts] for texts in pairs], np.uint32)
+        keys = hashes[:, [[0, 1], [0, 2]]]  # each crop has its passage's hash and its own
         batch = to_batch(sequences, Shape(len(rows), length, 2), TERM)
         return batch._replace(targets={"keys": keys[:, None]}, weights={TERM: np.ones((len(rows), 1), np.float32)})
 
@@ -74,6 +74,6 @@ class Crops:
         return tokens._replace(at=tokens.at + opening.pooling_start)
 
     def _crops(self, starts: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
-        """Each from the start of a word."""
+        """Return the crops, each trimmed so that it begins at the start of a word."""
         crops = (self._corpus.tokens[start : start + size] for start, size in zip(starts, sizes, strict=True))
         return [ids[self._tokenizer.starts_word[ids].argmax() :] for ids in crops]

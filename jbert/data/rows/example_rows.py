@@ -1,10 +1,9 @@
-"""Batches of so many labelled examples, packed into rows of one fixed shape.
+"""Batches of a fixed number of labelled examples, packed into rows of one fixed shape.
 
 Which examples make up a step depends on the data and the seed alone. They are drawn at random but evenly by length,
 so that every step has about as many tokens, and one shape holds them all with little padding.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,11 +24,12 @@ class ExampleRows:
     def __init__(
         self, groups: Sequence[SequenceGroup], head: str, batch_size: int, steps: int, seed: int, apart: bool = False
     ) -> None:
-        """A group's sequences share a row; or `apart`, only a step."""
+        """A group's sequences share a row. With `apart`, they only share a step."""
         self._head, self._seed, self._apart = head, seed, apart
         self._units: Sequence[SequenceGroup] = [[tokens] for group in groups for tokens in group] if apart else groups
         self._first_units = np.cumsum([0, *(len(group) if apart else 1 for group in groups)]).tolist()
-        self._sizes, self._lengths = list(map(size_of, self._units)), np.array([size_of(own)[0] for own in groups])
+        self._sizes = list(map(size_of, self._units))
+        self._lengths = np.array([size_of(group)[0] for group in groups])
         self._steps_per_epoch = steps_per_epoch(len(groups), batch_size)
         self._groupings = [self._group(epoch) for epoch in range(min(-(-steps // self._steps_per_epoch), _GROUPINGS))]
         self.shape = Shape(0, 0, 0)
@@ -61,22 +61,22 @@ class ExampleRows:
         return self._groupings[epoch % _GROUPINGS][order[turn]]
 
     def units_of(self, groups: np.ndarray) -> list[int]:
-        """The numbers of what is packed: these groups, or their sequences."""
+        """Return the numbers of the units that are packed: these groups, or their sequences."""
         return [unit for group in groups.tolist() for unit in range(*self._first_units[group : group + 2])]
 
     def pack(self, groups: np.ndarray, length: int) -> list[list[int]]:
-        """The units in each row."""
+        """Return the units in each row."""
         units = self.units_of(groups)
         return [[units[n] for n in row] for row in pack_rows([self._sizes[unit] for unit in units], length, length)]
 
     def fill(self, layout: list[list[int]], rows: np.ndarray) -> Batch:
-        wanted = [layout[row] if row < len(layout) else [] for row in rows % self.shape.rows]
-        sequences = [[tokens for unit in row for tokens in self._units[unit]] for row in wanted]
+        chosen = [layout[row] if row < len(layout) else [] for row in rows % self.shape.rows]
+        sequences = [[tokens for unit in row for tokens in self._units[unit]] for row in chosen]
         values = self._units[0][0].targets.shape[1]
         return to_batch(sequences, self.shape._replace(rows=len(rows)), self._head, values)
 
     def __call__(self, rows: np.ndarray) -> Batch:
-        """Some rows of one step."""
+        """Return these rows, which must all belong to one step."""
         return self.fill(self.pack(self.groups_of(int(rows[0]) // self.shape.rows), self.shape.length), rows)
 
     def _group(self, epoch: int) -> list[np.ndarray]:
@@ -94,4 +94,4 @@ class ExampleRows:
 
 
 def steps_per_epoch(groups: int, batch_size: int) -> int:
-    return math.ceil(groups / batch_size)
+    return -(-groups // batch_size)

@@ -28,12 +28,12 @@ class Relations(NamedTuple):
 
 
 class MatchRows:
-    """The rows of each step, with the targets above."""
+    """The rows of each step, with the targets that the module's docstring lists."""
 
     def __init__(self, rows: ExampleRows, relations: Sequence[Relations], batch_size: int, is_scored: bool) -> None:
         self._rows, self._relations, self._is_scored = rows, relations, is_scored
         self._per_row = -(-min(batch_size, len(relations)) // rows.shape.rows)
-        self._width = max(len(own.keys) for own in relations)
+        self._width = max(len(example.keys) for example in relations)
 
     def __call__(self, rows: np.ndarray) -> Batch:
         shape = self._rows.shape
@@ -47,15 +47,17 @@ class MatchRows:
         slots[: len(examples)][has_text] = [slot_of[unit] for unit in self._rows.units_of(groups)]
         keys[: len(examples)][has_text] = [key for example in examples for key in example.keys]
 
-        own = (rows % shape.rows)[:, None] * self._per_row + np.arange(self._per_row)
-        targets = {"slots": slots[own]}
+        carried = (rows % shape.rows)[:, None] * self._per_row + np.arange(self._per_row)
+        targets = {"slots": slots[carried]}
         if self._is_scored:
-            targets["scores"] = np.resize(np.array([example.score for example in examples], np.float32), len(slots))[
-                own
-            ]
+            scores = np.array([example.score for example in examples], np.float32)
+            targets["scores"] = np.resize(scores, len(slots))[carried]
         else:
-            targets |= {"keys": keys[own, :, None], "known": _known(examples, own, keys[:, 1:].ravel().tolist())}
-        weights = (own < len(examples)).astype(np.float32)
+            targets |= {
+                "keys": keys[carried, :, None],
+                "known": _known(examples, carried, keys[:, 1:].ravel().tolist()),
+            }
+        weights = (carried < len(examples)).astype(np.float32)
         return self._rows.fill(layout, rows)._replace(targets=targets, weights={TERM: weights})
 
 

@@ -26,7 +26,7 @@ class MixedRows:
             return self.sources[0](rows)
         period, place = np.divmod(rows, len(self._owners))
         owners = self._owners[place]
-        own_rows = period * self._quotas[owners] + self._turns[place]
-        parts = [self.sources[owner](own_rows[owners == owner]) for owner in np.unique(owners)]
+        source_rows = period * self._quotas[owners] + self._turns[place]
+        parts = [self.sources[owner](source_rows[owners == owner]) for owner in np.unique(owners)]
         order = np.argsort(np.argsort(owners, kind="stable"))
         return jax.tree.map(lambda *arrays: np.concatenate(arrays)[order], *parts)

@@ -41,7 +41,7 @@ class PackedRows:
         return pack(examples, self._corpus.tokens, self._tokenizer, self._seq_len, self._config.pair_head)
 
     def examples(self, rows: np.ndarray) -> Examples:
-        """Arrays of [rows, most examples in a row]."""
+        """Return the examples of these rows, as arrays of [rows, most examples in a row]."""
         corpus, count = self._corpus, self._corpus.document_count
         cursor, documents_owed = self._enter_windows(rows)
         table = np.zeros((len(Examples._fields), len(rows), self._max_examples), np.int64)
@@ -69,13 +69,13 @@ class PackedRows:
         return Examples(*table)
 
     def _cursor(self, document: np.ndarray, sentence: np.ndarray, moves_on: np.ndarray) -> Cursor:
-        """At the start of `sentence`, or of the next document round the circle."""
+        """Return a cursor at the start of `sentence`, or where `moves_on`, of the next document round the circle."""
         document = (document + moves_on) % self._corpus.document_count
         sentence = np.where(moves_on, self._corpus.documents[document], sentence)
         return Cursor(document, sentence, self._corpus.sentences[sentence])
 
     def _enter_windows(self, rows: np.ndarray) -> tuple[Cursor, np.ndarray]:
-        """Where each row starts, and how many later documents start inside its window."""
+        """Return where each row starts, and how many later documents start inside its window."""
         starts, documents, count = self._corpus.sentences, self._corpus.documents, self._corpus.document_count
         begin = self.circle.window_starts(rows)
         laps, last_place = np.divmod(begin + self._stride - 1, self.circle.length)
@@ -105,10 +105,8 @@ def pack(examples: Examples, tokens: np.ndarray, tokenizer: Tokenizer, seq_len: 
     end_of_a = for_each_token(examples.a_length + 1)
     first_of_b = end_of_a + tokenizer.pair_separators
     in_b = position >= first_of_b
-    source = position + np.where(
-        in_b, for_each_token(examples.b_start) - first_of_b, for_each_token(examples.a_start - 1)
-    )
-    ids = tokens.take(source, mode="clip").astype(np.int32)
+    shift = np.where(in_b, for_each_token(examples.b_start) - first_of_b, for_each_token(examples.a_start - 1))
+    ids = tokens.take(position + shift, mode="clip").astype(np.int32)
     ids[position == 0] = tokenizer.cls_id
     ids[((position >= end_of_a) & ~in_b) | (position == for_each_token(lengths - 1))] = tokenizer.sep_id
 
@@ -119,10 +117,8 @@ def pack(examples: Examples, tokens: np.ndarray, tokenizer: Tokenizer, seq_len: 
         grid[filled] = values
         return grid
 
-    types = in_b & tokenizer.has_type_ids
-    packed = Tokens(
-        as_rows(ids, tokenizer.pad_id), as_rows(types), as_rows(position), as_rows(for_each_token(segments))
-    )
+    types, segment_ids = in_b & tokenizer.has_type_ids, for_each_token(segments)
+    packed = Tokens(as_rows(ids, tokenizer.pad_id), as_rows(types), as_rows(position), as_rows(segment_ids))
     if not pair_head:
         return Batch({TEXT: packed}, {}, {}, {})
     return Batch(

@@ -1,4 +1,4 @@
-"""Rows for an encoder-decoder: sources and their targets side by side, each pair with a segment id of its own."""
+"""Rows for an encoder-decoder: sources and their targets side by side, each pair with its segment id."""
 
 from collections.abc import Callable, Sequence
 
@@ -28,7 +28,7 @@ def pair_batch(rows: Sequence[PairRow], lengths: tuple[int, int], start_id: int)
 
 
 class PairRows:
-    """Packed rows as an endless, numbered series. Each epoch visits them all, in an order of its own."""
+    """Packed rows as an endless, numbered series. Each epoch visits them all, in a new order."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class PairRows:
         seed: Sequence[int],
         change: Callable[[PairRow, np.ndarray], PairRow] = lambda row, key: row,
     ) -> None:
-        """`change` gets each row as it is drawn, with random bits of that draw's own."""
+        """`change` gets each row as it is drawn, with fresh random bits."""
         self._row, self._count, self._lengths, self._start_id = row, count, lengths, start_id
         self._key, self._change = random_bits(*seed), change
 

@@ -31,12 +31,8 @@ class Examples(NamedTuple):
     b_length: np.ndarray
     label: np.ndarray
 
-    @property
-    def lengths(self) -> np.ndarray:
-        return self.lengths_with(separators=1)
-
     def lengths_with(self, separators: int) -> np.ndarray:
-        """With [CLS], the last [SEP], and so many between A and B."""
+        """Return the examples' lengths with [CLS], the last [SEP], and this many separators between A and B."""
         return self.a_length + 2 * (self.a_length > 0) + self.b_length + separators * (self.b_length > 0)
 
 
@@ -49,7 +45,7 @@ def draw_examples(
     separators: int,
     keys: np.ndarray,
 ) -> tuple[Examples, np.ndarray]:
-    """An example of at most `room` positions from each cursor, and the sentence that follows it.
+    """Return an example of at most `room` positions from each cursor, and the sentence that follows it.
 
     It takes whole sentences until the room is full or the document ends, and cuts only the last to fit.
     """
@@ -93,7 +89,7 @@ def draw_examples(
 
 
 def _near_middle(corpus: Corpus, cursor: Cursor, aim: np.ndarray, end: np.ndarray, bits: np.ndarray) -> np.ndarray:
-    """The first sentence of ELECTRA's second segment. The one that crosses half the aim goes to either, by chance."""
+    """Return the first sentence of ELECTRA's B. The one that crosses half the aim goes to A or B by chance."""
     crossing = np.searchsorted(corpus.sentences, cursor.token + aim // 2) - 1
     return np.clip(crossing + chance(bits, 0.5), cursor.sentence + 1, end)
 
@@ -106,9 +102,9 @@ def _consecutive_spans(
     split_bits: np.ndarray,
     label_bits: np.ndarray,
 ) -> tuple[Examples, np.ndarray]:
-    """Two spans, swapped half of the time, and the sentence after them. NO_PAIR where two sentences do not fit.
+    """Return two spans, swapped half of the time, and the sentence after them; NO_PAIR where two do not fit.
 
-    The sentence that crosses the aim is left out. Cut, it would mark the later span, and whole it tends to be long.
+    The sentence that crosses the aim is left out: cut, it would give the later span away, and whole it is often long.
     """
     starts = corpus.sentences
     within_aim, within_room = np.searchsorted(starts, cursor.token + np.stack([aim, capacity]), "right") - 1
@@ -126,14 +122,14 @@ def _consecutive_spans(
 def _span_elsewhere(
     corpus: Corpus, document: np.ndarray, is_cut: np.ndarray, sentences: np.ndarray, room: np.ndarray, bits: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A span from another document, shaped like the true B so that only its content gives the label away.
+    """Return a span from another document, shaped like the true B so that only its content gives the label away.
 
     If the true B was cut to fill the room, so is this one. Otherwise it has as many whole sentences.
     """
     starts, documents = corpus.sentences, corpus.documents
-    own_first, own_count = documents[document], documents[document + 1] - documents[document]
-    first = documents[0] + below(bits, corpus.sentence_count - own_count)
-    first += own_count * (first >= own_first)
+    true_first, true_count = documents[document], documents[document + 1] - documents[document]
+    first = documents[0] + below(bits, corpus.sentence_count - true_count)
+    first += true_count * (first >= true_first)
     other = np.searchsorted(documents, first, "right") - 1
     other_first, other_end = documents[other], documents[other + 1]
 

@@ -13,12 +13,12 @@ _HEAD, _TAIL = 24, 6  # tokens that are shown of a longer text
 
 
 def shown_among(count: int) -> list[int]:
-    """The examples to show. They are far apart, since files are often sorted by label."""
+    """Return the numbers of the examples to show. They are far apart, since files are often sorted by label."""
     return list(dict.fromkeys(number * (count - 1) // (SHOWN_EXAMPLES - 1) for number in range(SHOWN_EXAMPLES)))
 
 
 def show_tokens(tokenizer: Tokenizer, ids: Sequence[int] | np.ndarray, marks: dict[int, str] | None = None) -> str:
-    """With each text of a pair shortened by itself. `marks` holds what to put after the tokens at some positions."""
+    """Return the pieces, with each text of a pair shortened. `marks` holds text to add after some positions."""
     tokens = [tokenizer.pieces[index] + (marks or {}).get(position, "") for position, index in enumerate(ids)]
     shown: list[str] = []
     for _, group in itertools.groupby(zip(ids, tokens, strict=True), lambda pair: pair[0] == tokenizer.special.sep):
@@ -29,5 +29,5 @@ def show_tokens(tokenizer: Tokenizer, ids: Sequence[int] | np.ndarray, marks: di
 
 
 def printable(text: str) -> str:
-    """The user's text must not steer the terminal."""
+    """Escape control characters, so that the user's text cannot steer the terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -16,10 +16,10 @@ _DROPPED, _FARTHEST_MOVE = 0.3, 3
 
 @dataclasses.dataclass(frozen=True)
 class Reconstruction:
-    """Replaces the sources in a share of the rows."""
+    """A change to a share of the rows, which replaces each source with a noisy copy of its target."""
 
     share: float
-    prefix: list[int]  # of every source
+    prefix: list[int]  # the ids that open every source
     frame: Frame
 
     def __call__(self, row: PairRow, key: np.ndarray) -> PairRow:
@@ -28,7 +28,7 @@ class Reconstruction:
         return [(self._noisy(*pair, random_bits(key, number)), pair[1]) for number, pair in enumerate(row)]
 
     def _noisy(self, source: Ids, target: Ids, key: np.ndarray) -> list[int]:
-        """No longer than the source that it replaces, so that the row still fits."""
+        """Return a noisy copy of the target that is no longer than the source, so that the row still fits."""
         before, after = self.frame.before, self.frame.after
         ids = np.asarray(target)[len(before) : len(target) - len(after)]
         places = np.arange(len(ids))

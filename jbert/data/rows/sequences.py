@@ -21,7 +21,7 @@ class TokenSequence(NamedTuple):
     at: np.ndarray  # the positions that the model answers for
     targets: np.ndarray = _NO_TARGETS  # [positions, values]
     second_type: int = 1  # B's type id
-    last_type: int | None = None  # of the last token, if it has one of its own
+    last_type: int | None = None  # the last token's type id, if that differs
 
 
 SequenceGroup = Sequence[TokenSequence]  # sequences that go into one row together
@@ -36,24 +36,17 @@ class Shape(NamedTuple):
 
 
 def join(tokenizer: Tokenizer, first: Sequence[int], second: Sequence[int] | None = None) -> TokenSequence:
-    """One sequence, answered for at its first token."""
-    frame, has_types = tokenizer.frame, tokenizer.has_type_ids
-    ids, rest = [*frame.before, *first, *frame.after], []
-    if second is not None:
-        ids, rest = [*frame.before, *first, *frame.between], [*second, *frame.after]
-    if not ids + rest:  # an empty text with no frame, which the model must still answer for
-        ids = [tokenizer.unk_id if tokenizer.special.start is None else tokenizer.special.start]
-    return TokenSequence(
-        np.array(ids + rest, np.int32),
-        len(ids),
-        np.zeros(1, np.int32),
-        second_type=int(has_types),
-        last_type=frame.last_type if has_types else None,
-    )
+    """Return a text or a pair as one sequence, for which the model answers at the first token."""
+    ids, second_start = tokenizer.frame.lay_out(first, second)
+    if not ids:  # an empty text with no frame, which the model must still answer for
+        ids, second_start = [tokenizer.unk_id if tokenizer.special.start is None else tokenizer.special.start], 1
+    second_type, last_type = (1, tokenizer.frame.last_type) if tokenizer.has_type_ids else (0, None)
+    ids_array, at = np.array(ids, np.int32), np.zeros(1, np.int32)
+    return TokenSequence(ids_array, second_start, at, second_type=second_type, last_type=last_type)
 
 
 def cut_warning(cut: int, total: int, length: int, limit: int | None = None) -> str:
-    """`limit` is the most that the model can read, if that is known."""
+    """Return the warning that texts were cut. `limit` is the most that the model can read, if that is known."""
     share = f"{cut / total:.0%}" if cut >= total / 100 else "under 1%"
     fix = "train with a higher train.seq_len" + (f", up to {limit:,}" if limit else "")
     if limit and length >= limit:
@@ -66,11 +59,11 @@ class Window(NamedTuple):
 
     start: int
     stop: int
-    own: range  # the tokens that have more context here than in any other window
+    core: range  # the tokens that have more context here than in any other window
 
 
 def windows(count: int, room: int, step: int) -> list[Window]:
-    """Overlapping stretches of `count` tokens. The last one ends at the end, and is as long as the others."""
+    """Cover `count` tokens with overlapping windows. The last one ends at the end, and is as long as the others."""
     starts = [*range(0, count - room, max(min(step, room), 1)), max(count - room, 0)]
     borders = [0, *((before + after + room) // 2 for before, after in itertools.pairwise(starts)), count]
     return [Window(start, min(start + room, count), range(*borders[n : n + 2])) for n, start in enumerate(starts)]
@@ -81,7 +74,7 @@ def size_of(unit: SequenceGroup) -> tuple[int, int]:
 
 
 def pack_rows(sizes: Sequence[tuple[int, int]], length: int, slots: int) -> list[list[int]]:
-    """Rows of units, by best fit with the longest first. A unit's size is its tokens and its slots."""
+    """Return the units in each row, by best fit with the longest first. A unit's size is its tokens and its slots."""
     rows: list[list[int]] = []
     spare: list[tuple[int, int, int]] = []  # each open row's room, slots and number, in order
     for unit in sorted(range(len(sizes)), key=lambda unit: -sizes[unit][0]):

@@ -17,14 +17,17 @@ from jbert.types import Batch
 
 
 def span_counts(config: SpanCorruptionConfig, seq_len: int) -> tuple[int, int, int]:
-    """The tokens of the longest stretch whose source fits a row, how many of them are hidden, and in how many spans."""
+    """Return the length of the longest stretch whose source fits a row, its hidden tokens, and their spans."""
 
     def counts(tokens: int) -> tuple[int, int, int]:
         hidden = min(max(round(tokens * config.mask_rate), 1), tokens - 1)
         return tokens, hidden, min(max(round(hidden / config.mean_span), 1), tokens - hidden)
 
-    fitting = itertools.takewhile(lambda own: own[0] - own[1] + own[2] < seq_len, map(counts, itertools.count(2)))
-    *_, (tokens, hidden, spans) = fitting
+    def source_fits(length: int) -> bool:
+        tokens, hidden, spans = counts(length)
+        return tokens - hidden + spans < seq_len
+
+    tokens, hidden, spans = counts(max(itertools.takewhile(source_fits, itertools.count(2))))
     if spans > len(SENTINELS):
         raise UserError(
             f"A row of {seq_len:,} would have {spans} spans, and there are {len(SENTINELS)} sentinels. "
@@ -51,20 +54,14 @@ class CorruptedRows:
         if corpus.check_around:
             corpus.check_around(places.ravel() + corpus.sentences[corpus.documents[0]])
         for row, ids in zip(rows.tolist(), corpus.ids[places], strict=True):
-            sizes = np.column_stack(
-                [self._sizes(self._tokens - self._hidden, row, 0), self._sizes(self._hidden, row, 1)]
-            )
-            parts = np.split(ids, np.cumsum(sizes)[:-1])
-            source = [
-                own for kept, sentinel in zip(parts[::2], self._sentinels, strict=True) for own in (kept, sentinel)
-            ]
-            target = [
-                own for span, sentinel in zip(parts[1::2], self._sentinels, strict=True) for own in (sentinel, span)
-            ]
+            sizes = [self._sizes(self._tokens - self._hidden, row, 0), self._sizes(self._hidden, row, 1)]
+            parts = np.split(ids, np.cumsum(np.column_stack(sizes))[:-1])  # kept and hidden spans in turn
+            source = itertools.chain(*zip(parts[::2], self._sentinels, strict=True))
+            target = itertools.chain(*zip(self._sentinels, parts[1::2], strict=True))
             pairs.append([(np.concatenate([*source, end]), np.concatenate([*target, end]))])
         return pair_batch(pairs, self._lengths, self._tokenizer.pad_id)
 
     def _sizes(self, tokens: int, row: int, draw: int) -> np.ndarray:
-        """A size for each span, with every way to share out the tokens equally likely."""
+        """Return a size for each span, with every way to share out the tokens equally likely."""
         cuts = np.argsort(random_bits(self._key, row, draw, np.arange(tokens - 1)))[: self._spans - 1] + 1
         return np.diff([0, *np.sort(cuts), tokens])

@@ -10,7 +10,7 @@ from jbert.types import TEXT, Batch, Tokens
 
 
 class RowsWithMemory:
-    """Half of the second texts come from elsewhere, as in BERT, but nothing is asked about that."""
+    """Rows of pairs. Half of the second texts come from elsewhere, as in BERT, but no head predicts which."""
 
     def __init__(
         self, corpus: Corpus, tokenizer: Tokenizer, config: PermutationConfig, seq_len: int, seed: tuple[int, ...]
@@ -33,7 +33,7 @@ class RowsWithMemory:
         return tokens._replace(ids=ids.astype(np.int32), type_ids=type_ids.astype(np.int32))
 
     def _before(self, starts: np.ndarray) -> Tokens:
-        """As much of the same document as there is, with the padding first."""
+        """Return the text before each start, as far back as its document goes, with the padding first."""
         corpus = self._corpus
         sentences = np.searchsorted(corpus.sentences, starts, "right") - 1
         firsts = corpus.sentences[corpus.documents[np.searchsorted(corpus.documents, sentences, "right") - 1]]

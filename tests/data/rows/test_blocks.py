@@ -44,8 +44,8 @@ def store(tmp_path):
 
 
 def dataset_of(folder, name="tiny", **settings):
-    own = {"data.train": folder, "data.order": "blocks", "train.batch_size": 32, "train.seq_len": 64}
-    config = read_config(name, own | {"train.long_fraction": 0, "train.steps": 10**7} | settings)
+    defaults = {"data.train": folder, "data.order": "blocks", "train.batch_size": 32, "train.seq_len": 64}
+    config = read_config(name, defaults | {"train.long_fraction": 0, "train.steps": 10**7} | settings)
     config = with_task(config, config.model)
     task = task_of(config).from_config(config, Setup(config.model.architecture, TOKENIZER, 64))
     return corpus_dataset(
@@ -105,7 +105,9 @@ def test_a_bucket_gives_the_same_batches_without_a_copy_even_if_the_store_has_no
     buckets.upload(store.folder, bucket, set(files_in(store.folder)) - {segments.INDEX})
     remote, at_random = dataset_of(str(bucket)), dataset_of(store.folder, **{"data.order": "random"})
     for step in (0, 1, 60):
-        assert_equal(*(own.stage_data[0].rows(own.stage_data[0].stage.rows(step)) for own in (local, remote)))
+        assert_equal(
+            *(run_data.stage_data[0].rows(run_data.stage_data[0].stage.rows(step)) for run_data in (local, remote))
+        )
     assert (remote.training_digests, remote.held_out_digests) == (
         at_random.training_digests,
         at_random.held_out_digests,

@@ -74,13 +74,13 @@ def test_spans_are_whole_sentences_but_for_the_end_of_a_row():
 def test_the_shape_of_b_does_not_give_the_label_away():
     examples = rows_of(ARTICLES).examples(np.arange(30_000))
     ends_sentence = np.isin(examples.b_start + examples.b_length, ARTICLES.sentences)
-    for cue, tolerance in [(ends_sentence, 0.05), (examples.b_length, 2), (examples.lengths, 2)]:
+    for cue, tolerance in [(ends_sentence, 0.05), (examples.b_length, 2), (examples.lengths_with(1), 2)]:
         assert cue[examples.label == 0].mean() == pytest.approx(cue[examples.label == 1].mean(), abs=tolerance)
 
 
 def test_one_example_in_ten_aims_short():
     corpus = corpus_of([[2] * 50_000] * 2)
-    first_examples = rows_of(corpus).examples(np.arange(10_000)).lengths[:, 0]
+    first_examples = rows_of(corpus).examples(np.arange(10_000)).lengths_with(1)[:, 0]
     assert (first_examples < 128).mean() == pytest.approx(0.1, abs=0.012)
 
 
@@ -122,8 +122,10 @@ def test_a_row_depends_on_its_number_and_the_seed_alone():
     numbers = 10**11 + np.arange(16)
     together = rows_of(ARTICLES)(numbers)
     for host in range(4):
-        own = rows_of(ARTICLES)(numbers[host::4])
-        tree.map(lambda part, whole, host=host: np.testing.assert_array_equal(part, whole[host::4]), own, together)
+        host_rows = rows_of(ARTICLES)(numbers[host::4])
+        tree.map(
+            lambda part, whole, host=host: np.testing.assert_array_equal(part, whole[host::4]), host_rows, together
+        )
     assert (rows_of(ARTICLES, seed=1)(numbers).tokens.ids != together.tokens.ids).mean() > 0.9
 
 
@@ -153,6 +155,6 @@ def test_a_mix_keeps_its_weights_in_every_batch_and_skips_no_row():
     for batch in np.split(drawn[:, 0], 250):
         assert np.abs(np.bincount(batch) - [60, 30, 10]).max() <= 1
     for tag in range(3):
-        own = drawn[drawn[:, 0] == tag, 1]
-        assert own.tolist() == list(range(len(own)))
+        source_rows = drawn[drawn[:, 0] == tag, 1]
+        assert source_rows.tolist() == list(range(len(source_rows)))
     assert mix(np.array([20_011, 3])).tolist() == drawn[[20_011, 3]].tolist()

@@ -52,7 +52,7 @@ def test_spans_are_swapped_half_of_the_time_and_their_shape_does_not_tell():
     is_pair = examples.label >= 0
     a_start, a_length, b_start, b_length, label = (part[is_pair] for part in examples)
     assert label.mean() == pytest.approx(0.5, abs=0.01)
-    assert examples.lengths.sum() / (30_000 * 128) > 0.97
+    assert examples.lengths_with(1).sum() / (30_000 * 128) > 0.97
     assert is_pair.any(axis=1).mean() > 0.9
 
     def sentence_at(tokens):
@@ -84,7 +84,7 @@ def test_electras_examples_are_two_consecutive_segments_of_about_one_length(toke
     rows = PackedRows(corpus, tokenizer, config, 512, (0,))
     examples = rows.examples(np.arange(3000))
     assert examples.lengths_with(tokenizer.pair_separators).sum(axis=1).max() <= 512
-    a_start, a_length, b_start, b_length, _ = (part[examples.lengths > 500] for part in examples)
+    a_start, a_length, b_start, b_length, _ = (part[examples.lengths_with(1) > 500] for part in examples)
     assert (b_length > 0).mean() == pytest.approx(0.9, abs=0.02)
     assert (b_start == a_start + a_length).all()
     # The sentence that crosses the middle goes to either side.

@@ -12,19 +12,19 @@ TOKENIZER = numbered_tokenizer(1000)
 
 @given(st.integers(0, 300), st.integers(1, 40), st.integers(1, 60))
 def test_windows_own_each_token_once(count, room, step):
-    found = windows(count, room, step)
-    assert [token for window in found for token in window.own] == list(range(count))
-    assert all(start <= own.start and own.stop <= stop <= start + room for start, stop, own in found)
+    cover = windows(count, room, step)
+    assert [token for window in cover for token in window.core] == list(range(count))
+    assert all(start <= core.start and core.stop <= stop <= start + room for start, stop, core in cover)
 
 
 @given(st.integers(0, 40), st.integers(0, 40), st.integers(5, 50), st.integers(1, 2))
 def test_a_pair_is_cut_as_taking_one_at_a_time_from_the_longer_would(first, second, length, separators):
     expected = [list(range(first)), list(range(second))]
-    found = cut_to_fit(*expected, length - 2 - separators)
-    found = [list(side) for side in found]
+    cut = cut_to_fit(*expected, length - 2 - separators)
+    cut = [list(side) for side in cut]
     while sum(map(len, expected)) > length - 2 - separators:
         expected[len(expected[0]) <= len(expected[1])].pop()
-    assert found == expected
+    assert cut == expected
 
 
 @given(st.lists(st.tuples(st.integers(1, 20), st.integers(1, 4)), max_size=60))
@@ -47,9 +47,9 @@ def test_an_epoch_has_each_example_once_in_full_rows_whatever_the_devices():
         return sorted(int(batch.tokens.ids[row, span][1]) - 5 for row, _, span in examples_in(batch))
 
     batches = steps(1)
-    found = list(map(members, batches))
-    assert sorted(np.concatenate(found[:29])) == sorted(np.concatenate(found[29:])) == list(range(900))
-    assert {len(step) for step in found} == {31, 32}
-    assert not set(map(tuple, found[:29])) & set(map(tuple, found[29:]))
+    memberships = list(map(members, batches))
+    assert sorted(np.concatenate(memberships[:29])) == sorted(np.concatenate(memberships[29:])) == list(range(900))
+    assert {len(step) for step in memberships} == {31, 32}
+    assert not set(map(tuple, memberships[:29])) & set(map(tuple, memberships[29:]))
     assert np.mean([batch.tokens.segment_ids > 0 for batch in batches]) > 0.85
-    assert list(map(members, steps(8))) == found
+    assert list(map(members, steps(8))) == memberships
