@@ -18,7 +18,7 @@ from tests.support.helpers import python, refusal
 from tests.support.models import assert_trees_close
 from tests.support.published import PIECES, SHAPES, outputs_of, padded_pairs, publish
 
-# The encoders'. The others' inputs and outputs differ, and are compared in tests/families/.
+# These are the encoders. The other families' inputs and outputs differ, and are compared in tests/families/.
 ARCHITECTURES = [name for family in SHAPES for name in FAMILIES[family].architectures if "XLM" not in name]
 ROTARY = {"full_attention": {"rope_theta": 50.0}, "sliding_attention": {"rope_theta": 7.0}}
 

@@ -1,3 +1,4 @@
+import pickle
 import random
 import unicodedata
 
@@ -77,6 +78,13 @@ def test_autotokenizer_gives_the_same_ids_and_true_offsets(tmp_path, kind, cased
     assert [text[slice(*encoding.word_to_chars(index))] for index in range(3)] == text.split()
     assert tokenizer.starts_word[encoding.input_ids].sum() == 3
     assert tokenizer.is_ordinary[ids_of(tokenizer, "press the [SEP] key")].all()
+
+
+@all_kinds
+def test_a_tokenizer_sent_to_a_worker_after_use_still_takes_special_tokens_as_text(kind):
+    tokenizer = learn_tokenizer(PASSAGES, VocabConfig(300, kind))
+    assert tokenizer.sep_id not in ids_of(tokenizer, "the [SEP] and the </s>")
+    assert tokenizer.sep_id not in ids_of(pickle.loads(pickle.dumps(tokenizer)), "a[SEP] a</s>")
 
 
 @both_kinds
