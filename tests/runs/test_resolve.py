@@ -40,7 +40,6 @@ def test_a_named_task_does_not_follow_the_models_keys(tmp_path):
     flags = [
         "--config=tiny",
         "--config.pretrain.task=lm",
-        f"--workdir={tmp_path}/a",
     ]
     assert "pre-trains a decoder, and its `model` keys describe an encoder" in refusal("train", *flags)
     assert list(tmp_path.iterdir()) == []
