@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jbert.config import Architecture, Config, FinetuneConfig
+from jbert.config import Architecture, Config
 from jbert.config.recipe import Recipe
 from jbert.config.sections import PUBLISHED_VOCABULARY
 from jbert.errors import UserError
@@ -114,9 +114,9 @@ class StartingPoint:
         """Return those of a run's parameters that the source model supplies."""
         if not config.source:
             return {}
-        available = self._fitting(config.finetune)
+        available = self._fitting(config)
         if config.tasks:
-            available[HEADS] = {name: self._fitting(subtask_config(config, name).finetune) for name in config.tasks}
+            available[HEADS] = {name: self._fitting(subtask_config(config, name)) for name in config.tasks}
         needed, resize = flatten_dict(shapes), _resizer(self.weights.tokenizer, tokenizer)
         supplied = {
             path: resize(value) if _spans_vocabulary(path) else value
@@ -134,10 +134,11 @@ class StartingPoint:
             log.info(f"{added:,} added words start from the mean of their old tokens.")
         return dict(unflatten_dict(supplied))
 
-    def _fitting(self, now: FinetuneConfig) -> Params:
+    def _fitting(self, config: Config) -> Params:
         """Return the source model's parameters, without a head that was trained for other labels."""
-        available, before = {**self.weights.companions, **self.weights.params}, self.weights.finetune
-        is_reranker = issubclass(task_of(self._config), Rerank) and self.weights.inputs.get(
+        available = {**self.weights.companions, **self.weights.params}
+        before, now = self.weights.finetune, config.finetune
+        is_reranker = issubclass(task_of(config), Rerank) and self.weights.inputs.get(
             "pairs"
         )  # whatever it calls its one label
         labels = now.labels if is_reranker else before.labels
