@@ -82,16 +82,12 @@ def _choice_columns(columns: Columns, config: FieldConfig) -> list[str]:
     for name in columns.names:
         if match := _NUMBERED.fullmatch(key(name)):
             series.setdefault(match[1], []).append((match[2].zfill(3), name))
-    candidates = [[name for _, name in sorted(names)] for names in series.values() if len(names) > 1]
-    candidates += [[name] for name in columns.called(*CHOICES)]
-    candidates = [
-        names for names in candidates if recalled and recalled[0] in names
-    ] or candidates  # a series may be longer here
-    if len(candidates) != 1:
-        raise columns.refusal(
-            f"has {'several sets of' if candidates else 'no'} columns for the choices", "choice_fields"
-        )
-    return candidates[0]
+    sets = [[name for _, name in sorted(names)] for names in series.values() if len(names) > 1]
+    sets += [[name] for name in columns.called(*CHOICES)]
+    sets = [names for names in sets if recalled and recalled[0] in names] or sets  # it may be longer than in training
+    if len(sets) != 1:
+        raise columns.refusal(f"has {'several sets of' if sets else 'no'} columns for the choices", "choice_fields")
+    return sets[0]
 
 
 def _endings(row: Row, options: list[str]) -> tuple[list[str], list[str]]:

@@ -66,17 +66,13 @@ class Columns:
         keys = " ".join(groups).split()
         return [name for name in self.names if key(name) in keys]
 
-    def named(self, requested: str, setting: str) -> str:
+    def named(self, name: str, setting: str) -> str:
         """Return the column that a setting gives by name or by number."""
-        matches = (
-            [requested]
-            if requested in self.names
-            else self.called(key(requested)) or self.called(f"{key(requested)}tags")
-        )
-        if not matches and requested.isdecimal() and 1 <= int(requested) <= len(self.names):
-            return self.names[int(requested) - 1]
+        matches = [name] if name in self.names else self.called(key(name)) or self.called(f"{key(name)}tags")
+        if not matches and name.isdecimal() and 1 <= int(name) <= len(self.names):
+            return self.names[int(name) - 1]
         if len(matches) != 1:
-            raise self.refusal(f"has {'more than one' if matches else 'no'} column `{requested}`", setting)
+            raise self.refusal(f"has {'more than one' if matches else 'no'} column `{name}`", setting)
         return matches[0]
 
     def recalled(self, name: str | None) -> str | None:
@@ -107,13 +103,10 @@ class Columns:
         if self.has_header:
             return named
 
-        def number(name: str) -> str:
-            return str(self.names.index(name) + 1)
+        def number(name: str | list[str]) -> Any:
+            return str(self.names.index(name) + 1) if isinstance(name, str) else list(map(number, name))
 
-        numbered = {
-            role: number(name) if isinstance(name, str) else [*map(number, name)] for role, name in named.items()
-        }
-        return numbered | {"width": len(self.names)}
+        return {setting: number(value) for setting, value in named.items()} | {"width": len(self.names)}
 
     def find(self, setting: str, groups: Sequence[str], taken: Sequence[str | None] = ()) -> str | None:
         """Return the column that the setting names, or that training read, or else that has a usual name."""

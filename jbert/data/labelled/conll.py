@@ -145,11 +145,9 @@ def _positions(source: Source, columns: Columns, rows: list[list[str]]) -> tuple
         return word, names.index(str(recalled))
     if names is _CONLL_U and requested in ("", "pos"):
         return word, names.index("upos")
-    if (
-        requested
-        and (requested != "ner" or columns.called("ner"))
-        and (requested not in ("pos", "chunk") or len(names) > 2)
-    ):
+    # These usual names also stand for a column of tags that has no name, which is then found by its look.
+    is_unnamed = not columns.called("ner") if requested == "ner" else requested in ("pos", "chunk") and len(names) < 3
+    if requested and not is_unnamed:
         return word, names.index(columns.require("tags", "label_field", ()))
     if columns.has_header and (named := columns.find("label_field", TAGS, [names[word]]) if not requested else None):
         return word, names.index(named)

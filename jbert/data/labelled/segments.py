@@ -3,12 +3,12 @@
 import logging
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jbert.config import FieldConfig, ReadConfig
 from jbert.config.values import Decimal
-from jbert.data.checks.ids import matching_rows
 from jbert.data.checks.numbers import MISSING, read_numbers
 from jbert.data.labelled.columns import Columns
 from jbert.data.labelled.source import Examples, Source
@@ -32,10 +32,11 @@ _NAMES = {
     "reference": ("reference references ref refs gold groundtruth", "target targets translation summary caption text"),
     "human": ("human humanscore humanrating rating ratings", "score scores label"),
 }
-_ALL_NAMES = tuple(" ".join(group for groups in _NAMES.values() for group in groups).split())
-_NUMBERED_NAMES = tuple(f"{name}{number}" for name in ("reference", "ref") for number in range(2))
+_NUMBERED_NAMES = ("reference0", "reference1", "ref0", "ref1")
+_HEADER_NAMES = (*(name for groups in _NAMES.values() for group in groups for name in group.split()), *_NUMBERED_NAMES)
 _UNRATED = {"", "-", *MISSING}
 _SEGMENT_IDS = "segid segmentid sentid sentenceid imageid exampleid"
+_BY_POSITION = "To match the rows by their order, pass --id-field=none."
 
 
 class Column(NamedTuple):
@@ -94,7 +95,7 @@ def _in_one_order(values: dict[Column, list[Cells]]) -> dict[Column, list[Cells]
         for column, rows in values.items()
     }
     only_references = ids.keys() - {column.file.path for column in values if column.kind != "reference"}
-    if not (matched := matching_rows(ids, only_references)):
+    if not (matched := _matching_rows(ids, only_references)):
         return values
     return {
         column: [
@@ -103,6 +104,39 @@ def _in_one_order(values: dict[Column, list[Cells]]) -> dict[Column, list[Cells]
         ]
         for column, rows in values.items()
     }
+
+
+def _matching_rows(ids: Mapping[str, Sequence[str] | None], may_repeat: set[str]) -> dict[str, list[list[int]]]:
+    """Return, for each file, the rows that go with each row of the first, or nothing if they are in one order.
+
+    A file without ids has None. Those in `may_repeat` can have several rows for one id.
+    """
+    known = {path: file_ids for path, file_ids in ids.items() if file_ids is not None}
+    if len({tuple(file_ids) for file_ids in known.values()}) < 2:
+        return {}
+    (first, order), *_ = known.items()
+    if without := [path for path in ids if path not in known]:
+        raise UserError(
+            f"The files' ids are not in one order, and {without[0]} has none to match it by. "
+            f"Give it an `id` column. {_BY_POSITION}"
+        )
+    matched = {}
+    for path, file_ids in known.items():
+        rows = defaultdict(list)
+        for number, identifier in enumerate(file_ids):
+            rows[identifier].append(number)
+        repeated = next((identifier for identifier, numbers in rows.items() if len(numbers) > 1), None)
+        if repeated is not None and path not in may_repeat:
+            raise UserError(f"{path} has the id `{repeated}` more than once. Give each row its own. {_BY_POSITION}")
+        if unmatched := sorted(rows.keys() ^ set(order)):
+            has, lacks = (path, first) if unmatched[0] in rows else (first, path)
+            raise UserError(
+                f"{has} has the id `{unmatched[0]}` and {lacks} does not; they have {len(known[has]):,} and "
+                f"{len(known[lacks]):,} rows. Give both the same ids. {_BY_POSITION}"
+            )
+        matched[path] = [rows[identifier] for identifier in order]
+    log.warning(f"The files' rows are in different orders, so they are matched by id, in the order of {first}.")
+    return matched
 
 
 def _of_one_length(values: Mapping[Column, list[Cells]]) -> dict[Column, list[Cells]]:
@@ -128,8 +162,7 @@ def _of_one_length(values: Mapping[Column, list[Cells]]) -> dict[Column, list[Ce
 
 def _read(column: Column) -> list[Cells]:
     # The table reader knows a header by the names in these settings.
-    names = (*_ALL_NAMES, *_NUMBERED_NAMES)
-    config = FieldConfig(encoding=column.encoding, text_field=column.field, choice_fields=names)
+    config = FieldConfig(encoding=column.encoding, text_field=column.field, choice_fields=_HEADER_NAMES)
     return list(Examples([column.file], config, False, None, lambda source: _cells(source, column)))
 
 
@@ -171,10 +204,9 @@ def _has_plain_lines(source: Source, text: Text, column: Column) -> bool:
 def _is_table(sample: str, column: Column) -> bool:
     """Return True if a file without a table's suffix has columns. Otherwise its tabs are part of its texts."""
     cells = sample.partition("\n")[0].split("\t")
-    names = {*_ALL_NAMES, *_NUMBERED_NAMES}
     if column.field:
         return key(column.field) in map(key, cells) or (column.field.isdecimal() and len(cells) > 1)
-    return (len(cells) > 1 or column.kind == "human") and not names.isdisjoint(map(key, cells))
+    return (len(cells) > 1 or column.kind == "human") and any(key(cell) in _HEADER_NAMES for cell in cells)
 
 
 def _chosen(columns: Columns, column: Column) -> list[str]:
@@ -197,10 +229,8 @@ def _values(row: Row, names: Sequence[str], kind: str) -> list[str]:
     values = []
     for name in names:
         several: Any = list_of(row.get(name)) if kind == "reference" else None
-        if several is not None and (
-            isinstance(row[name], list) or all(isinstance(reference, str) for reference in several)
-        ):
-            values += [written(reference) or "" for reference in several]
+        if several is not None and (isinstance(row[name], list) or all(isinstance(item, str) for item in several)):
+            values += [written(item) or "" for item in several]
         elif name in row or (kind != "human" and len(names) == 1):
             values.append(text_in(row, name, labelled=False))
     if not values and kind == "reference" and not row.keys() & set(names):

@@ -68,18 +68,7 @@ def _checked(source: Source) -> Iterable[Sentence]:
 
 def _read(source: Source) -> Iterator[Sentence]:
     text, path = source.text, source.reading.path
-    if not text or text.kind in ("json", "wiki") or format_suffix(path) == ".csv":
-        return _from_records(source)
-    cells = text.sample.lstrip().partition("\n")[0].split("\t")
-    has_word_rows = any(key(cell) in WORDS[1].split() for cell in cells)
-    if any(map(_heads_numbered_sentences, text.sample.split("\n", 20)[:20])):
-        return _from_records(source)
-    if (
-        (text.kind == "table" or len(cells) > 1)
-        and source.schema.is_header(cells)
-        and not has_word_rows
-        and _heads_table(cells, text.sample)
-    ):
+    if not text or text.kind in ("json", "wiki") or format_suffix(path) == ".csv" or _is_table(source, text):
         return _from_records(source)
     if not source.labelled and _has_sentence_lines(text):
         return _sentence_lines(source, text)
@@ -90,14 +79,23 @@ def _read(source: Source) -> Iterator[Sentence]:
     return _sentence_lines(source, text)
 
 
-def _heads_numbered_sentences(line: str) -> bool:
-    keys = set(map(key, re.split("[\t,;]", line)))
-    return not keys.isdisjoint(WORDS[1].split()) and not keys.isdisjoint(SENTENCE_IDS.split())
+def _is_table(source: Source, text: Text) -> bool:
+    """Return True if the file has a sentence in each row, or a word in each row with its sentence's number."""
+    for line in text.first_lines():
+        keys = set(map(key, re.split("[\t,;]", line)))
+        if keys.intersection(WORDS[1].split()) and keys.intersection(SENTENCE_IDS.split()):
+            return True
+    first_line, _, rest = text.sample.lstrip().partition("\n")
+    cells = first_line.split("\t")
+    has_word_rows = any(key(cell) in WORDS[1].split() for cell in cells)
+    if has_word_rows or not (text.kind == "table" or len(cells) > 1) or not source.schema.is_header(cells):
+        return False
+    # A first word such as "Review" is a header only beside a name, and not beside a tag.
+    return f"\t{cells[-1]}\n" not in rest and not re.fullmatch(r"O|[BI]-.+", cells[-1])
 
 
 def _tabbed_lines(text: Text) -> list[list[str]]:
-    lines = text.sample.split("\n", _LINES_TO_INSPECT)[:_LINES_TO_INSPECT]
-    return [line.strip().split("\t") for line in lines if line.strip() and not line.startswith("#")]
+    return [line.split("\t") for line in text.first_lines(_LINES_TO_INSPECT) if not line.startswith("#")]
 
 
 def _has_sentence_lines(text: Text) -> bool:
@@ -115,11 +113,6 @@ def _sentence_lines(source: Source, text: Text) -> Iterator[Sentence]:
     for place, line in source.lines(text):
         identifier, _, sentence = line.partition("\t") if has_ids else (None, "", line)
         yield Sentence(place, False, tuple(split_words(sentence)), None, identifier, sentence)
-
-
-def _heads_table(cells: list[str], sample: str) -> bool:
-    """Return True if the first line is a header. A word such as "Review" is one beside a name, and not beside a tag."""
-    return f"\t{cells[-1]}\n" not in sample.lstrip().partition("\n")[2] and not re.fullmatch(r"O|[BI]-.+", cells[-1])
 
 
 def _from_records(source: Source) -> Iterator[Sentence]:

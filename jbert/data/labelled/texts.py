@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 _FASTTEXT_LABEL = re.compile(rf"(?<![^\s,;])({FASTTEXT_PREFIX}[^\s,;]+)[\s,;]*")
 _UNLABELLED_FOLDERS = ("unsup", "unlabeled", "unlabelled")
-_LINES_TO_INSPECT = 20
 
 
 class TextExample(NamedTuple):
@@ -112,8 +111,8 @@ def _holds_labels(file: SourceFile) -> bool:
     def check(source: Source) -> list[bool]:
         if not source.text:
             return []
-        lines = _first_lines(source.text)
-        is_table = len(lines) > 1 and all("\t" in line.strip() for line in lines)
+        lines = source.text.first_lines()
+        is_table = len(lines) > 1 and all("\t" in line for line in lines)
         return [source.text.kind == "json" or is_table or _is_fasttext(source.text)]
 
     return any(Examples([file], FieldConfig(encoding="latin-1"), True, None, check))
@@ -183,16 +182,10 @@ def _read(source: Source) -> Iterator[TextExample]:
     return source.convert(records, example)
 
 
-def _first_lines(text: Text) -> list[str]:
-    return [line for line in text.sample.split("\n", _LINES_TO_INSPECT)[:_LINES_TO_INSPECT] if line.strip()]
-
-
 def _is_fasttext(text: Text) -> bool:
-    lines = _first_lines(text)
-    labelled = [bool(_FASTTEXT_LABEL.search(line.lstrip("\ufeff"))) for line in lines]
-    return (
-        bool(lines) and 2 * sum(labelled) > len(lines) and not Schema((), KNOWN_NAMES).is_header(lines[0].split("\t"))
-    )
+    lines = text.first_lines()
+    labelled = sum(bool(_FASTTEXT_LABEL.search(line.lstrip("\ufeff"))) for line in lines)
+    return 2 * labelled > len(lines) and not Schema((), KNOWN_NAMES).is_header(lines[0].split("\t"))
 
 
 def _fasttext(source: Source, text: Text) -> Iterator[TextExample]:

@@ -54,9 +54,8 @@ def joined_fields(setting: str | None, names: Iterable[str]) -> list[str]:
 
 def prose_fields(sample: Sequence[Mapping[str, Any]], names: Iterable[str]) -> list[str]:
     """Return the fields in which most of the texts are prose."""
-    texts = {
-        name: [text for row in sample if (text := as_text(row.get(name))) and not is_damaged(text)] for name in names
-    }
+    columns = {name: [as_text(row.get(name)) for row in sample] for name in names}
+    texts = {name: [text for text in column if text and not is_damaged(text)] for name, column in columns.items()}
     return [name for name, column in texts.items() if sum(map(is_prose, column)) > len(column) / 2]
 
 

@@ -39,6 +39,10 @@ class Text(NamedTuple):
     has_line_feeds: bool  # False if it has only the carriage returns of old Macs
     is_compressed: bool
 
+    def first_lines(self, count: int = 20) -> list[str]:
+        """Return those of the first lines that are not blank, stripped."""
+        return [stripped for line in self.sample.split("\n", count)[:count] if (stripped := line.strip())]
+
 
 def format_suffix(path: str) -> str:
     """Return the part of a file's name that bears on how it is read, which may be empty."""

@@ -77,10 +77,8 @@ class OpenFile:
         else:
             decoding.check_sample(self.sample, reading)
             content, kind = decompress(self.raw), formats.text_format(file.path, self.sample)
-            stream = decoding.open_text(content, reading)
-            return formats.Text(
-                stream, self.sample[:_SAMPLE_CHARACTERS], kind, "\n" in decoded, content is not self.raw
-            )
+            stream, sample = decoding.open_text(content, reading), self.sample[:_SAMPLE_CHARACTERS]
+            return formats.Text(stream, sample, kind, "\n" in decoded, is_compressed=content is not self.raw)
         if not file.part[0]:  # a file is counted once, by its first part
             reading.skipped[reason] += 1
         return None

@@ -36,10 +36,8 @@ def read_documents(files: Sequence[SourceFile], config: FieldConfig, are_queries
 
 def is_plain(source: Source) -> bool:
     """Return True if a file is lines of text, and not a table by its name or by a tab in each line."""
-    if not source.text or source.text.kind != "other":
-        return False
-    lines = source.text.sample.split("\n", 20)[:20]
-    return not all("\t" in line.strip() for line in lines if line.strip())
+    text = source.text
+    return bool(text and text.kind == "other" and not all("\t" in line for line in text.first_lines()))
 
 
 def _read(are_queries: bool, source: Source) -> Iterator[Document]:
@@ -47,9 +45,8 @@ def _read(are_queries: bool, source: Source) -> Iterator[Document]:
         return (Document(place, line) for place, line in source.lines(source.text))
     columns, records = source.table()
     text = _text_column(columns, _QUERY if are_queries else _DOCUMENT)
-    titles = (
-        [] if are_queries or source.config.text_field else [name for name in columns.called("title") if name != text]
-    )
+    has_titles = not are_queries and not source.config.text_field
+    titles = [name for name in columns.called("title") if has_titles and name != text]
     index = next(iter(columns.called("id") or columns.called(_IDS)), columns.id)
     if not columns.has_header and columns.names[0] != text:
         index = columns.names[0]

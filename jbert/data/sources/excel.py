@@ -28,9 +28,8 @@ def sheets(workbook: SourceFile) -> list[SourceFile]:
             if sum(entry.file_size for entry in zipfile.ZipFile(raw).infolist()) > _MAX_UNPACKED_BYTES:
                 raise _too_large(workbook)
             book = openpyxl.load_workbook(raw, read_only=True, data_only=True)
-            tables = {
-                sheet.title: _as_csv(sheet, workbook) for sheet in book.worksheets if sheet.sheet_state == "visible"
-            }
+            visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            tables = {sheet.title: _as_csv(sheet, workbook) for sheet in visible}
     except (UserError, OSError):
         raise
     except Exception as error:  # zipfile, the XML parser and openpyxl each have errors of their own
