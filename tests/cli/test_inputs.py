@@ -24,7 +24,7 @@ def predictions(model, data, *flags):
 
 
 def probabilities(found):
-    return [own["probabilities"]["a"] for own in found]
+    return [row["probabilities"]["a"] for row in found]
 
 
 @pytest.mark.parametrize("pairs", [False, True])
@@ -107,7 +107,9 @@ def test_a_published_reranker_scores_a_query_with_its_text(tmp_path):
 def test_top_keeps_the_likeliest_labels(tmp_path):
     publish(tmp_path / "model", "BertForSequenceClassification", num_hidden_layers=1, num_labels=40)
     data = write_files(tmp_path, {"a.txt": "The cat.\nThe dog sees.\n"}) / "a.txt"
-    for whole, top in zip(*(predictions(tmp_path / "model", data, *own)[0] for own in ([], ["--top=3"])), strict=True):
+    for whole, top in zip(
+        *(predictions(tmp_path / "model", data, *flags)[0] for flags in ([], ["--top=3"])), strict=True
+    ):
         assert list(top["probabilities"].items()) == sorted(whole["probabilities"].items(), key=lambda p: -p[1])[:3]
         assert top["label"] == whole["label"]
 

@@ -49,7 +49,7 @@ def test_systems_and_metrics_share_one_table():
     flags = ["--metric=words,chrf", "--candidates", "ours.txt", "theirs.txt", "--references=refs.txt", "--resamples=99"]
     found = scored(*flags, "--human=human.txt,human.txt", "--output=each.csv")
     ours, theirs = (metrics.chrf(texts, REFERENCES) for texts in (CANDIDATES, OTHERS))
-    assert [(each["metric"], each["system"][:-4]) for each in found] == [
+    assert [(row["metric"], row["system"][:-4]) for row in found] == [
         (metric, system) for metric in ("words", "chrf") for system in ("ours", "theirs")
     ]
     assert found[1]["p_values"]["f1"] == 1
@@ -75,7 +75,7 @@ def test_the_classic_metrics_run_without_jax(tmp_path):
     classic = [name for name, metric in METRICS.items() if "model" not in metric.options]
     done = run_python(code, "score", "--metric", *classic, f"--wordnet={write_wordnet(tmp_path / 'dict')}", *flags)
     assert done.returncode == 0, done.stderr
-    assert [each["metric"] for each in json.loads(done.stdout)] == ["words", "bleu", "chrf", "rouge", "meteor", "cider"]
+    assert [row["metric"] for row in json.loads(done.stdout)] == ["words", "bleu", "chrf", "rouge", "meteor", "cider"]
 
 
 def test_metrics_with_a_model(tmp_path):
@@ -91,8 +91,8 @@ def test_metrics_with_a_model(tmp_path):
     expected = metrics.bertscore_by_layer(OTHERS, REFERENCES, model, idf=True)
     floor = bert["settings"]["baseline"]["f1"]
     assert bert["f1"] == pytest.approx((expected[1]["f1"] - floor) / (1 - floor), abs=1e-4)
-    assert [each["correlations"]["f1"]["pearson"] for each in bert["layers"]] == pytest.approx(
-        [each.correlations(RATINGS)["f1"]["pearson"] for each in expected], abs=1e-3
+    assert [layer["correlations"]["f1"]["pearson"] for layer in bert["layers"]] == pytest.approx(
+        [layer.correlations(RATINGS)["f1"]["pearson"] for layer in expected], abs=1e-3
     )
     assert mover["moverscore"] == pytest.approx(metrics.moverscore(OTHERS, REFERENCES, model)["moverscore"], abs=1e-4)
     assert (tmp_path / "pair.png").read_bytes().startswith(b"\x89PNG")

@@ -50,7 +50,7 @@ def test_a_folder_with_someones_own_files_is_refused(small_flags, tmp_path, file
     [
         lambda record: json.dumps(record)[:200],
         lambda record: "",
-        lambda record: json.dumps({key: own for key, own in record.items() if key != "config"}),
+        lambda record: json.dumps({key: value for key, value in record.items() if key != "config"}),
         lambda record: json.dumps(record | {"tokenizer": None}),
         lambda record: json.dumps(record | {"config": {"model": 3}}),
         lambda record: json.dumps(record | {"summary": [1]}),

@@ -67,9 +67,12 @@ def test_vectors_have_a_label_for_each_position(understood, style):
 
 def test_vectors_in_json_and_in_columns(read):
     records = [{"text": "x", "labels": [bool(bit) for bit in bits]} for bits in SETS]
-    assert [own.label for own in read(read_texts, "a.jsonl", records)] == [("0",), ("1", "2"), ("1",)]
+    assert [example.label for example in read(read_texts, "a.jsonl", records)] == [("0",), ("1", "2"), ("1",)]
     content = as_csv(("text", "rude", "spam"), ("x", 1, 1), ("y", 0, 0))
-    assert [own.label for own in read(read_texts, "a.csv", content, label_field="rude,spam")] == [("rude", "spam"), ()]
+    assert [example.label for example in read(read_texts, "a.csv", content, label_field="rude,spam")] == [
+        ("rude", "spam"),
+        (),
+    ]
 
 
 def test_lists_of_class_numbers_are_not_vectors(understood):
@@ -82,11 +85,13 @@ def test_lists_of_class_numbers_are_not_vectors(understood):
 def test_fasttext_lines(read, line):
     rows = [("__label__a", "It rained, again"), ("__label__a __label__b", "It cleared")]
     content = "".join(line.format(labels=labels, text=text) + "\n" for labels, text in rows)
-    assert [own[2:] for own in read(read_texts, "a.txt", content)] == [
+    assert [example[2:] for example in read(read_texts, "a.txt", content)] == [
         ("It rained, again", None, ("a",)),
         ("It cleared", None, ("a", "b")),
     ]
-    assert [own.text for own in read(read_texts, "a.txt", content, labelled=False)] == [text for _, text in rows]
+    assert [example.text for example in read(read_texts, "a.txt", content, labelled=False)] == [
+        text for _, text in rows
+    ]
     assert read(read_texts, "a.txt", content.split("\n")[0])[0].label == "a"
 
 
@@ -154,7 +159,7 @@ def test_a_row_of_totals_or_units_is_left_out_with_a_notice(read, caplog, row, p
     lines = ["text,score", "It rained,1.5", "It cleared,2.5", "Total,3.5"]
     assert len(read(read_texts, "a.csv", "\n".join(lines))) == 3
     lines.insert(place, row)
-    assert [own.label for own in read(read_texts, "a.csv", "\n".join(lines))] == ["1.5", "2.5", "3.5"]
+    assert [example.label for example in read(read_texts, "a.csv", "\n".join(lines))] == ["1.5", "2.5", "3.5"]
     assert f"line {place + 1} looks like a row of" in caplog.text
     assert len(read(read_texts, "a.csv", "\n".join(lines), labelled=False)) == 4
 
@@ -174,7 +179,7 @@ def questions(*rows):
     ],
 )
 def test_right_answers_are_read_in_the_way_that_fits_every_row(read, rows):
-    assert [own.label for own in read(read_choices, "a.csv", questions(*rows))] == [0, 2]
+    assert [example.label for example in read(read_choices, "a.csv", questions(*rows))] == [0, 2]
 
 
 def test_right_answers_that_fit_several_readings_are_refused(read):
@@ -182,13 +187,13 @@ def test_right_answers_that_fit_several_readings_are_refused(read):
     with pytest.raises(UserError, match=r"from 0 or numbers from 1 or the choices' own texts.*choice_labels=from_0"):
         read(read_choices, "a.csv", content)
     for notation, expected in {"from_0": [1, 2], "from_1": [0, 1], "text": [2, 0]}.items():
-        assert [own.label for own in read(read_choices, "a.csv", content, choice_labels=notation)] == expected
+        assert [example.label for example in read(read_choices, "a.csv", content, choice_labels=notation)] == expected
 
 
 def test_only_a_stray_answer_can_be_skipped(read):
     rows = [("x", "y", "z", n) for n in "123" * 5]
     kept = read(read_choices, "a.csv", questions(*rows, ("x", "y", "z", "?")), skip_bad_records=True)
-    assert [own.label for own in kept] == [0, 1, 2] * 5
+    assert [example.label for example in kept] == [0, 1, 2] * 5
     with pytest.raises(UserError, match="Give all of them in one way"):
         read(read_choices, "a.csv", questions(*rows, *[("x", "y", "z", "0")] * 4), skip_bad_records=True)
 
@@ -227,7 +232,7 @@ WORDS, TAGS = ("Ada", "Byron", "left"), ("B-PER", "I-PER", "O")
 def test_the_column_that_holds_tags_is_used(read, name, head, line):
     lines = [line.format(n=n, word=word, tag=tag) for n, (word, tag) in enumerate(zip(WORDS, TAGS, strict=True), 1)]
     content = head + "\n".join(lines) + "\n\n" + ("" if "word" in head else head + "\n".join(lines))
-    assert {own[2:4] for own in read(read_tags, name, content)} == {(WORDS, TAGS)}
+    assert {example[2:4] for example in read(read_tags, name, content)} == {(WORDS, TAGS)}
 
 
 @pytest.mark.parametrize("content", ["Ada B-PER B-ORG\nleft O O\n", "Ada PROPN NNP\nleft VERB VBD\n"])
@@ -240,7 +245,7 @@ def test_two_columns_of_tags_are_refused(read, content):
 @pytest.mark.parametrize("spelt", ["b-per i-per o", "B_PER I_PER 0", "PER-B PER-I O", "B-Per I-per O"])
 def test_one_tag_has_one_spelling(read, spelt):
     records = [{"words": WORDS, "tags": tags} for tags in (spelt, TAGS)]
-    assert {own.tags for own in read(read_tags, "a.jsonl", records)} == {TAGS}
+    assert {example.tags for example in read(read_tags, "a.jsonl", records)} == {TAGS}
 
 
 def test_a_stray_tag_does_not_turn_entities_into_words(read):
@@ -290,7 +295,7 @@ def test_character_spans_that_do_not_fit_words(read, caplog):
 def test_what_was_rejected_or_never_annotated_is_not_trained_on(read):
     records = [{"text": "x", "label": "a", "answer": answer, "_input_hash": 1} for answer in ("accept", "reject")]
     assert len(read(read_texts, "a.jsonl", records)) == 1
-    tasks = [{"data": {"text": TEXT}, "annotations": own} for own in ([{"result": [{"value": VALUE}]}], [])]
+    tasks = [{"data": {"text": TEXT}, "annotations": done} for done in ([{"result": [{"value": VALUE}]}], [])]
     assert len(read(read_tags, "a.json", json.dumps(tasks))) == 1
 
 
@@ -299,8 +304,8 @@ def test_what_was_rejected_or_never_annotated_is_not_trained_on(read):
 def test_each_line_to_tag_gets_one_prediction(read, name, opening, ids):
     content = "".join(f"{opening.format(n)}{text}\n" for n, text in enumerate(["Ada left town.", "It rained."]))
     examples = read(read_tags, name, content, labelled=False)
-    assert [own.words for own in examples] == [("Ada", "left", "town", "."), ("It", "rained", ".")]
-    assert [own.id for own in examples] == ids
+    assert [example.words for example in examples] == [("Ada", "left", "town", "."), ("It", "rained", ".")]
+    assert [example.id for example in examples] == ids
 
 
 @pytest.mark.parametrize(
@@ -315,7 +320,7 @@ def test_each_line_to_tag_gets_one_prediction(read, name, opening, ids):
 def test_answers_printed_into_cells(read, answers):
     rows = [("Which?", "[1] and [1]", given) for given in (answers, "[1]", "{'text': [], 'answer_start': []}")]
     examples = read(read_spans, "a.csv", as_csv(("question", "context", "answers"), *rows))
-    assert [own.answers for own in examples] == [(("[1]", 8),), (("[1]", 0),), ()]
+    assert [example.answers for example in examples] == [(("[1]", 8),), (("[1]", 0),), ()]
 
 
 def test_answers_without_spaces_are_scored_by_character():

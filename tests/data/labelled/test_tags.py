@@ -51,7 +51,7 @@ def test_every_word_keeps_its_tag(read, name, content):
 
 def test_plain_text_is_split_into_words_and_punctuation(read):
     examples = read(read_tags, "a.txt", "Zoë left, sadly.\n\nकिताबें 北京\n", labelled=False)
-    assert [each.words for each in examples] == [("Zoë", "left", ",", "sadly", "."), (), ("किताबें", "北", "京")]
+    assert [example.words for example in examples] == [("Zoë", "left", ",", "sadly", "."), (), ("किताबें", "北", "京")]
 
 
 def test_a_sentence_keeps_its_id_and_takes_none_from_its_words(read):
@@ -62,7 +62,7 @@ def test_a_sentence_keeps_its_id_and_takes_none_from_its_words(read):
 
 def test_a_word_without_a_tag_spoils_its_sentence(read):
     content = "Ada B-PER\nleft\n\nBo B-PER\nran O\n"
-    assert [each.words for each in read(read_tags, "a.txt", content, skip_bad_records=True)] == [("Bo", "ran")]
+    assert [example.words for example in read(read_tags, "a.txt", content, skip_bad_records=True)] == [("Bo", "ran")]
     with pytest.raises(UserError, match="line 2: not 2 columns"):
         read(read_tags, "a.txt", content)
     with pytest.raises(UserError, match="line 1: not one tag for each word"):

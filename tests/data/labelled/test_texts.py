@@ -66,7 +66,10 @@ def test_class_names_come_from_hugging_face_metadata(read, write):
     columns = {"text": list("xyz"), "label": [1, 0, -1], "at": pyarrow.array([1, 2, 3], pyarrow.timestamp("ns"))}
     buffer = io.BytesIO()
     write(pyarrow.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})}), buffer)
-    assert [each.label for each in read(read_texts, "a", buffer.getvalue(), skip_bad_records=True)] == ["good", "bad"]
+    assert [example.label for example in read(read_texts, "a", buffer.getvalue(), skip_bad_records=True)] == [
+        "good",
+        "bad",
+    ]
     with pytest.raises(UserError, match="row 3: no label"):
         read(read_texts, "a", buffer.getvalue())
 

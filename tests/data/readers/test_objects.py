@@ -22,20 +22,24 @@ def examples(rows, read=read_texts):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_examples(form):
-    assert [(own.text, own.label) for own in examples(form(ROWS))] == [(row["text"], row["label"]) for row in ROWS]
-    assert [own.row for own in examples(form(ROWS), read_rows)] == ROWS
+    assert [(example.text, example.label) for example in examples(form(ROWS))] == [
+        (row["text"], row["label"]) for row in ROWS
+    ]
+    assert [example.row for example in examples(form(ROWS), read_rows)] == ROWS
     assert digest_of(examples(form(TAGGED), read_tags)) == digest_of(examples(TAGGED, read_tags))
 
 
 def test_a_data_set_keeps_its_class_names_and_the_order_that_it_was_given():
     rows = datasets.Dataset.from_list(ROWS).class_encode_column("label").select([3, 0, 1]).with_format("numpy")
-    assert [(own.text, own.label) for own in examples(rows)] == [(ROWS[n]["text"], ROWS[n]["label"]) for n in (3, 0, 1)]
+    assert [(example.text, example.label) for example in examples(rows)] == [
+        (ROWS[n]["text"], ROWS[n]["label"]) for n in (3, 0, 1)
+    ]
 
 
 def test_a_frames_own_types_are_read_as_plain_values():
     frame = pd.DataFrame({"text": ["A b.", "C d."], "label": pd.array([1, 0], "Int64")}, index=[7, 3])
-    assert [own.label for own in examples(frame)] == ["1", "0"]
-    assert [own.label for own in examples(frame.astype({"label": "category"}))] == ["1", "0"]
+    assert [example.label for example in examples(frame)] == ["1", "0"]
+    assert [example.label for example in examples(frame.astype({"label": "category"}))] == ["1", "0"]
     arrays = pd.DataFrame([{name: np.array(values) for name, values in TAGGED[0].items()}])
     assert examples(arrays, read_tags)[0].tags == tuple(TAGGED[0]["tags"])
     frame.loc[3, "label"] = pd.NA

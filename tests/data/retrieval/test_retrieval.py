@@ -86,7 +86,7 @@ def test_a_column_that_may_say_which_rows_match_is_pointed_out(tmp_path, caplog)
 def test_one_column_of_text_is_documents_and_no_pairs(tmp_path, name, content, documents):
     files = files_of(tmp_path, name, content)
     assert not holds_pairs(files, FieldConfig())
-    assert [(own.id.rpartition(", ")[2], own.text) for own in read_documents(files, FieldConfig())] == documents
+    assert [(doc.id.rpartition(", ")[2], doc.text) for doc in read_documents(files, FieldConfig())] == documents
 
 
 def test_a_beir_folder_trains_on_its_training_judgements_alone_even_from_a_zip(tmp_path):
