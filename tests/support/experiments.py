@@ -1,11 +1,10 @@
 """Rows, a config and the manual's own task, for short runs of `jbert.fit`."""
 
 import itertools
-import re
-from pathlib import Path
 
 import jbert
 from tests.support.helpers import NOUNS, VERBS
+from tests.support.pages import ROOT, blocks_of
 
 ROWS = [
     {"text": f"The {animal} {verb} the {thing}.", "label": animal, "stars": {"cat": 1, "dog": 4}[animal]}
@@ -24,8 +23,8 @@ def short_config(name="classify", **settings):
 
 
 def task_from_the_manual():
-    page, names = (Path(__file__).parents[2] / "docs" / "research.md").read_text(), {}
-    exec(re.search(r"```python\n(import flax.*?)```", page, re.DOTALL)[1], names)
+    (code,) = (block.code for block in blocks_of(ROOT / "docs" / "research.md") if "class Ordinal" in block.code)
+    exec(code, names := {})
     return names["Ordinal"]
 
 
