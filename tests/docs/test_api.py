@@ -6,7 +6,6 @@ import re
 import pytest
 
 import jbert
-from tests.support.experiments import task_from_the_manual
 from tests.support.pages import ROOT
 
 # The first cell of a table's row, such as `Model.fill_mask(texts, top=5)`.
@@ -24,7 +23,7 @@ def owners(encoder):
         "Tokenizer": model.tokenizer,
         "Attention": model.attention("The cat."),
         "Scores": jbert.metrics.words(["a cat"], ["the cat"]),
-        "Task": task_from_the_manual(),
+        "Task": type("Named", (jbert.Task,), {"name": "named"}),
     }
 
 

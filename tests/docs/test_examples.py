@@ -67,9 +67,10 @@ python() {
 
 
 def shrunk(config):
-    values = as_flat(config) | TINY_RUN | {"vocab.size": TINY_VOCABULARIES[config.vocab.kind]}
+    values = as_flat(config) | TINY_RUN
     if not config.source:
         values |= TINY_MODEL | {"model.decoder_layers": min(config.model.decoder_layers, 1)}
+        values["vocab.size"] = TINY_VOCABULARIES[config.vocab.kind]
     return to_config(values)
 
 

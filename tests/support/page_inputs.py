@@ -30,9 +30,9 @@ def labelled(seed):
 
 def tagged(seed):
     def tags(sentence):
-        return lines(f"{word} {'B-THING' if word in NOUNS else 'O'}" for word in sentence[:-1].split())
+        return lines(f"{word} {'B-THING' if word in NOUNS else 'O'}" for word in re.findall(r"\w+", sentence))
 
-    return "\n".join(map(tags, sentences(24, seed)))
+    return "\n".join(tags(" ".join(document[:2])) for document in prose(24, seed))
 
 
 def text_files():
