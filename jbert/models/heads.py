@@ -42,7 +42,8 @@ class LmHead(VariantPart, HeadModule):
     def __call__(self, hidden: jax.Array, token_embeddings: jax.Array) -> jax.Array:
         hidden = self.transform(hidden, token_embeddings.shape[1])
         if not self.architecture.tie_embeddings:
-            token_embeddings = self.make_table(self.outputs, "decoder", features=hidden.shape[-1]).embedding
+            init = nn.initializers.truncated_normal(self.architecture.init_std)
+            token_embeddings = nn.Embed(self.outputs, hidden.shape[-1], embedding_init=init, name="decoder").embedding
         has_bias = "vocabulary" in self.architecture.biases
         bias = self.param("bias", nn.initializers.zeros, (self.outputs,)) if has_bias else None
         return vocabulary_logits(self.compute.precision, hidden, token_embeddings, bias, self.outputs)

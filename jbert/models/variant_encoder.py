@@ -68,9 +68,8 @@ class VariantEncoder(VariantPart, BertEncoder):
         architecture, compute = self.architecture, self.compute
         self.embeddings: VariantEmbeddings = VariantEmbeddings(architecture, compute, self.vocab_size)
         self.projection = Dense(compute.precision, architecture.hidden, True, architecture.init_std)
-        self.position_bias = self.make_table(
-            architecture.relative_buckets or 0, "position_bias", features=architecture.heads
-        )
+        init = nn.initializers.truncated_normal(architecture.init_std)
+        self.position_bias = nn.Embed(architecture.relative_buckets or 0, architecture.heads, embedding_init=init)
         self.layers = self.make_stack()
         self.norm = self.make_norm("norm")
         self.pooler = VariantPooler(architecture, compute)
