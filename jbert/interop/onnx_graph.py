@@ -10,7 +10,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from jbert.errors import UserError
-from jbert.models.heads import Head, LabelHead, LinearHead, LmHead, TwoLayerHead, VocabularyHead
+from jbert.models.bert import MlmHead
+from jbert.models.heads import Head, LabelHead, LinearHead, LmHead, TwoLayerHead
 from jbert.models.network import Network
 from jbert.nn.attention import GLOBAL_PREFIX
 from jbert.nn.masks import FORBIDDEN
@@ -182,9 +183,9 @@ class _Model(_Graph):
         if head.module is TwoLayerHead:
             hidden = self.activate(config.activation, self.dense(hidden, head_params["hidden"]))
             return self.dense(hidden, head_params["dense"])
-        if head.module not in (VocabularyHead, LmHead):
+        if head.module not in (MlmHead, LmHead):
             raise UserError(f"jbert cannot write the head `{head.name}` as ONNX. Pass --format=stablehlo.")
-        if head.module is VocabularyHead and not config.head_block:
+        if head.module is MlmHead and not config.head_block:
             hidden = self.dense(hidden, head_params["dense"])
             hidden = self.norm(self.activate(config.mlm_activation or config.activation, hidden), head_params["norm"])
         table = head_params.get("decoder", params["encoder"]["embeddings"]["tokens"])["embedding"]

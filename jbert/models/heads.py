@@ -8,13 +8,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jbert.models.bert import HeadModule, MlmHead, NspHead
+from jbert.models.bert import HeadModule, NspHead
 from jbert.models.variant_layer import VariantPart
 from jbert.nn.layers import Dense, activate, vocabulary_logits
 from jbert.nn.masks import GlobalTokens
 
 LinearHead = NspHead  # one dense layer, which with other outputs is also the head for spans, tags and choices
-VocabularyHead = MlmHead
 
 
 class LabelHead(VariantPart, HeadModule):

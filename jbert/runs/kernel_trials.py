@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 
 from jbert import sharding
 from jbert.config import Architecture, Compute
+from jbert.models.variant_layer import VariantLayer
 from jbert.nn.attention import attend
-from jbert.nn.block import Block
 from jbert.nn.dropout import dropout
 from jbert.nn.kernels.add_norm import add_and_norm
 from jbert.nn.masks import Mask, Projections
@@ -72,7 +72,7 @@ def layer_seconds(model: Architecture, compute: Compute, mesh: Mesh, rows: int, 
     The whole layer is timed, since a kernel also changes what XLA can fuse around it.
     """
     rows = min(rows, max(_TIMED_TOKENS // seq_len, 1) * sharding.row_shards(mesh))
-    block, total = Block(model, compute), 0.0
+    block, total = VariantLayer(model, compute), 0.0
 
     def several_layers(window: int) -> jax.Array:
         """They run in one program, as a single layer can take less time than starting a program does."""
@@ -81,13 +81,13 @@ def layer_seconds(model: Architecture, compute: Compute, mesh: Mesh, rows: int, 
         mask, positions = Mask(segment_ids, causal=model.causal, window=window), jnp.cumsum(segment_ids, axis=1) - 1
         (inputs,) = _random_arrays(compute, 1, (rows, seq_len, model.hidden))
         shapes = sharding.with_shardings(
-            jax.eval_shape(block.init, jax.random.key(0), inputs, mask, positions, None), mesh
+            jax.eval_shape(block.init, jax.random.key(0), inputs, mask, None, positions=positions), mesh
         )
         params = jax.tree.map(lambda shape: jnp.full(shape.shape, model.init_std, device=shape.sharding), shapes)
 
         def layer(number: jax.Array, carried: Any) -> Any:
             def hidden_states(params: Any, hidden: jax.Array) -> jax.Array:
-                output: Any = block.apply(params, hidden, mask, positions, jax.random.key(number))
+                output: Any = block.apply(params, hidden, mask, jax.random.key(number), positions=positions)
                 return output.hidden
 
             hidden, back = jax.vjp(hidden_states, *carried)

@@ -11,7 +11,7 @@ import transformers
 from jbert.config import Compute, ReadConfig, VocabConfig
 from jbert.data.corpus.sampling import sample_passages
 from jbert.data.sources.find import find_files
-from jbert.models.encoder import Encoder
+from jbert.models.bert import BertEncoder
 from jbert.tokenizer import load_tokenizer
 from jbert.tokenizer.learning import learn_tokenizer
 from jbert.types import Tokens
@@ -174,5 +174,5 @@ def test_added_words_take_one_id_and_leave_other_text_alone(tmp_path):
         ids = np.array([tokenizer.encode("lion, onion, ionian war")])
         tokens = Tokens(ids, 0 * ids, np.indices(ids.shape)[1], 0 * ids + 1)
         params["embeddings"]["tokens"]["embedding"] = table[: tokenizer.size]
-        hidden.append(jax.jit(Encoder(MODEL, Compute(), tokenizer.size).apply)({"params": params}, tokens).hidden)
+        hidden.append(jax.jit(BertEncoder(MODEL, Compute(), tokenizer.size).apply)({"params": params}, tokens).hidden)
     np.testing.assert_array_equal(*hidden)

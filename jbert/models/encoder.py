@@ -1,5 +1,0 @@
-"""`BertEncoder` under the name that the tokenizer's tests use."""
-
-from jbert.models.bert import BertEncoder
-
-Encoder = BertEncoder
