@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import argparse
+import shutil
 import subprocess
 import sys
 import time
@@ -18,6 +19,15 @@ from jbert.runs.run import Run, set_up
 def make_run(config_name: str, overrides: dict[str, Any]) -> Run:
     given = read_config_file(config_name, overrides)
     return set_up(resolve(given, devices_at_hand(given.config)))
+
+
+def novels(data: Path, results: Path) -> Path:
+    """Return a copy of the three novels in UTF-8. One of them is published in Latin-1."""
+    folder = Path(
+        shutil.copytree(data / "gutenberg", results / "gutenberg", dirs_exist_ok=True, copy_function=shutil.copyfile)
+    )
+    (folder / "1661-8.txt").write_bytes((data / "gutenberg" / "1661-8.txt").read_bytes().decode("cp1252").encode())
+    return folder
 
 
 def report(label: str, figure: str, target: str = "", holds: bool = True) -> bool:

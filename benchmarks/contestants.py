@@ -13,7 +13,7 @@ import numpy as np
 
 from jbert.config import Config
 from jbert.distributed import memory
-from jbert.distributed.feed import place
+from jbert.distributed.mesh import place
 from jbert.runs.compiler import StepCompiler
 from jbert.runs.devices import devices_at_hand
 from jbert.runs.run import choose_kernels

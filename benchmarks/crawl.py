@@ -21,8 +21,8 @@ from benchmarks.common import make_run, measured, report, run_parts
 from jbert.cli import main
 from jbert.config import FieldConfig, ReadConfig
 from jbert.config.sections import PUBLISHED_VOCABULARY
+from jbert.data.cleaning.filters import words_of
 from jbert.data.cleaning.report import RULES
-from jbert.data.cleaning.words import words_of
 from jbert.data.corpus import segments
 from jbert.data.corpus.assemble import assemble_store
 from jbert.data.corpus.chunks import batch_documents, encode_chunk

@@ -15,12 +15,12 @@ import torch
 import transformers
 
 import jbert
-from benchmarks.common import make_run, report, run_parts
+from benchmarks.common import make_run, novels, report, run_parts
 from jbert.config import FieldConfig
 from jbert.config.loading import read_config_file
 from jbert.data.sources.find import find_files
 from jbert.distributed import memory
-from jbert.distributed.feed import place
+from jbert.distributed.mesh import place
 from jbert.evaluation.language_scores import text_perplexity
 from jbert.inference.placed import PlacedModel
 from jbert.loading.sources import load_weights
@@ -140,7 +140,7 @@ def training(flags: argparse.Namespace) -> list[bool]:
 
 def attribution(flags: argparse.Namespace) -> list[bool]:
     """Each corpus's held-out documents, cut into passages. The two corpora count equally."""
-    corpora = f"{flags.data}/wikipedia,{flags.data}/gutenberg"
+    corpora = f"{flags.data}/wikipedia,{novels(flags.data, flags.results)}"
     run = fit(read_config_file("mini/ctrl", {"data.train": corpora}), flags.results / "ctrl").run
     model, shares = jbert.load(flags.results / "ctrl"), []
     for _, corpus, code in run.dataset.held_out_text:

@@ -13,8 +13,8 @@ import numpy as np
 from benchmarks.common import make_run, report
 from jbert.config.loading import read_config_file, shipped_names
 from jbert.distributed import memory
-from jbert.distributed.feed import place
 from jbert.distributed.hardware import GIB
+from jbert.distributed.mesh import place
 from jbert.runs.fit import fit
 from jbert.training.records import read_metrics
 

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import finetuning
-from benchmarks.common import measured, report
+from benchmarks.common import measured, novels, report
 
 TASKS, SEEDS = ("sst2", "mrpc", "stsb", "conll"), (0, 1, 2)
 # For both models the best of 3e-4, 1e-3 and 3e-3, on a fifth held out of STS-B's and CoNLL's training rows.
@@ -28,7 +28,7 @@ def _kept(path: Path, measure: Callable[[], float]) -> float:
 def _minutes_to_train(data: Path, workdir: Path) -> float:
     if workdir.exists():
         sys.exit(f"{workdir} holds a run that was cut off, whose time is unknown. Delete it.")
-    corpora = f"--config.data.train={data / 'wikipedia'},{data / 'gutenberg'}", "--config.data.weights=85,15"
+    corpora = f"--config.data.train={data / 'wikipedia'},{novels(data, workdir.parent)}", "--config.data.weights=85,15"
     flags = "--config=laptop", f"--workdir={workdir}", *corpora
     return measured(sys.executable, "-m", "jbert.train", *flags)[0] / 60
 

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.common import make_run, report
 from jbert.config.loading import GivenConfig
 from jbert.config.sections import PUBLISHED_VOCABULARY
-from jbert.distributed.feed import place
+from jbert.distributed.mesh import place
 from jbert.runs.fit import fit
 
 

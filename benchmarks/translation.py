@@ -14,10 +14,9 @@ from benchmarks.common import report, run_parts
 from benchmarks.decoders import in_turns
 from jbert import metrics
 from jbert.config import FieldConfig
-from jbert.config.directions import parse_directions
 from jbert.config.loading import read_config_file
-from jbert.data.parallel.files import by_direction, find_with_prefixes
-from jbert.data.parallel.pairs import Pair, Pairs
+from jbert.config.values import parse_directions
+from jbert.data.parallel.pairs import Pair, Pairs, by_direction, find_with_prefixes
 from jbert.data.sentences import split_sentences
 from jbert.runs.fit import fit
 

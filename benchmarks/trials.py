@@ -18,7 +18,7 @@ from benchmarks.common import make_run
 from jbert.config import MlmConfig
 from jbert.data.rows.masking import Masker
 from jbert.distributed import memory
-from jbert.distributed.feed import place
+from jbert.distributed.mesh import place
 from jbert.runs.run import Run
 from jbert.runs.summary import flops_until
 from jbert.storage.files import read_json, write_json

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from jbert.errors import UserError
 from jbert.progress import logging_shown
 from jbert.scoring import perplexity as likelihood
-from jbert.scoring import picture
-from jbert.scoring.bertscore import Baseline, bertscores
-from jbert.scoring.best_layers import chosen_layer
+from jbert.scoring.bertscore import Baseline, bertscores, chosen_layer, draw_similarities
 from jbert.scoring.bleu import bleu, chrf
 from jbert.scoring.cider import cider
 from jbert.scoring.meteor import meteor
@@ -95,7 +93,7 @@ def pseudo_perplexity(texts: Candidates, model: AnyModel) -> Scores:
 def similarity_picture(candidate: str, reference: str, model: AnyModel, *, layer: int | None = None) -> "Figure":
     """Draw the cosine of every two tokens, with a frame round the best of each row and of each column."""
     with logging_shown():
-        return picture.similarity_picture(candidate, reference, _loaded(model), layer)
+        return draw_similarities(candidate, reference, _loaded(model), layer)
 
 
 def _loaded(model: AnyModel) -> ScoringModel:

@@ -4,4 +4,4 @@ VERSION = "0.2.0"
 
 # The number of the rules by which files become examples. Raise it with any change to what a file gives: it is part
 # of the cache's keys, and tells a resumed run that its files may now read differently.
-READING = 3
+READING = 4

@@ -52,7 +52,7 @@ def test_chips_are_known_by_jax_s_names_and_users_flags_win(monkeypatch):
 
 TWENTY_STEPS = """
 import json, jax, numpy as np
-from jbert.distributed.feed import place
+from jbert.distributed.mesh import place
 from tests.support.models import make_task, make_trainer, packed_rows
 
 def train(mesh):

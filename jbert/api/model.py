@@ -16,14 +16,11 @@ from jbert.data.labelled.labels import softmax
 from jbert.data.rows.sequences import Shape, TokenSequence, join, to_batch
 from jbert.errors import UserError
 from jbert.inference.chunks import in_chunks
-from jbert.inference.embed import POOLINGS, Layers, Span, Vectors, to_mix, tokens_in
-from jbert.inference.encode import SentenceEncoder
+from jbert.inference.embed import POOLINGS, Layers, SentenceEncoder, Span, Vectors, to_mix, tokens_in
 from jbert.inference.fill_mask import MaskFiller
-from jbert.inference.generate import Generator
-from jbert.inference.generation_settings import Request
-from jbert.inference.likelihood import Likelihoods
+from jbert.inference.generate import Generator, Request
+from jbert.inference.likelihood import Likelihoods, LoadedScoringModel
 from jbert.inference.placed import PlacedModel
-from jbert.inference.scoring_model import LoadedScoringModel
 from jbert.loading.weights import Weights, checksum
 from jbert.models.batching import BatchRunner
 from jbert.progress import logging_shown

@@ -34,7 +34,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     check_extra("langcodes", "clean", "`jbert clean`")
     from jbert.data.cleaning.clean import SAMPLES, clean
-    from jbert.data.cleaning.exclusion import read_quotations
+    from jbert.data.cleaning.duplicates import read_quotations
     from jbert.data.cleaning.language import has_identifier, parse_language
     from jbert.data.cleaning.report import RULES
     from jbert.data.cleaning.stages import Settings

@@ -66,7 +66,7 @@ def run(flags: argparse.Namespace) -> None:
         raise UserError(f"There is no task {flags.task}. Choose from: {', '.join(names)}.")
     require_found(paths := as_list(flags.data))
     from jbert.evaluation.evaluate import Options, evaluate
-    from jbert.inference.generation_settings import Request
+    from jbert.inference.generate import Request
     from jbert.inference.search import Settings
     from jbert.loading.sources import load_weights
 

@@ -9,7 +9,7 @@ from jbert.config import FieldConfig, ReadConfig
 from jbert.config.convert import as_list, to_section
 from jbert.config.values import Decimal, Layout, Precision
 from jbert.data.corpus.workers import Pool
-from jbert.data.parallel.files import find_with_prefixes
+from jbert.data.parallel.pairs import find_with_prefixes
 from jbert.errors import UserError
 from jbert.progress import silenced
 

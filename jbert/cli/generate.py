@@ -39,7 +39,7 @@ def run(flags: argparse.Namespace) -> None:
     plain = [".txt", *_LANGUAGE_SUFFIX.findall(flags.output)]
     output = output_file(flags.output, (*plain, ".jsonl", ".json", ".csv", ".tsv"))
     files = find_files(input_paths(flags))
-    from jbert.inference.generation_settings import Request
+    from jbert.inference.generate import Request
     from jbert.inference.streams import generate_files
 
     request = Request(*(getattr(flags, name) for name in Request._fields))

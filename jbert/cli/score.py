@@ -15,7 +15,7 @@ from jbert.config import ReadConfig
 from jbert.config.convert import as_list
 from jbert.data.sources.file import SourceFile
 from jbert.data.sources.find import find_files
-from jbert.errors import UserError
+from jbert.errors import UserError, check_extra
 from jbert.storage.files import new_output, to_path
 from jbert.storage.outputs import output_file, write_records
 
@@ -77,6 +77,8 @@ def run(flags: argparse.Namespace) -> None:
 
     names = list(dict.fromkeys(_names(" ".join(flags.metric))))
     options = _options(flags, names)
+    if "moverscore" in names:
+        check_extra("ot", "metrics", "MoverScore")
     output = output_file(flags.output, (".csv", ".tsv", ".jsonl", ".json")) if flags.output else None
     picture = _picture_file(flags, names)
     systems, segments = _read(flags)
@@ -86,8 +88,8 @@ def run(flags: argparse.Namespace) -> None:
         config = ReadConfig(encoding=flags.encoding, text_field=flags.text_field)
         options["baseline"] = corpus_sentences(_files(flags.baseline), config)
     if "model" in options:
+        from jbert.inference.likelihood import LoadedScoringModel
         from jbert.inference.placed import PlacedModel
-        from jbert.inference.scoring_model import LoadedScoringModel
         from jbert.loading.sources import load_weights
 
         options["model"] = LoadedScoringModel(PlacedModel(load_weights(flags.model), flags.precision))
@@ -161,7 +163,7 @@ def _read(flags: argparse.Namespace) -> tuple[list[str], Segments]:
 
 
 def _draw(path: Path, segments: Segments, place: int, model: Any, layer: int) -> None:
-    from jbert.scoring.picture import similarity_picture
+    from jbert.scoring.bertscore import similarity_picture
 
     reference = next(filter(str.strip, segments.references[place]), "")
     figure = similarity_picture(segments.systems[0][place], reference, model, layer)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from jbert.config.directions import parse_directions
 from jbert.config.values import (
     Amount,
     ChoiceLabels,
@@ -17,6 +16,7 @@ from jbert.config.values import (
     Share,
     VocabKind,
     Weight,
+    parse_directions,
 )
 from jbert.errors import UserError
 

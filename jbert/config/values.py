@@ -1,6 +1,9 @@
-"""The kinds of value that settings take."""
+"""The kinds of value that settings take, translation directions among them."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple
+
+from jbert.errors import UserError
 
 
 class Range(NamedTuple):
@@ -37,3 +40,27 @@ WindowWidth = Annotated[int, Range(0)]
 
 def nearest_divisor(number: int, near: int) -> int:
     return min((n for n in range(1, number + 1) if number % n == 0), key=lambda n: abs(n - near))
+
+
+class Direction(NamedTuple):
+    """Two language codes, as the user's files spell them."""
+
+    source: str
+    target: str
+
+    def __str__(self) -> str:
+        return (":" if "-" in self.source + self.target else "-").join(self)
+
+
+def parse_directions(names: Sequence[str]) -> list[Direction]:
+    directions = []
+    for name in names:
+        codes = name.split(":" if ":" in name else "-")
+        if len(codes) != 2 or codes[0] == codes[1] or not all(code.replace("-", "_").isidentifier() for code in codes):
+            raise UserError(
+                f"`{name}` is no direction. Write two different languages as en-de, or as en:pt-BR if one has a hyphen."
+            )
+        if Direction(*codes) in directions:
+            raise UserError(f"The direction {name} is named twice. Name it once.")
+        directions.append(Direction(*codes))
+    return directions

@@ -28,7 +28,7 @@ from jbert.data.readers.reader import Reader
 from jbert.data.rows.blocks import BlockRows, CircleRows
 from jbert.data.rows.causal import opening
 from jbert.data.rows.mixing import MixedRows
-from jbert.data.rows.preview import SHOWN_EXAMPLES, show_tokens
+from jbert.data.rows.sequences import SHOWN_EXAMPLES, show_tokens
 from jbert.datasets.dataset import Context, Dataset, TaskData
 from jbert.errors import UserError
 from jbert.tasks import task_of

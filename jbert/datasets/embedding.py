@@ -12,11 +12,9 @@ from jbert.config.recipe import DOCUMENT, QUERY, Recipe
 from jbert.data.retrieval.beir import collection_of
 from jbert.data.retrieval.matches import Matches
 from jbert.data.retrieval.splits import read_match_splits
-from jbert.data.rows.crops import Opening
-from jbert.data.rows.match_rows import TERM, MatchRows, Relations
+from jbert.data.rows.match_rows import TERM, MatchRows, Opening, Relations
 from jbert.data.rows.mixing import MixedRows
-from jbert.data.rows.preview import SHOWN_EXAMPLES, show_tokens
-from jbert.data.rows.sequences import TokenSequence
+from jbert.data.rows.sequences import SHOWN_EXAMPLES, TokenSequence, show_tokens
 from jbert.datasets.dataset import Context, Dataset, TaskData
 from jbert.datasets.labelled import example_rows, with_defaults
 from jbert.datasets.matches import MatchData, PlainText, Prepared, Score, match_dataset, metrics_of

@@ -14,11 +14,10 @@ from jbert.data.labelled.columns import FIELDS, Inputs
 from jbert.data.labelled.splits import read_splits
 from jbert.data.labelled.texts import RowExample
 from jbert.data.rows.example_rows import ExampleRows, steps_per_epoch
-from jbert.data.rows.preview import shown_among
-from jbert.data.rows.sequences import SequenceGroup
+from jbert.data.rows.sequences import SequenceGroup, shown_among
 from jbert.datasets.dataset import Context, Dataset, TaskData, example_dataset
 from jbert.errors import UserError
-from jbert.inference.predictor import Predictor
+from jbert.inference.placed import Predictor
 from jbert.models.sizes import encoder_flops_per_token
 from jbert.tasks.base.finetune import FinetuneTask
 from jbert.tasks.base.task import Setup

@@ -12,10 +12,9 @@ from jbert.config import Config
 from jbert.data.corpus.corpora import Corpora, find_inputs, open_corpora
 from jbert.data.corpus.store import Corpus
 from jbert.data.retrieval.matches import Match, Matches
-from jbert.data.rows.crops import SHORTEST_PASSAGE, Crops
 from jbert.data.rows.example_rows import steps_per_epoch
-from jbert.data.rows.preview import show_tokens, shown_among
-from jbert.data.rows.sequences import SequenceGroup, Shape
+from jbert.data.rows.match_rows import SHORTEST_PASSAGE, Crops
+from jbert.data.rows.sequences import SequenceGroup, Shape, show_tokens, shown_among
 from jbert.datasets.corpus import check_corpora
 from jbert.datasets.dataset import Context, Dataset, Mine, TaskData, example_dataset
 from jbert.datasets.labelled import digest_of, scored_sets, spread, with_defaults

@@ -105,7 +105,7 @@ def _evaluation(
         line = {
             key.replace("eval/", f"eval/{name}/", 1): value
             for name, stage in stages.items()
-            for key, value in stage.evaluate(alone(name), task.own_params(name, params)).items()
+            for key, value in stage.evaluate(alone(name), task.task_params(name, params)).items()
         }
         scores = [line[f"eval/{name}/{config.tasks[name].finetune.metric}"] for name in weights]
         mean = np.average(scores, weights=list(weights.values()) if any(weights.values()) else None)

@@ -10,19 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jbert.config import Config
-from jbert.config.directions import Direction, parse_directions
-from jbert.data.corpus.sampling import sample_of
+from jbert.config.values import Direction, parse_directions
 from jbert.data.corpus.shards import source_key
-from jbert.data.corpus.vocabulary import SAMPLE_CHARACTERS, cached_vocabulary
-from jbert.data.parallel.encoding import BADLY_MATCHED, CUT, PairRules, with_prefix
-from jbert.data.parallel.files import PairFiles, by_direction, find_with_prefixes
-from jbert.data.parallel.pairs import Pair, Pairs, no_pairs, scorable
-from jbert.data.parallel.store import PairStore, open_pairs
+from jbert.data.corpus.vocabulary import SAMPLE_CHARACTERS, cached_vocabulary, sample_of
+from jbert.data.parallel.pairs import Pair, PairFiles, Pairs, by_direction, find_with_prefixes, no_pairs, scorable
+from jbert.data.parallel.store import BADLY_MATCHED, CUT, PairRules, PairStore, open_pairs, with_prefix
 from jbert.data.rows.mixing import MixedRows
-from jbert.data.rows.pair_rows import PairRows, pair_batch
-from jbert.data.rows.preview import SHOWN_EXAMPLES, show_tokens
-from jbert.data.rows.reconstruction import Reconstruction
-from jbert.data.rows.sequences import cut_warning, pack_rows
+from jbert.data.rows.pair_rows import PairRows, Reconstruction, pair_batch
+from jbert.data.rows.sequences import SHOWN_EXAMPLES, cut_warning, pack_rows, show_tokens
 from jbert.data.sources.splits import find_splits, joined
 from jbert.datasets.dataset import Context, Dataset, TaskData, example_dataset
 from jbert.datasets.labelled import EPOCHS, default_rate, digest_of, spread, with_length, with_metric, with_rate
@@ -30,7 +25,7 @@ from jbert.errors import UserError
 from jbert.models.encoder_decoder import encoder_decoder, start_id
 from jbert.models.generation import Decoding
 from jbert.models.generation_batches import BatchGenerator, Prompt
-from jbert.scoring.generated import SUMMARY, TRANSLATION, generated_metrics, main_scores
+from jbert.scoring.generated import SUMMARY, TRANSLATION, generated_metrics, main_scores, require_generated_metrics
 from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.markers import language_token
 from jbert.training.held_out import HeldOut, HeldOutSet
@@ -56,6 +51,7 @@ class PairData(TaskData):
     """Aligned files or tables, with one store for each direction."""
 
     def __init__(self, config: Config) -> None:
+        require_generated_metrics()
         directions = parse_directions(config.data.directions)
         train, held_out = find_splits(config.data.train, config.data.eval, find_with_prefixes)
         self._train = by_direction(train, directions)

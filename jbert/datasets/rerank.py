@@ -16,10 +16,9 @@ from jbert.datasets.dataset import Context, TaskData
 from jbert.datasets.labelled import example_rows, spread
 from jbert.datasets.matches import MatchData, PlainText, Prepared, as_texts
 from jbert.errors import UserError
-from jbert.inference.predictor import Predictor
+from jbert.inference.placed import Predictor
 from jbert.inference.search import pair_scores, rankings, reranked, similarity_scores
-from jbert.scoring.bm25 import Bm25
-from jbert.scoring.nearest import nearest
+from jbert.scoring.nearest import Bm25, nearest
 from jbert.scoring.retrieval import METRICS, retrieval_scores
 from jbert.tasks.rerank import Rerank
 from jbert.tokenizer import Tokenizer

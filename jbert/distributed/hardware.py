@@ -1,7 +1,12 @@
-"""What jbert knows of each accelerator: its makers' figures, and the compiler options that suit it."""
+"""What jbert knows of the hardware: each accelerator's figures and compiler options, and the links between nodes.
 
+NCCL has no call that tells which transport it chose, so the links are found by looking at the machine.
+"""
+
+import ctypes
 import os
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 GIB = 2**30
@@ -36,6 +41,8 @@ _GPU_OPTIONS: Options = {
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_dot_merger_threshold_mb": 0,
 }
+
+_RDMA_DEVICES = Path("/dev/infiniband")
 
 
 class Gpu(NamedTuple):
@@ -87,3 +94,40 @@ def compiler_options(device_kind: str, devices: int = 1) -> Options:
         options = _GPU_OPTIONS | {"xla_gpu_reduce_scatter_combine_threshold_bytes": _GRADIENT_TRANSFER_BYTES // devices}
     flags = re.findall(r"--(\w+)", " ".join(os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")))
     return {name: value for name, value in options.items() if name not in flags}
+
+
+class Transport(NamedTuple):
+    """What carries the gradients between nodes, as far as this host shows before the first step."""
+
+    description: str
+    fix: str | None = None  # only for TCP
+
+
+def nccl_transport() -> Transport:
+    """Return the transport that this host's settings, libraries and devices leave to NCCL.
+
+    Only TCP is ever certain, as NCCL passes over a plugin that fails to start and a port that is down.
+    """
+    network, plugin = os.environ.get("NCCL_NET", ""), os.environ.get("NCCL_NET_PLUGIN", "")
+    if network.lower() == "socket":
+        return Transport(f"TCP, as NCCL_NET={network}", "Unset NCCL_NET.")
+    if network:
+        return Transport(f"{network}, as NCCL_NET asks")
+    if plugin.lower() != "none" and (plugin or _can_load("libnccl-net.so")):
+        return Transport(f"the plugin {plugin or 'libnccl-net.so'}, if it starts (NCCL_DEBUG=INFO tells)")
+    if os.environ.get("NCCL_IB_DISABLE", "0") not in ("", "0"):
+        return Transport("TCP, as NCCL_IB_DISABLE is set", "Unset NCCL_IB_DISABLE.")
+    if not (devices := list(_RDMA_DEVICES.glob("uverbs*"))):
+        fix = "Use nodes with InfiniBand or RoCE, and give a container their devices; see docs/launch.md."
+        return Transport("TCP, as this host shows no RDMA device", fix)
+    if not _can_load("libibverbs.so.1"):
+        return Transport("TCP, as libibverbs is missing", "Install the packages libibverbs1 and ibverbs-providers.")
+    return Transport(f"RDMA on {len(devices)} device(s), if their ports are up (NCCL_DEBUG=INFO tells)")
+
+
+def _can_load(library: str) -> bool:
+    try:
+        ctypes.CDLL(library)
+    except OSError:
+        return False
+    return True

@@ -1,22 +1,30 @@
-"""Arrange the devices in a mesh of data x fsdp x tensor."""
+"""Arrange the devices in a mesh of data x fsdp x tensor, and feed it batches while earlier steps run."""
 
+import collections
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
+from jbert import sharding
 from jbert.config import MeshConfig
 from jbert.distributed.hardware import GPUS_PER_NODE
 from jbert.errors import UserError
 from jbert.sharding import ROW_AXES
+from jbert.types import Batch
 
 _BYTES_PER_PARAMETER = 16  # in float32: the weight, its gradient and two moments
 _STATE_SHARE = 1 / 8  # of a device's memory, which leaves the rest to activations
+
+Item = TypeVar("Item")
+
+_AHEAD = 2
 
 
 def choose_mesh(devices: Sequence[Any], parameters: int, heads: int, rows: int, capacity: int) -> MeshConfig:
@@ -101,3 +109,23 @@ def describe_mesh(mesh: Mesh) -> str:
     spread = "".join(f", {count} {name}" for name, count in groups.items() if count > 1)
     axes = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
     return f"{mesh.size} x {devices[0].device_kind} ({axes}){spread}"
+
+
+def place(mesh: Mesh, read: Callable[[np.ndarray], Batch], rows: np.ndarray) -> Batch:
+    """Return the global batch of these rows on the devices. Each host reads only its share."""
+    layout = sharding.rows_sharding(mesh)
+    return jax.tree.map(
+        lambda local: jax.make_array_from_process_local_data(layout, local, (len(rows), *local.shape[1:])),
+        read(rows[sharding.own_rows(mesh, len(rows))]),
+    )
+
+
+def prefetched(make: Callable[[int], Item], steps: Iterable[int]) -> Generator[Item, None, None]:
+    pending: collections.deque[Future[Item]] = collections.deque()
+    with ThreadPoolExecutor(1, thread_name_prefix="jbert-feed") as pool:
+        for step in steps:
+            pending.append(pool.submit(make, step))
+            if len(pending) > _AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -5,21 +5,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from jbert.config import FieldConfig
-from jbert.config.directions import parse_directions
 from jbert.config.loading import read_config
-from jbert.data.parallel.files import by_direction, find_with_prefixes
-from jbert.data.parallel.pairs import Pairs, scorable
+from jbert.config.values import parse_directions
+from jbert.data.parallel.pairs import Pairs, by_direction, find_with_prefixes, scorable
 from jbert.data.sources.find import find_files
 from jbert.data.sources.splits import one_split
 from jbert.errors import UserError
 from jbert.evaluation.language_scores import minimal_pairs, mlm_report, text_perplexity
 from jbert.inference import search
 from jbert.inference.ensemble import Ensemble, Evaluation
-from jbert.inference.generate import Generator
-from jbert.inference.generation_settings import Request
+from jbert.inference.generate import Generator, Request
 from jbert.inference.placed import PlacedModel
 from jbert.loading.weights import Weights
-from jbert.scoring.generated import generated_metrics, main_scores
+from jbert.scoring.generated import generated_metrics, main_scores, require_generated_metrics
 from jbert.training.held_out import combine_sets
 
 
@@ -62,6 +60,7 @@ def _blimp(job: _Job) -> dict[str, Any]:
 
 def _pairs(job: _Job) -> dict[str, Any]:
     """Generate for the sources and score against the targets. The overall metrics are means over the directions."""
+    require_generated_metrics()
     model, inputs, request = PlacedModel(job.model), job.model.inputs, job.options.generating
     directions = parse_directions(job.options.directions or inputs.get("directions", ()))
     all_files = by_direction(one_split(find_with_prefixes(job.paths)), directions)

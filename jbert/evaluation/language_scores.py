@@ -16,11 +16,10 @@ from jbert.data.corpus.corpora import whole_corpus
 from jbert.data.labelled.texts import read_texts
 from jbert.data.readers.reader import Reader
 from jbert.data.sources.file import SourceFile
-from jbert.distributed.feed import place
+from jbert.distributed.mesh import place
 from jbert.errors import UserError
-from jbert.inference.likelihood import Likelihoods
+from jbert.inference.likelihood import Likelihoods, LoadedScoringModel
 from jbert.inference.placed import PlacedModel
-from jbert.inference.scoring_model import LoadedScoringModel
 from jbert.progress import Progress
 from jbert.scoring.intervals import means_of, with_intervals
 from jbert.scoring.perplexity import log_likelihoods

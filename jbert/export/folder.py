@@ -9,13 +9,13 @@ import jax
 
 from jbert.config import Architecture, Compute
 from jbert.data.rows.match_rows import TERM
-from jbert.errors import UserError
+from jbert.errors import UserError, check_extra
 from jbert.export import trials
 from jbert.export.card import model_card
 from jbert.families import family_of, keeps_pooling
 from jbert.families.naming import Naming
 from jbert.interop import stablehlo, tensor_files
-from jbert.loading import generation
+from jbert.loading import huggingface
 from jbert.loading.huggingface import SETTINGS_KEY
 from jbert.loading.sentence_transformers import write_recipe
 from jbert.loading.weights import Weights
@@ -99,7 +99,7 @@ def _write_hugging_face(weights: Weights, folder: Path) -> None:
     tensor_files.write_weights(folder, naming.to_tensors(params))
     if "lm" in heads or config.decoder_layers:
         ids = {key: value for key, value in _settings(weights).items() if key.endswith("_token_id")}
-        write_json(folder / generation.FILE, ids | dict(weights.generation))
+        write_json(folder / huggingface.FILE, ids | dict(weights.generation))
 
 
 def _other_formats(config: Architecture) -> str:
@@ -137,10 +137,9 @@ def _write_onnx(weights: Weights, folder: Path) -> None:
         raise UserError("jbert cannot write XLNet's layers as ONNX. Pass --format=hf or --format=stablehlo.")
     if weights.network.architecture.relative_buckets:
         raise UserError("jbert cannot write MPNet's position bias as ONNX. Pass --format=hf or --format=stablehlo.")
-    try:
-        from jbert.interop import onnx_graph
-    except ModuleNotFoundError:
-        raise UserError("--format=onnx needs the `onnx` extra. Run `uv sync --extra onnx` in the checkout.") from None
+    check_extra("onnx", "onnx", "--format=onnx")
+    from jbert.interop import onnx_graph
+
     onnx_graph.write(folder, weights.network, weights.params)
 
 

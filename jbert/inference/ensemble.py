@@ -13,8 +13,7 @@ from jbert.data.sources.file import SourceFile
 from jbert.data.sources.splits import one_split
 from jbert.errors import UserError
 from jbert.inference.chunks import CHUNK
-from jbert.inference.placed import PlacedModel
-from jbert.inference.predictor import Predictor, combine
+from jbert.inference.placed import PlacedModel, Predictor, combine
 from jbert.loading.sources import load_weights
 from jbert.loading.weights import Weights
 from jbert.progress import Progress

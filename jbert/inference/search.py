@@ -17,16 +17,14 @@ from jbert.data.sources.find import find_files
 from jbert.data.sources.splits import one_split
 from jbert.errors import UserError
 from jbert.inference.chunks import CHUNK, counted, in_chunks
-from jbert.inference.encode import SentenceEncoder
-from jbert.inference.placed import PlacedModel
-from jbert.inference.predictor import Predictor
+from jbert.inference.embed import SentenceEncoder
+from jbert.inference.placed import PlacedModel, Predictor
 from jbert.loading.sources import load_weights
 from jbert.loading.weights import Weights
 from jbert.progress import Progress
-from jbert.scoring.bm25 import Bm25
 from jbert.scoring.classes import number_scores
 from jbert.scoring.intervals import means_of, with_intervals
-from jbert.scoring.nearest import Hit, nearest, paired_similarities
+from jbert.scoring.nearest import Bm25, Hit, nearest, paired_similarities
 from jbert.scoring.retrieval import DEPTH, each_querys_scores, trec_eval
 from jbert.types import Params
 

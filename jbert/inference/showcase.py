@@ -12,7 +12,7 @@ from jbert.data.corpus.store import Corpus
 from jbert.data.rows.causal import opening
 from jbert.data.rows.packing import pack
 from jbert.data.rows.pairs import NO_PAIR, Examples
-from jbert.data.rows.preview import printable
+from jbert.data.rows.sequences import printable
 from jbert.distributed.mesh import make_mesh
 from jbert.models.generation import Decoding
 from jbert.models.generation_batches import BatchGenerator, Prompt

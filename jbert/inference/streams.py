@@ -16,12 +16,10 @@ from jbert.data.parallel.pairs import read_sources
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 from jbert.inference.chunks import chunks, counted
-from jbert.inference.embed import Vectors, to_mix
-from jbert.inference.encode import SentenceEncoder
+from jbert.inference.embed import SentenceEncoder, Vectors, to_mix
 from jbert.inference.ensemble import Ensemble
 from jbert.inference.fill_mask import MaskFiller
-from jbert.inference.generate import Generator
-from jbert.inference.generation_settings import Request
+from jbert.inference.generate import Generator, Request
 from jbert.inference.likelihood import Likelihoods
 from jbert.inference.placed import PlacedModel
 from jbert.loading.sources import load_weights

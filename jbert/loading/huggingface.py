@@ -1,4 +1,4 @@
-"""A model from Hugging Face's files."""
+"""A model from Hugging Face's files, with its settings for generating."""
 
 import dataclasses
 import re
@@ -16,7 +16,6 @@ from jbert.families import FAMILIES
 from jbert.families.family import Family, pad_id_of
 from jbert.families.naming import HEAD_TENSOR, Naming
 from jbert.interop.tensor_files import read_tensors
-from jbert.loading.generation import read_generation
 from jbert.loading.sentence_transformers import read_recipe
 from jbert.loading.weights import Weights
 from jbert.models.encoder_decoder import encoder_decoder, start_id
@@ -28,15 +27,35 @@ from jbert.tasks.electra import RTD_HEAD
 from jbert.tasks.mlm import PAIR_HEADS, mlm_head
 from jbert.tasks.table import finetune_tasks
 from jbert.tokenizer import Tokenizer, load_tokenizer
+from jbert.tokenizer.loading import json_object
 from jbert.tokenizer.marian import MarianTokenizer
 from jbert.tokenizer.markers import language_token
 from jbert.types import Params
+
+FILE = "generation_config.json"
+FOLLOWED = (
+    *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size"),
+    *("num_beams", "length_penalty", "early_stopping", "renormalize_logits"),
+    *("max_new_tokens", "max_length", "min_new_tokens", "min_length"),
+    *("eos_token_id", "forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "bad_words_ids"),
+)
+# The settings that change the text and that jbert does not follow, each with the value at which it does nothing.
+NOT_FOLLOWED = {
+    **dict.fromkeys(["typical_p", "num_beam_groups", "encoder_repetition_penalty"], 1),
+    **dict.fromkeys(["min_p", "penalty_alpha", "epsilon_cutoff", "eta_cutoff", "encoder_no_repeat_ngram_size"], 0),
+    **dict.fromkeys(["begin_suppress_tokens", "sequence_bias", "stop_strings"], None),
+}
 
 Tensors = Mapping[str, np.ndarray]
 
 SETTINGS_KEY = "jbert"  # the key in config.json for the settings that Transformers lacks
 
 _GLUE_SINGLES, _GLUE_PAIRS = ("sst2", "cola"), ("mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli")
+
+
+def read_generation(settings: Mapping[str, Any], find: hub.Finder) -> dict[str, Any]:
+    settings = json_object(find, FILE) if find(FILE) else settings
+    return {key: settings[key] for key in (*FOLLOWED, *NOT_FOLLOWED) if settings.get(key) is not None}
 
 
 def from_hugging_face(name: str, settings: dict[str, Any], find: hub.Finder) -> Weights:

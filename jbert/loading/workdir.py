@@ -16,9 +16,9 @@ from jbert.tasks.base.task import Setup, Task
 from jbert.tasks.multitask import HEADS
 from jbert.tasks.subtasks import subtask_config
 from jbert.tasks.table import TASKS, custom_task
-from jbert.training.averaging import mean_of, read_average
 from jbert.training.checkpoints import Checkpoints
 from jbert.training.records import read_metrics
+from jbert.training.selection import mean_of, read_average
 from jbert.training.workdir import Workdir
 from jbert.types import Params
 

@@ -11,8 +11,7 @@ from jax.sharding import Mesh
 
 from jbert import sharding
 from jbert.data.rows.sequences import Shape, TokenSequence, pack_rows, to_batch
-from jbert.distributed.feed import place
-from jbert.distributed.mesh import platform_of
+from jbert.distributed.mesh import place, platform_of
 from jbert.types import Batch, Params
 
 _ROW_LENGTHS = (128, 512, 2048)  # and the longest that the model reads

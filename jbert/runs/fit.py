@@ -24,13 +24,12 @@ from jbert.runs.starting_point import StartingPoint
 from jbert.runs.summary import ProgressLog, flops_until, log_summary
 from jbert.storage import hub
 from jbert.tasks.table import custom_task
-from jbert.training.averaging import Average, mean_of
 from jbert.training.checkpoints import Checkpoints
-from jbert.training.early_stopping import EarlyStopping
 from jbert.training.loop import Loop, Report
 from jbert.training.optimizer import CustomOptimizer
 from jbert.training.profiler import Profiler
 from jbert.training.records import Line, Records, read_metrics
+from jbert.training.selection import Average, EarlyStopping, mean_of
 from jbert.training.trackers import require_trackers, tracking
 from jbert.training.workdir import Workdir
 from jbert.types import Params, TrainState

@@ -9,11 +9,10 @@ import numpy as np
 
 from jbert.data.retrieval.documents import Document
 from jbert.errors import UserError
-from jbert.inference.encode import SentenceEncoder
+from jbert.inference.embed import SentenceEncoder
 from jbert.inference.placed import PlacedModel
 from jbert.loading.sources import load_weights
-from jbert.scoring.bm25 import Bm25
-from jbert.scoring.nearest import nearest
+from jbert.scoring.nearest import Bm25, nearest
 from jbert.storage.files import write_bytes
 from jbert.training.workdir import Workdir
 

@@ -1,4 +1,7 @@
-"""Compile a config's real train step for hardware that is not here, to see if it fits and what it will cost."""
+"""Compile a config's real train step for hardware that is not here, to see if it fits and what it will cost.
+
+The rates come from a cost model, or from what `jbert benchmark` measured.
+"""
 
 import dataclasses
 import math
@@ -10,11 +13,11 @@ import jax
 import numpy as np
 
 from jbert import sharding
-from jbert.config import ModelConfig
+from jbert.config import Architecture, ModelConfig
 from jbert.config.loading import GivenConfig
 from jbert.datasets.stand_in import StandInData
 from jbert.distributed import memory
-from jbert.distributed.hardware import BUSY_TOKENS, GIB
+from jbert.distributed.hardware import BUSY_TOKENS, GIB, Chip, chip_of
 from jbert.distributed.mesh import describe_mesh
 from jbert.distributed.topologies import Topology, find_topology
 from jbert.errors import UserError
@@ -22,10 +25,9 @@ from jbert.runs.compiler import StepCompiler
 from jbert.runs.cost_model import step_seconds
 from jbert.runs.devices import Devices, idle_chips_warning
 from jbert.runs.hlo import collectives
-from jbert.runs.measurements import Measurement, nearest, read_measurements
 from jbert.runs.resolve import resolve
 from jbert.runs.run import set_up
-from jbert.storage.files import write_bytes
+from jbert.storage.files import read_json, write_bytes
 from jbert.training.stages import Stage
 from jbert.training.step import Trainer
 from jbert.types import Batch
@@ -33,6 +35,51 @@ from jbert.types import Batch
 ASSUMED_UTILIZATION = 0.35
 _TRIALS = 5  # compilations that the search for the largest batch may take
 _CLOSE_ENOUGH = 1.05
+
+
+class Measurement(NamedTuple):
+    """One config's timed step."""
+
+    config: str
+    hidden: int
+    seq_len: int
+    mfu: float
+    modelled_mfu: float | None
+
+
+def read_measurements(path: Path, chip: Chip) -> list[Measurement]:
+    """Return the steps in a benchmark's report, or in its folder, which must have been timed on this kind of chip."""
+    path = path / "benchmark.json" if path.is_dir() else path
+    if not path.exists():
+        raise UserError(f"There is no {path}. Pass the benchmark.json that `jbert benchmark` wrote.")
+    report = read_json(path)
+    try:
+        kind = report["hardware"]["device_kind"]
+        is_same_chip = chip_of(kind) == chip
+        steps = [Measurement(*(entry[name] for name in Measurement._fields)) for entry in report["steps"]]
+        steps = [step for step in steps if step.mfu is not None]
+        if not all(0 < share <= 1 for step in steps for share in (step.mfu, step.modelled_mfu or 1)):
+            raise ValueError
+    except (KeyError, TypeError, ValueError):
+        raise UserError(f"{path} is damaged, or is not a report of `jbert benchmark`. Run that again.") from None
+    if not is_same_chip:
+        raise UserError(
+            f"{path} was measured on {kind}, which says nothing of this --topology. "
+            "Run `jbert benchmark` on such a chip, or leave out --benchmark."
+        )
+    if not steps:
+        raise UserError(f"{path} holds no timed step. Run `jbert benchmark` with more --minutes.")
+    return steps
+
+
+def nearest(measurements: list[Measurement], model: Architecture, seq_len: int) -> Measurement:
+    """Return the measurement with the nearest length, and among those the nearest width and the same kind of layer."""
+
+    def distance(step: Measurement) -> tuple[float, float, bool]:
+        other_layer = (step.config == "fast") != model.norm_first
+        return abs(math.log(step.seq_len / seq_len)), abs(math.log(step.hidden / model.hidden)), other_layer
+
+    return min(measurements, key=distance)
 
 
 class Speed(NamedTuple):

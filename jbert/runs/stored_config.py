@@ -12,7 +12,7 @@ from jbert.training.workdir import FREE_TO_CHANGE, Workdir
 
 log = logging.getLogger(__name__)
 
-_FOUND_IN_DATA = ("finetune.labels", "finetune.output", "finetune.metric", "data.order")
+_FOUND_IN_DATA = ("finetune.labels", "finetune.output", "finetune.metric", "data.order", "data.codes")
 _USERS_OWN = ("init", "finetune.task", *FREE_TO_CHANGE)  # no shipped config's change explains these
 
 Values = dict[str, Any]  # by dotted keys

@@ -1,26 +1,45 @@
-"""What a run says about itself on standard error."""
+"""What a run says about itself on standard error: its summary, its progress, and the loss that it is heading for."""
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from jbert.config import MeshConfig
-from jbert.data.rows.preview import printable
+from jbert.data.rows.sequences import printable
+from jbert.distributed.hardware import nccl_transport
 from jbert.distributed.mesh import describe_mesh, platform_of, slice_count
-from jbert.distributed.transport import nccl_transport
 from jbert.families import family_of
 from jbert.progress import Progress, table
 from jbert.runs.devices import idle_chips_warning, unused_gpu_warning
-from jbert.runs.forecast import final_loss
 from jbert.runs.run import Run
 from jbert.training.loop import Report
 from jbert.training.records import Line
 
 log = logging.getLogger(__name__)
 
+_EARLIEST_SHARE, _FEWEST_LINES = 0.2, 4
+
 _PLATEAU_STEPS = 1_000  # the published recipe needs some hundreds of steps to pass the unigram loss
+
+
+def final_loss(lines: Sequence[Line], last_step: int) -> float | None:
+    """Extrapolate the later half of the training losses by a power law, or return None if it is too early."""
+    step = lines[-1]["step"]
+    points = [
+        (line["step"], line["loss"])
+        for line in lines
+        if 2 * line["step"] > step and 0 < (line.get("loss") or 0) < math.inf
+    ]
+    if not _EARLIEST_SHARE * last_step <= step < last_step or len(points) < _FEWEST_LINES:
+        return None
+    steps, losses = np.log(points).T
+    slope, intercept = np.polyfit(steps, losses, 1)
+    # A loss that rises is noise or a divergence, and follows no law.
+    return math.exp(intercept + slope * math.log(last_step) if slope < 0 else losses.mean())
 
 
 def log_summary(run: Run, workdir: Path, step: int) -> None:

@@ -17,7 +17,7 @@ from jbert.datasets.labelled import default_rate
 from jbert.errors import UserError
 from jbert.inference.ensemble import Ensemble
 from jbert.loading.sources import load_weights
-from jbert.runs.seeds import best_runs
+from jbert.runs.compare import best_runs
 from jbert.storage.files import read_json, write_bytes, write_json
 from jbert.training.workdir import Workdir
 

@@ -8,8 +8,7 @@ import numpy as np
 from jbert.errors import require_extra
 from jbert.scoring.classes import ratio
 from jbert.scoring.scores import Scores
-from jbert.scoring.texts import Candidates, References, lined_up, require_choice
-from jbert.scoring.word_tokenizers import chosen_tokenizer
+from jbert.scoring.texts import Candidates, References, chosen_tokenizer, lined_up, require_choice
 
 SMOOTHINGS = ("exp", "none", "floor", "add-k")
 BREVITY_PENALTIES = ("exponential", "linear")

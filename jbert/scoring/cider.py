@@ -9,8 +9,7 @@ import numpy as np
 from jbert.errors import UserError
 from jbert.scoring.classes import ratio
 from jbert.scoring.scores import Scores
-from jbert.scoring.texts import Candidates, References, lined_up, reference_count
-from jbert.scoring.word_tokenizers import chosen_tokenizer, splitter
+from jbert.scoring.texts import Candidates, References, chosen_tokenizer, lined_up, reference_count, splitter
 
 _ORDERS = range(1, 5)
 _SIGMA = 6  # of the length penalty, in words

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jbert.errors import UserError, check_extra
-from jbert.scoring.idf import TokenWeights
-from jbert.scoring.model import Encoded, ScoringModel, best_of_references, measure_pairs, pairs_of
+from jbert.scoring.model import Encoded, ScoringModel, TokenWeights, best_of_references, measure_pairs, pairs_of
 from jbert.scoring.scores import Scores
 from jbert.scoring.texts import reference_count
 from jbert.tokenizer import Tokenizer

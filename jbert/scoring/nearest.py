@@ -1,20 +1,32 @@
-"""The best documents for each query, exactly, from a corpus that is read once and a block at a time."""
+"""Find each query's best documents exactly, by vectors or by Lucene's BM25, reading the corpus a block at a time.
+
+BM25 has no stemmer and no stop words, so that it suits any language.
+"""
 
 import functools
 import itertools
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import regex
+import scipy  # which imports `sparse` only when it is used
 
+from jbert.scoring.texts import UNSPACED_SCRIPTS
 from jbert.types import Array
 
 BLOCK = 2048  # of documents, and of queries
 
 # From a block of documents to their scores, [queries, documents], for one block of queries after another.
 Scorer = Callable[[Sequence[str]], Iterable[Array]]
+
+K1, B = 0.9, 0.4  # BEIR's
+
+_RUN = regex.compile(rf"([{UNSPACED_SCRIPTS}]+)|([^\W{UNSPACED_SCRIPTS}]+)")
 
 
 class _HasText(Protocol):
@@ -83,3 +95,44 @@ def _similarities(queries: Array, documents: Array, similarity: str) -> jax.Arra
             for vectors in (queries, documents)
         )
     return jnp.matmul(queries, documents.T, precision="highest")
+
+
+def terms_of(text: str) -> list[str]:
+    """Return the text's words, and in a script without spaces each character and each pair of neighbours."""
+    terms = []
+    for unspaced, word in _RUN.findall(unicodedata.normalize("NFKC", text).casefold()):
+        terms += [word] if word else [*unspaced, *(unspaced[n : n + 2] for n in range(len(unspaced) - 1))]
+    return terms
+
+
+class Bm25:
+    """A `Scorer` that reads the corpus once when it is made, and keeps counts of the queries' terms alone."""
+
+    def __init__(self, queries: Sequence[str], corpus: Iterable[str]) -> None:
+        query_terms = dict.fromkeys(term for query in queries for term in terms_of(query))
+        self._numbers = {term: number for number, term in enumerate(query_terms)}
+        frequencies, documents, length = Counter[str](), 0, 0
+        for terms in map(terms_of, corpus):
+            frequencies.update(self._numbers.keys() & terms)
+            documents, length = documents + 1, length + len(terms)
+        containing = np.array([frequencies[term] for term in self._numbers])
+        self._mean_length = max(length / documents, 1)
+        self._queries = self._counts(queries)[0]
+        self._queries.data *= np.log1p((documents - containing + 0.5) / (containing + 0.5))[self._queries.indices]
+
+    def __call__(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
+        counts, lengths = self._counts(texts)
+        counts.data /= counts.data + np.repeat(K1 * (1 - B + B * lengths / self._mean_length), np.diff(counts.indptr))
+        for first in range(0, self._queries.shape[0], BLOCK):
+            yield (self._queries[first : first + BLOCK] @ counts.T).toarray().astype(np.float32)
+
+    def _counts(self, texts: Sequence[str]) -> tuple["scipy.sparse.csr_array", np.ndarray]:
+        """Return the counts as [texts, the queries' terms], and each text's length."""
+        columns, ends, lengths = [], [0], []
+        for terms in map(terms_of, texts):
+            columns += [self._numbers[term] for term in terms if term in self._numbers]
+            ends.append(len(columns))
+            lengths.append(len(terms))
+        counts = scipy.sparse.csr_array((np.ones(len(columns)), columns, ends), (len(texts), len(self._numbers)))
+        counts.sum_duplicates()
+        return counts, np.array(lengths)

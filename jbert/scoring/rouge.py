@@ -11,8 +11,7 @@ import regex
 from jbert.errors import check_extra
 from jbert.scoring.classes import row_from_counts
 from jbert.scoring.scores import Scores
-from jbert.scoring.texts import Candidates, References, lined_up, reference_count, warn_of
-from jbert.scoring.word_tokenizers import chosen_tokenizer, splitter
+from jbert.scoring.texts import Candidates, References, chosen_tokenizer, lined_up, reference_count, splitter, warn_of
 
 PARTS = ("precision", "recall", "f1")
 

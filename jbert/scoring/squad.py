@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import regex
 
 from jbert.scoring.classes import ratio
-from jbert.scoring.word_tokenizers import UNSPACED_SCRIPTS
+from jbert.scoring.texts import UNSPACED_SCRIPTS
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _UNSPACED = regex.compile(f"[{UNSPACED_SCRIPTS}ー]")

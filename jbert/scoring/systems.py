@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jbert.data.labelled.segments import Segments
-from jbert.scoring.bertscore import bertscores
-from jbert.scoring.best_layers import chosen_layer
+from jbert.scoring.bertscore import bertscores, chosen_layer
 from jbert.scoring.bleu import bleu, chrf
 from jbert.scoring.cider import cider
 from jbert.scoring.meteor import meteor
@@ -122,7 +121,7 @@ def _said_once() -> Iterator[None]:
         said.add(record.getMessage())
         return not known
 
-    loggers = [logging.getLogger(f"jbert.scoring.{name}") for name in ("texts", "word_tokenizers", "idf")]
+    loggers = [logging.getLogger(f"jbert.scoring.{name}") for name in ("texts", "model")]
     for logger in loggers:
         logger.addFilter(is_new)
     try:

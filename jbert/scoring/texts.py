@@ -1,15 +1,23 @@
-"""Check candidates and their references, and line them up."""
+"""Check candidates and their references, line them up, and split them into words."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from jbert.errors import UserError
+import regex
+
+from jbert.errors import UserError, require_extra
 
 log = logging.getLogger(__name__)
 
 Candidates = str | Iterable[str]
 References = str | Iterable[str | Iterable[str]]  # for each candidate, one or several
+
+TOKENIZERS = ("none", "13a", "intl", "zh", "char")  # sacreBLEU's, but for those that need a download or MeCab
+UNSPACED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+
+_UNSPACED = regex.compile(f"[{UNSPACED_SCRIPTS}]{{6}}")
+_ATTACHED_STOP = regex.compile(r"\w[.!?]\W?$")
 
 
 def checked_texts(texts: Candidates, what: str = "candidates") -> list[str]:
@@ -58,3 +66,24 @@ def _text(text: Any, place: str) -> str:
     if not isinstance(text, str):
         raise UserError(f"{place} holds {repr(text)[:60]}, which is not text. Drop it, or pass an empty text.")
     return text.strip()
+
+
+def chosen_tokenizer(tokenize: str | None, default: str, candidates: Sequence[str]) -> str:
+    """Return the tokenizer's name, and warn if it is the reference library's default and does not suit the text."""
+    if tokenize is not None:
+        require_choice("tokenize", tokenize, TOKENIZERS)
+        return tokenize
+
+    def is_common(pattern: regex.Pattern) -> bool:
+        return sum(bool(pattern.search(text)) for text in candidates) > len(candidates) / 4
+
+    if is_common(_UNSPACED):
+        log.warning("The text has no spaces between its words. Set `tokenize` to zh or char.")
+    elif default == "none" and is_common(_ATTACHED_STOP):
+        log.warning("Words are split at spaces only, so punctuation sticks to them. Set `tokenize` to 13a or intl.")
+    return default
+
+
+def splitter(tokenize: str, lowercase: bool) -> Callable[[str], list[str]]:
+    spaced = require_extra("sacrebleu", "metrics", "This metric").BLEU(tokenize=tokenize).tokenizer
+    return lambda text: spaced(text.lower() if lowercase else text).split()

@@ -10,8 +10,7 @@ import numpy as np
 from jbert.config import TuningConfig
 from jbert.data.labelled.choices import ChoiceExample, read_choices
 from jbert.data.labelled.labels import softmax
-from jbert.data.rows.preview import show_tokens
-from jbert.data.rows.sequences import SequenceGroup, TokenSequence
+from jbert.data.rows.sequences import SequenceGroup, TokenSequence, show_tokens
 from jbert.models.heads import Head
 from jbert.scoring.intervals import Resampled, means_of
 from jbert.tasks.base.finetune import FinetuneTask, Prediction, Query

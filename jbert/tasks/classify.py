@@ -11,12 +11,10 @@ import numpy as np
 import optax
 
 from jbert.config.values import Output
-from jbert.data.checks.labels import Vector, check_classes, kind_of_output, split_labels
-from jbert.data.checks.numbers import read_numbers
+from jbert.data.checks.labels import Vector, check_classes, kind_of_output, read_numbers, split_labels
 from jbert.data.labelled.labels import Probabilities, labels_seen, read_label_names, require_distinct, softmax
 from jbert.data.labelled.texts import TextExample, read_texts
-from jbert.data.rows.preview import show_tokens
-from jbert.data.rows.sequences import SequenceGroup
+from jbert.data.rows.sequences import SequenceGroup, show_tokens
 from jbert.errors import UserError
 from jbert.models.heads import Head, LabelHead
 from jbert.scoring import classes

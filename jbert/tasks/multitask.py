@@ -92,7 +92,7 @@ class Multitask(Task):
         shared = {path: value for tree in by_task.values() for path, value in flatten_dict(tree.pop("encoder")).items()}
         return {"encoder": unflatten_dict(shared), HEADS: by_task}
 
-    def own_params(self, name: str, params: Params) -> Params:
+    def task_params(self, name: str, params: Params) -> Params:
         """Return one task's parameters, laid out as if it ran alone."""
         flat = flatten_dict({"encoder": params["encoder"], **params[HEADS][name]})
         return dict(unflatten_dict({path: flat[path] for path in self._paths[name]}))
@@ -113,7 +113,7 @@ class Multitask(Task):
         return {
             f"{name}/{metric}": stat
             for name, task in self.tasks.items()
-            for metric, stat in task.loss(self.own_params(name, params), task_batch(batch, name), key).items()
+            for metric, stat in task.loss(self.task_params(name, params), task_batch(batch, name), key).items()
         }
 
     def flops_per_token(self, seq_len: int) -> float:
@@ -121,7 +121,7 @@ class Multitask(Task):
         return float(np.mean([task.flops_per_token(min(seq_len, task.setup.seq_len)) for task in self.tasks.values()]))
 
     def parts(self, params: Params) -> dict[str, Part]:
-        return {name: task.parts(self.own_params(name, params))["encoder"] for name, task in self.tasks.items()}
+        return {name: task.parts(self.task_params(name, params))["encoder"] for name, task in self.tasks.items()}
 
     def usage(self, model: str, config: Config, inputs: Mapping[str, Any]) -> dict[str, str]:
         return {"Use it": f"predict --model={model} --input=FILE --output=predictions.jsonl"}

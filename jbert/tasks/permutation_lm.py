@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jbert.config import MlmConfig, PermutationConfig
 from jbert.data.corpus.store import Corpus
 from jbert.data.rows.masking import Masker
-from jbert.data.rows.with_memory import RowsWithMemory
+from jbert.data.rows.packing import RowsWithMemory
 from jbert.models import sizes
 from jbert.models.heads import lm_head
 from jbert.models.network import Network

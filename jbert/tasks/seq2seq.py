@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jbert.config import Config, FinetuneConfig, Seq2SeqConfig
-from jbert.config.directions import parse_directions
+from jbert.config.values import parse_directions
 from jbert.models import sizes
 from jbert.models.encoder_decoder import HEAD, encoder_decoder
 from jbert.tasks.base.losses import class_stats

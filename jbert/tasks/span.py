@@ -13,8 +13,7 @@ import numpy as np
 from jbert.config import TuningConfig
 from jbert.data.labelled.labels import softmax
 from jbert.data.labelled.spans import SpanExample, read_spans
-from jbert.data.rows.preview import show_tokens
-from jbert.data.rows.sequences import SequenceGroup, TokenSequence, Window, join, windows
+from jbert.data.rows.sequences import SequenceGroup, TokenSequence, Window, join, show_tokens, windows
 from jbert.errors import UserError
 from jbert.models.heads import Head
 from jbert.scoring.intervals import Resampled, means_of

@@ -10,8 +10,7 @@ import numpy as np
 
 from jbert.data.labelled.labels import Probabilities, labels_seen, require_distinct, softmax
 from jbert.data.labelled.tags import TagExample, read_tags, split_words
-from jbert.data.rows.preview import show_tokens
-from jbert.data.rows.sequences import SequenceGroup, TokenSequence, join, windows
+from jbert.data.rows.sequences import SequenceGroup, TokenSequence, join, show_tokens, windows
 from jbert.models.heads import Head
 from jbert.scoring import classes, tags
 from jbert.scoring.intervals import Resampled

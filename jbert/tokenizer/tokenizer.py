@@ -15,8 +15,7 @@ from jbert.errors import UserError
 from jbert.tokenizer import byte_level, saving
 from jbert.tokenizer.corpus import CorpusEncoder
 from jbert.tokenizer.markers import SPECIAL_TOKENS
-from jbert.tokenizer.templates import cut_to_fit
-from jbert.tokenizer.vocabulary import Vocabulary
+from jbert.tokenizer.vocabulary import Vocabulary, cut_to_fit
 
 _BLOCK_CHARACTERS, _LONGEST_WORD = 2**13, 2**16
 

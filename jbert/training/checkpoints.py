@@ -1,7 +1,9 @@
-"""Checkpoints of the train state: written by Orbax in the background, and whole or not there."""
+"""Checkpoints of the train state, written by Orbax in the background. Each file has a checksum, as Orbax has none."""
 
+import base64
 import contextlib
 import itertools
+import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -9,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
+import google_crc32c
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -20,14 +23,52 @@ from jbert.storage import buckets
 from jbert.storage.buckets import is_remote
 from jbert.storage.files import PARTIAL_SUFFIX, files_in, remove_folder, write_json
 from jbert.storage.locks import Confirm
-from jbert.training import checksums
 from jbert.types import Params, TrainState
 
 log = logging.getLogger(__name__)
 
+CHECKSUMS = "checksums.json"
+
+_BLOCK = 2**22
+
 _SCORE = "score.json"
-_MARKS_OF_AN_END = {"commit_success.txt", checksums.CHECKSUMS}  # Orbax's and ours
+_MARKS_OF_AN_END = {"commit_success.txt", CHECKSUMS}  # Orbax's and ours
 _PASSING = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|RESOURCE_EXHAUSTED)\b")  # TensorStore's statuses
+
+
+def seal(folder: Path) -> None:
+    write_json(folder / CHECKSUMS, _checksums(folder))
+
+
+def damage(folder: Path) -> str | None:
+    """Return what is wrong with a folder that was sealed, if anything."""
+    try:
+        expected = dict(json.loads((folder / CHECKSUMS).read_bytes()))
+    except FileNotFoundError:
+        return f"{CHECKSUMS} is missing"
+    except (ValueError, TypeError):
+        return f"{CHECKSUMS} cannot be read"
+    actual = _checksums(folder)
+    for name, checksum in expected.items():
+        if actual.get(name) != checksum:
+            return f"{name} {'has changed' if name in actual else 'is missing'}"
+    return None
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    """Return each file's CRC-32C. A bucket keeps that for every object, so nothing is read back from one."""
+    if buckets.is_remote(folder):
+        objects = buckets.with_hashes(buckets.objects_in(folder))
+        return {name: entry["crc32c"] for name, entry in objects.items() if name != CHECKSUMS}
+    return {name: _crc32c(folder / name) for name in files_in(folder) if name != CHECKSUMS}
+
+
+def _crc32c(path: Path) -> str:
+    checksum = google_crc32c.Checksum()
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            checksum.update(block)
+    return base64.b64encode(checksum.digest()).decode()
 
 
 class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
@@ -60,10 +101,10 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         if not is_remote(self._folder):
             return self.steps()
         names = (name.partition("/") for name in files_in(self._folder))
-        return sorted(int(step) for step, _, rest in names if step.isdecimal() and rest == checksums.CHECKSUMS)
+        return sorted(int(step) for step, _, rest in names if step.isdecimal() and rest == CHECKSUMS)
 
     def damage(self, step: int) -> str | None:
-        return checksums.damage(self._folder / str(step))
+        return damage(self._folder / str(step))
 
     def best_step(self) -> int | None:
         """Return the step that was saved with the highest score. A tie goes to the earlier."""
@@ -141,7 +182,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             self._confirm_claim()
             if score is not None:
                 write_json(self._draft(step) / _SCORE, score)
-            checksums.seal(self._draft(step))
+            seal(self._draft(step))
             if not is_remote(self._folder):
                 self._draft(step).rename(self._folder / str(step))
             assert self._keep
@@ -150,7 +191,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
 
     def _remove(self, step: int) -> None:
         if is_remote(self._folder):
-            buckets.remove(self._draft(step), {checksums.CHECKSUMS}.intersection(files_in(self._draft(step))))
+            buckets.remove(self._draft(step), {CHECKSUMS}.intersection(files_in(self._draft(step))))
         else:
             (self._folder / str(step)).rename(self._draft(step))
         remove_folder(self._draft(step))
@@ -188,7 +229,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
                 break
             damaged[step] = problem
         # In a bucket, a first save that was cut short has no checksums, and nothing is lost by starting again.
-        cut_short = is_remote(self._folder) and list(damaged.values()) == [f"{checksums.CHECKSUMS} is missing"]
+        cut_short = is_remote(self._folder) and list(damaged.values()) == [f"{CHECKSUMS} is missing"]
         if damaged and not whole and not cut_short:
             raise UserError(
                 f"Every checkpoint in {self._folder} is damaged; in the newest, {damaged[max(damaged)]}. "

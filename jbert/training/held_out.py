@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jbert.distributed.feed import place
+from jbert.distributed.mesh import place
 from jbert.training.step import Trainer
 from jbert.types import Batch, Objective, Params, Stat, Stats, add_stats, means
 

@@ -1,6 +1,7 @@
-"""The one training loop."""
+"""The training loop, and the figures that it logs."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
@@ -10,15 +11,51 @@ import numpy as np
 
 from jbert.config import TrainConfig
 from jbert.distributed import hardware, watchdog
-from jbert.distributed.feed import place, prefetched
+from jbert.distributed.hardware import GIB
+from jbert.distributed.memory import peak_bytes
+from jbert.distributed.mesh import place, prefetched
 from jbert.errors import DivergedError
 from jbert.signals import stop_requests
 from jbert.training.checkpoints import Checkpoints
-from jbert.training.meter import Interval
 from jbert.training.records import Line
 from jbert.training.stages import Stage
 from jbert.training.step import StepOutput, Trainer
-from jbert.types import Batch, Params, TrainState
+from jbert.types import Batch, Params, Stats, TrainState, add_stats, means
+
+
+@dataclasses.dataclass
+class Interval:
+    """The steps since the last logged line."""
+
+    flops_per_token: float
+    peak_flops: float | None  # of all devices together
+    stats: Stats = dataclasses.field(default_factory=dict)
+    tokens: int = 0
+    seconds: float = 0.0
+    seconds_waiting: float = 0.0
+    learning_rate: float = 0.0
+
+    def add(self, output: StepOutput) -> None:
+        self.learning_rate = float(output.learning_rate)
+        self.tokens += int(output.tokens)
+        self.stats = add_stats(self.stats, output.stats)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.seconds if self.seconds else 0.0
+
+    def line(self) -> Line:
+        flops = self.flops_per_token * self.tokens_per_second
+        return {
+            "loss": float("nan"),
+            **means(self.stats),
+            "learning_rate": self.learning_rate,
+            "tokens_per_second": self.tokens_per_second,
+            "teraflops": flops / 1e12,
+            **({"mfu": flops / self.peak_flops} if self.peak_flops else {}),
+            "peak_memory_gib": peak_bytes() / GIB,
+            "input_wait": self.seconds_waiting / self.seconds,
+        }
 
 
 class StageData(NamedTuple):

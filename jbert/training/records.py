@@ -1,4 +1,7 @@
-"""A run's metrics on disk: metrics.jsonl, TensorBoard events and the loss plot."""
+"""A run's metrics on disk: metrics.jsonl, TensorBoard events and the loss plot.
+
+The events are written here, because the libraries for that import PyTorch or TensorFlow wherever they find one.
+"""
 
 import concurrent.futures
 import contextlib
@@ -7,15 +10,18 @@ import json
 import logging
 import math
 import shutil
+import struct
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import google_crc32c
 
 from jbert.errors import first_line
 from jbert.storage import buckets
 from jbert.storage.files import files_in, write_bytes
-from jbert.training import tensorboard
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +33,35 @@ _SECONDS_TO_WAIT = 10
 _TRAINING_STYLE = dict(label="training", color="#9db8d9", linewidth=1)
 _HELD_OUT_STYLE = dict(label="held out", color="#1f4e8c", marker="o", markersize=3)
 _BASELINE_STYLE = dict(color="#777777", linestyle="--", linewidth=1)
+
+
+def header() -> bytes:
+    return _record(_field(3, b"brain.Event:2"))  # Event.file_version
+
+
+def scalars(step: int, metrics: Mapping[str, float]) -> bytes:
+    # Summary.Value has a tag and a 32-bit simple_value; Event has a step and a summary.
+    values = (_field(1, tag.encode()) + b"\x15" + struct.pack("<f", value) for tag, value in metrics.items())
+    return _record(b"\x10" + _varint(step) + _field(5, b"".join(_field(1, value) for value in values)))
+
+
+def _record(fields: bytes) -> bytes:
+    """Return an Event, which opens with its time, framed as a TFRecord."""
+    event = b"\x09" + struct.pack("<d", time.time()) + fields
+    return _with_checksum(struct.pack("<Q", len(event))) + _with_checksum(event)
+
+
+def _with_checksum(content: bytes) -> bytes:
+    crc = google_crc32c.value(content)
+    return content + struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) % 2**32)
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return bytes([number << 3 | 2]) + _varint(len(content)) + content
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
 
 
 class Plot(NamedTuple):
@@ -51,7 +86,7 @@ def read_metrics(folder: Path) -> list[Line]:
 
 def _as_event(line: Line) -> bytes:
     metrics = {name: value for name, value in line.items() if name != "step" and value is not None}
-    return tensorboard.scalars(line["step"], metrics)
+    return scalars(line["step"], metrics)
 
 
 class Records(contextlib.AbstractContextManager["Records"]):
@@ -79,7 +114,7 @@ class Records(contextlib.AbstractContextManager["Records"]):
                 (folder / "tensorboard" / stale).unlink(missing_ok=True)
         self.board_folder.mkdir(exist_ok=True)
         self._events = self.board_folder / f"events.out.tfevents.{int(time.time())}.jbert"
-        write_bytes(self._events, tensorboard.header() + b"".join(map(_as_event, self.lines)))
+        write_bytes(self._events, header() + b"".join(map(_as_event, self.lines)))
 
     def write(self, line: Line) -> None:
         line = {name: value if math.isfinite(value) else None for name, value in line.items()}  # JSON has no NaN

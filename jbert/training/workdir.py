@@ -21,12 +21,10 @@ from jbert.distributed import hosts
 from jbert.errors import UserError
 from jbert.storage.buckets import is_remote
 from jbert.storage.files import is_vacant, read_versioned, to_path, write_bytes, write_json
-from jbert.storage.lease import HeldError
-from jbert.storage.locks import Confirm, exclusive
+from jbert.storage.locks import Confirm, HeldError, exclusive
 from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.loading import TOKENIZER_FOLDER, load_saved_tokenizer
-from jbert.training import checksums
-from jbert.training.checkpoints import saved_steps
+from jbert.training.checkpoints import saved_steps, seal
 from jbert.training.migrate import migrate
 from jbert.version import READING, VERSION
 
@@ -264,7 +262,7 @@ class Workdir:
             return
         if resumes and not self.has_checksums:
             for step in saved_steps(self.checkpoints):
-                checksums.seal(self.checkpoints / str(step))
+                seal(self.checkpoints / str(step))
         earlier = self._read() if resumes else {"shipped_configs": {}}
         record = {
             "jbert": VERSION,

@@ -8,8 +8,8 @@ import pytest
 
 import jbert as api
 from jbert.tasks.table import finetune_tasks
-from jbert.training.early_stopping import EarlyStopping
 from jbert.training.records import read_metrics
+from jbert.training.selection import EarlyStopping
 from tests.support.experiments import HELD_OUT, TRAIN, short_config, stop_at, task_from_the_manual
 from tests.support.helpers import refusal, succeeds
 from tests.support.models import make_mesh

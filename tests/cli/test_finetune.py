@@ -10,7 +10,7 @@ import transformers
 
 import jbert as api
 from jbert.config.loading import read_config, shipped_names
-from jbert.inference.predictor import Predictor, combine
+from jbert.inference.placed import Predictor, combine
 from jbert.loading.sources import load_weights
 from jbert.models import batching
 from jbert.tasks import TASKS

@@ -9,9 +9,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from jbert.config import Config, DataConfig, PretrainConfig
-from jbert.data.corpus import integrity
 from jbert.data.corpus.corpora import find_inputs, open_corpora
-from jbert.data.corpus.store import open_store
+from jbert.data.corpus.store import ARRAYS, open_store, spread_sample
 from jbert.data.rows.packing import PackedRows
 from jbert.datasets.corpus import CorpusData
 from jbert.errors import UserError
@@ -153,7 +152,7 @@ def store(tmp_path):
     return tmp_path / "store"
 
 
-@pytest.mark.parametrize("name", [*integrity.ARRAYS, "counts"])
+@pytest.mark.parametrize("name", [*ARRAYS, "counts"])
 @pytest.mark.parametrize("how", ["zeroed", "one bit"])
 def test_a_store_that_has_changed_is_refused(store, small_flags, tmp_path, name, how):
     content = np.fromfile(store / f"{name}.bin", np.uint8)
@@ -167,9 +166,9 @@ def test_a_store_is_not_read_whole_at_each_start(store, monkeypatch):
     monkeypatch.setattr("hashlib.file_digest", None)
     assert open_store(store).corpus.check_around is None
 
-    monkeypatch.setattr(integrity, "WHOLE_CHECK_BYTES", 0)
+    monkeypatch.setattr("jbert.data.corpus.store.WHOLE_CHECK_BYTES", 0)
     corpus = open_store(store).corpus
-    unsampled = min(set(range(corpus.document_count)) - set(integrity.spread_sample(corpus.document_count)))
+    unsampled = min(set(range(corpus.document_count)) - set(spread_sample(corpus.document_count)))
     np.memmap(store / "tokens.bin", "<u2", "r+")[corpus.sentences[corpus.documents[unsampled]]] = 0
     rows = PackedRows(open_store(store).split()[0], TOKENIZER, PretrainConfig(), 64, (0,))
     with pytest.raises(UserError, match=f"document {unsampled} has changed"):

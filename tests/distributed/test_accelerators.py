@@ -11,7 +11,7 @@ import jax
 import pytest
 
 from jbert.config import MeshConfig
-from jbert.distributed import hardware, hosts, memory, transport
+from jbert.distributed import hardware, hosts, memory
 from jbert.distributed.control import Place
 from jbert.distributed.mesh import choose_mesh
 from jbert.distributed.topologies import find_topology, named_devices
@@ -169,10 +169,10 @@ def test_nccl_s_transport_is_read_from_the_host(monkeypatch, tmp_path, variables
 
     for number in range(devices):
         (tmp_path / f"uverbs{number}").touch()
-    monkeypatch.setattr(transport, "_RDMA_DEVICES", tmp_path)
+    monkeypatch.setattr(hardware, "_RDMA_DEVICES", tmp_path)
     monkeypatch.setattr("ctypes.CDLL", load)
     monkeypatch.setattr("os.environ", variables)
-    found = transport.nccl_transport()
+    found = hardware.nccl_transport()
     assert found.description.startswith(expected)
     assert bool(found.fix) == expected.startswith("TCP")
 

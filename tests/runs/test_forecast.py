@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from jbert.runs.forecast import final_loss
+from jbert.runs.summary import final_loss
 from jbert.training.records import read_metrics
 from tests.support.helpers import flags, jbert
 

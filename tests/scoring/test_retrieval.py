@@ -10,15 +10,14 @@ from sentence_transformers import SimilarityFunction
 
 from jbert.config.recipe import SIMILARITIES
 from jbert.data.retrieval.documents import Document
-from jbert.scoring import bm25, nearest
+from jbert.scoring import nearest
 from jbert.scoring.retrieval import retrieval_scores
 from tests.support.helpers import NOUNS
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    for module in (nearest, bm25):
-        monkeypatch.setattr(module, "BLOCK", 8)
+    monkeypatch.setattr(nearest, "BLOCK", 8)
 
 
 @pytest.mark.usefixtures("small_blocks")
@@ -50,12 +49,12 @@ def test_bm25_is_lucenes():
     theirs = bm25s.BM25(k1=0.9, b=0.4, method="lucene")
     theirs.index(corpus, show_progress=False)
     texts = [", ".join(words).title() for words in corpus]
-    ours = np.vstack(list(bm25.Bm25([" ".join([*words, "zebra"]) for words in queries], texts)(texts)))
+    ours = np.vstack(list(nearest.Bm25([" ".join([*words, "zebra"]) for words in queries], texts)(texts)))
     np.testing.assert_allclose(ours, [theirs.get_scores(words) for words in queries], atol=1e-5)
 
 
 def test_terms_in_other_scripts():
-    assert bm25.terms_of("Straße, हिन्दी ＢＥＲＴ模型好") == [
+    assert nearest.terms_of("Straße, हिन्दी ＢＥＲＴ模型好") == [
         "strasse",
         "हिन्दी",
         "bert",

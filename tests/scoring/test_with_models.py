@@ -15,7 +15,7 @@ from scipy.spatial.distance import cdist
 
 import jbert
 from jbert import UserError, metrics
-from jbert.scoring import best_layers
+from jbert.scoring import bertscore
 from jbert.scoring.bertscore import _unrelated_pairs, bertscores
 from tests.support.generated import translations
 from tests.support.helpers import NOUNS, VERBS
@@ -89,10 +89,10 @@ def test_a_published_model_by_name_equals_bert_score_at_its_default_layer():
 
 def test_the_default_layers_are_those_of_bert_score(caplog):
     def default(name, layers=24):
-        return best_layers.chosen_layer(SimpleNamespace(name=name, layers=layers), None)
+        return bertscore.chosen_layer(SimpleNamespace(name=name, layers=layers), None)
 
     theirs = {name.rpartition("/")[2].lower(): layer for name, layer in bert_score.utils.model2layers.items()}
-    assert best_layers.BEST_LAYERS.items() <= theirs.items()
+    assert bertscore.BEST_LAYERS.items() <= theirs.items()
     assert default("google-bert/bert-base-uncased") == default("models/bert-base-uncased/") == 9
     assert default("hub/models--FacebookAI--roberta-base/snapshots/e2da8e2f") == 10
     assert not caplog.text

@@ -11,7 +11,7 @@ from jbert.data.sources.find import find_files
 from jbert.errors import UserError
 from jbert.storage import buckets
 from jbert.storage.files import files_in, local_copy, to_path, write_bytes
-from jbert.training import checksums
+from jbert.training import checkpoints
 from tests.support.datasets import build_tfds
 from tests.support.emulator import KEYED
 from tests.support.helpers import python, read
@@ -26,10 +26,10 @@ def keyed_bucket(emulator):
 
 
 def test_a_checkpoint_under_a_customer_managed_key_is_sealed_and_checked(keyed_bucket):
-    checksums.seal(keyed_bucket)
-    assert checksums.damage(keyed_bucket) is None
+    checkpoints.seal(keyed_bucket)
+    assert checkpoints.damage(keyed_bucket) is None
     write_bytes(keyed_bucket / "a.txt", b"other")
-    assert checksums.damage(keyed_bucket) == "a.txt has changed"
+    assert checkpoints.damage(keyed_bucket) == "a.txt has changed"
 
 
 def test_a_change_under_a_customer_managed_key_is_noticed_although_the_size_stays(keyed_bucket):

@@ -12,7 +12,7 @@ import pytest
 
 from jbert.errors import ServiceError, UserError
 from jbert.loading.sources import load_weights
-from jbert.storage import buckets, lease
+from jbert.storage import buckets, locks
 from jbert.storage.files import files_in, is_vacant, local_copy, remove_folder, to_path, write_bytes
 from jbert.storage.locks import exclusive
 from jbert.training import records
@@ -154,21 +154,21 @@ def test_an_outage_during_a_save_ends_the_run_with_75(bucket, finished_run, smal
 @pytest.fixture(params=["a bucket", "no flock"])
 def lock(request, bucket, tmp_path, monkeypatch):
     """A lock's path, and the slot that its lease is kept in."""
-    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.3)
+    monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.3)
     if request.param == "a bucket":
-        return bucket / ".lock", lease.ObjectSlot(bucket / ".lock")
+        return bucket / ".lock", locks.ObjectSlot(bucket / ".lock")
 
     def unsupported(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr("fcntl.flock", unsupported)
-    return tmp_path / ".lock", lease.FileSlot(tmp_path / ".lock.lease")
+    return tmp_path / ".lock", locks.FileSlot(tmp_path / ".lock.lease")
 
 
 def test_a_lease_keeps_a_second_run_out_and_a_dead_one_s_is_taken_over(lock):
     path, slot = lock
     assert slot.replace(None, "a run that was killed on another node")
-    with exclusive(path), pytest.raises(lease.HeldError), exclusive(path):
+    with exclusive(path), pytest.raises(locks.HeldError), exclusive(path):
         pass
     assert slot.read() is None
 
@@ -184,7 +184,7 @@ def test_of_runs_that_start_together_one_gets_the_lease(lock, left):
             with exclusive(path):
                 holders.append(1)
                 all_tried.wait(30)
-        except lease.HeldError:
+        except locks.HeldError:
             all_tried.wait(30)
 
     threads = [threading.Thread(target=run) for _ in range(5)]
@@ -200,7 +200,7 @@ def test_a_run_that_lost_its_lease_neither_saves_nor_takes_it_back(lock):
         confirm()
         while not slot.replace(slot.read().version, "another run"):
             pass
-        time.sleep(3 * lease.RENEWAL_SECONDS)
+        time.sleep(3 * locks.RENEWAL_SECONDS)
         with pytest.raises(UserError, match="Another run has taken over"):
             Checkpoints(path.parent / "checkpoints", 1, confirm).save(1, None)
     assert slot.read().content == "another run"

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jbert.config import Architecture, Compute, OptimizerConfig, PretrainConfig
 from jbert.config.loading import GivenConfig, read_config
 from jbert.data.rows.packing import PackedRows
-from jbert.distributed.feed import place
+from jbert.distributed.mesh import place
 from jbert.runs.compiler import StepCompiler
 from jbert.runs.devices import devices_at_hand
 from jbert.runs.kernel_choice import KernelChoice

@@ -9,7 +9,7 @@ import sentencepiece
 import transformers
 
 from jbert.config import Compute, ReadConfig, VocabConfig
-from jbert.data.corpus.sampling import sample_passages
+from jbert.data.corpus.vocabulary import sample_passages
 from jbert.data.sources.find import find_files
 from jbert.models.bert import BertEncoder
 from jbert.tokenizer import load_tokenizer

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from jbert.storage.files import files_in
-from jbert.training import checksums
+from jbert.training import checkpoints
 from tests.support.helpers import jbert, refusal
 from tests.support.workdirs import assert_same_run, unfinished_copy
 
@@ -31,19 +31,19 @@ def test_a_flipped_bit_or_a_loss_is_found_in_every_file(finished_run, tmp_path):
     assert len(files_in(folder)) > 10
     for name in files_in(folder):
         content = (folder / name).read_bytes()
-        assert checksums.damage(folder) is None
-        if content and name != checksums.CHECKSUMS:
+        assert checkpoints.damage(folder) is None
+        if content and name != checkpoints.CHECKSUMS:
             flip_a_bit(folder / name)
-            assert checksums.damage(folder) == f"{name} has changed"
+            assert checkpoints.damage(folder) == f"{name} has changed"
         (folder / name).unlink()
-        assert checksums.damage(folder) == f"{name} is missing"
+        assert checkpoints.damage(folder) == f"{name} is missing"
         (folder / name).write_bytes(content)
 
 
 def test_the_checksum_is_crc32c(tmp_path):
     (tmp_path / "digits").write_text("123456789")
-    checksums.seal(tmp_path)
-    assert json.loads((tmp_path / checksums.CHECKSUMS).read_text()) == {"digits": "4waSgw=="}  # 0xE3069283
+    checkpoints.seal(tmp_path)
+    assert json.loads((tmp_path / checkpoints.CHECKSUMS).read_text()) == {"digits": "4waSgw=="}  # 0xE3069283
 
 
 def test_a_damaged_checkpoint_is_not_exported_and_the_run_takes_the_one_before(small_flags, finished_run, tmp_path):
@@ -86,8 +86,8 @@ Checkpoints.save = save_on_a_full_disk
 
 KILLED_IN_SAVE = """
 import os
-from jbert.training import checksums
-checksums.seal = lambda folder: os.kill(os.getpid(), 9)
+from jbert.training import checkpoints
+checkpoints.seal = lambda folder: os.kill(os.getpid(), 9)
 """
 
 
@@ -107,7 +107,7 @@ def test_a_full_disk_and_a_kill_during_a_save_leave_the_earlier_checkpoints(smal
 
 def test_a_save_that_fails_in_the_background_fails_the_run(small_flags, finished_run, tmp_path, monkeypatch):
     workdir = unfinished_copy(finished_run[0], tmp_path / "run")
-    monkeypatch.setattr(checksums, "seal", lambda folder: Path(folder, "no", "room").write_text(""))
+    monkeypatch.setattr(checkpoints, "seal", lambda folder: Path(folder, "no", "room").write_text(""))
     outcome = jbert("train", *small_flags, f"--workdir={workdir}", "--config.train.save_every=17")
     assert outcome.status == 2
     assert "The checkpoint of step 17 could not be written" in outcome.err

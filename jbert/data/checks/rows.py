@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from jbert.data.checks.numbers import is_numeral
+from jbert.data.checks.labels import is_numeral
 from jbert.data.readers.fields import first_records
 from jbert.data.readers.reading import Reading, Record
 

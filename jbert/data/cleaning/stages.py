@@ -11,11 +11,10 @@ import numpy as np
 
 from jbert.config import ReadConfig
 from jbert.data.cleaning import duplicates
-from jbert.data.cleaning.exclusion import Quotations
-from jbert.data.cleaning.filters import FILTERS, is_short, masked, without_menus
+from jbert.data.cleaning.duplicates import Quotations
+from jbert.data.cleaning.filters import FILTERS, Words, is_short, masked, without_menus, word_count, words_of
 from jbert.data.cleaning.language import UNKNOWN, Language, identify
 from jbert.data.cleaning.report import KEPT, Account
-from jbert.data.cleaning.words import Words, word_count, words_of
 from jbert.data.corpus.shards import Shard
 from jbert.data.readers.reader import Reader
 from jbert.storage.files import new_file, to_path, write_json

@@ -16,9 +16,8 @@ import numpy as np
 from jbert.config import ReadConfig
 from jbert.data.corpus.chunks import Chunk
 from jbert.data.corpus.held_out import choose_split
-from jbert.data.corpus.integrity import ARRAYS, content_digest
 from jbert.data.corpus.segments import INDEX, IndexBuilder, index_digest
-from jbert.data.corpus.store import FORMAT, MANIFEST, OFFSET_TYPE
+from jbert.data.corpus.store import ARRAYS, FORMAT, MANIFEST, OFFSET_TYPE, content_digest
 from jbert.errors import UserError
 from jbert.storage.buckets import file_system, is_remote
 from jbert.storage.files import cache_folder, write_bytes, write_json

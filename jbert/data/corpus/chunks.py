@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jbert.data.corpus.held_out import Documents, sketches_of
-from jbert.data.corpus.integrity import document_hash
-from jbert.data.corpus.store import HASH_TYPE, DamagedStoreError
+from jbert.data.corpus.store import HASH_TYPE, DamagedStoreError, document_hash
 from jbert.data.sentences import split_sentences
 from jbert.storage.files import read_bytes, write_bytes
 from jbert.tokenizer import Tokenizer

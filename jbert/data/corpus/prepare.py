@@ -25,8 +25,7 @@ from jbert.data.corpus.store import (
 )
 from jbert.data.corpus.workers import Pool, Workers
 from jbert.data.readers.reader import Reader
-from jbert.data.sources.checksums import with_checksums
-from jbert.data.sources.file import SourceFile
+from jbert.data.sources.file import SourceFile, with_checksums
 from jbert.errors import UserError
 from jbert.progress import Progress
 from jbert.storage.buckets import is_remote

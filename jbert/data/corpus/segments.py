@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jbert.data.corpus import integrity
-from jbert.data.corpus.store import HASH_TYPE, OFFSET_TYPE, Corpus, StoreHeader, damaged
+from jbert.data.corpus.store import HASH_TYPE, OFFSET_TYPE, Corpus, StoreHeader, damaged, document_hash
 from jbert.storage.files import cache_folder, read_bytes, read_range, write_bytes, writing_cache
 
 log = logging.getLogger(__name__)
@@ -79,7 +78,7 @@ class Segments:
             if offsets[0] or offsets[-1] != total or (np.diff(offsets) <= 0).any():
                 raise damaged(self.store.folder, f"the offsets have changed after document {document:,}")
         texts = np.split(corpus.tokens, corpus.sentences[corpus.documents[1:-1]])
-        hashes = np.frombuffer(b"".join(map(integrity.document_hash, texts)), HASH_TYPE)
+        hashes = np.frombuffer(b"".join(map(document_hash, texts)), HASH_TYPE)
         if len(changed := np.flatnonzero(hashes != read_array(self.store, "hashes", document, last_document))):
             raise damaged(self.store.folder, f"document {document + changed[0]:,} has changed since it was written")
         return corpus

@@ -11,8 +11,7 @@ from jbert.config import ReadConfig
 from jbert.data.readers.decoding import COMPRESSED_SUFFIXES
 from jbert.data.readers.formats import format_suffix
 from jbert.data.readers.web import HTML_NAME
-from jbert.data.sources.checksums import with_checksums
-from jbert.data.sources.file import SourceFile
+from jbert.data.sources.file import SourceFile, with_checksums
 from jbert.version import READING
 
 PART_BYTES = 16_000_000  # a larger file is split, where its format allows

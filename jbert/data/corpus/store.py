@@ -1,18 +1,24 @@
-"""The token store: a corpus as memory-mapped arrays. docs/formats.md describes the files."""
+"""The token store: a corpus as memory-mapped arrays, checked against digests. docs/formats.md describes the files."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jbert.data.corpus import integrity
+from jbert.data.sources.file import SourceFile, with_checksums
 from jbert.errors import UserError
 from jbert.storage.files import local_copy, read_versioned
 from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.loading import TOKENIZER_FOLDER, load_saved_tokenizer
+
+ARRAYS = ("tokens", "sentences", "documents", "hashes")
+WHOLE_CHECK_BYTES = 2**31  # a larger store's documents are checked as training reads them
+
+_SAMPLED_DOCUMENTS = 512
 
 FORMAT = 1
 MANIFEST = "store.json"  # written last: without it, the store is not whole
@@ -23,6 +29,25 @@ HASH_TYPE = np.dtype("<i8")
 _SIZES = ("tokens", "sentences", "documents", "train_documents", "vocab_size")
 _KEYS: dict[str, Any] = dict.fromkeys(_SIZES, int) | dict.fromkeys(("source", "content", "tokenizer", "id_type"), str)
 _KEYS |= {"skipped": dict, "notices": list}
+
+
+def document_hash(ids: np.ndarray) -> bytes:
+    return hashlib.blake2b(ids.tobytes(), digest_size=8).digest()
+
+
+def content_digest(digests: Iterable[bytes]) -> str:
+    """Return a store's digest, from the SHA-256 of each of the `ARRAYS`."""
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:24]
+
+
+def has_its_content(folder: Path, manifest: Mapping[str, Any]) -> bool:
+    """Return True if the arrays match the digest. This reads them whole, but only again once they have changed."""
+    files = with_checksums([SourceFile(str(folder / f"{name}.bin"), 0) for name in ARRAYS])
+    return bool(content_digest(bytes.fromhex(str(file.checksum)) for file in files) == manifest["content"])
+
+
+def spread_sample(documents: int) -> np.ndarray:
+    return np.unique(np.linspace(0, documents - 1, _SAMPLED_DOCUMENTS).astype(np.int64))
 
 
 class DamagedStoreError(UserError):
@@ -91,7 +116,7 @@ class TokenStore(StoreHeader):
             first, last = documents[number : number + 2].tolist()
             starts = sentences[first : last + 1] if 0 <= first < last else sentences[:0]
             is_whole = len(starts) > 1 and (starts[1:] > starts[:-1]).all()
-            if not is_whole or integrity.document_hash(tokens[starts[0] : starts[-1]]) != self.hashes[number].tobytes():
+            if not is_whole or document_hash(tokens[starts[0] : starts[-1]]) != self.hashes[number].tobytes():
                 raise damaged(self.folder, f"document {number:,} has changed since it was written")
 
     def check_around(self, tokens: np.ndarray) -> None:
@@ -116,7 +141,7 @@ def read_header(folder: Path) -> StoreHeader:
     manifest = read_versioned(folder / MANIFEST, FORMAT, _KEYS)
     if manifest["id_type"] not in ("<u2", "<u4"):
         raise damaged(folder, f"its {MANIFEST} has changed")
-    if missing := [name for name in (*integrity.ARRAYS, "counts") if not (folder / f"{name}.bin").is_file()]:
+    if missing := [name for name in (*ARRAYS, "counts") if not (folder / f"{name}.bin").is_file()]:
         raise damaged(folder, f"{missing[0]}.bin is missing or cut short")
     return StoreHeader(folder, manifest)
 
@@ -137,12 +162,12 @@ def open_store(folder: Path) -> TokenStore:
     )
     hashes = mapped("hashes", HASH_TYPE, manifest["documents"])
     store = TokenStore(folder, manifest, corpus, hashes, mapped("counts", OFFSET_TYPE, manifest["vocab_size"]))
-    store.check_documents(integrity.spread_sample(len(hashes)))
+    store.check_documents(spread_sample(len(hashes)))
     if store.counts.sum() != manifest["tokens"]:
         raise damaged(folder, "counts.bin has changed")
-    if corpus.tokens.nbytes > integrity.WHOLE_CHECK_BYTES:
+    if corpus.tokens.nbytes > WHOLE_CHECK_BYTES:
         return dataclasses.replace(store, corpus=corpus._replace(check_around=store.check_around))
-    if not integrity.has_its_content(on_disk, manifest):
+    if not has_its_content(on_disk, manifest):
         raise damaged(folder, "its arrays have changed since they were written")
     return store
 

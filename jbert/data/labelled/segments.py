@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jbert.config import FieldConfig, ReadConfig
 from jbert.config.values import Decimal
-from jbert.data.checks.numbers import MISSING, read_numbers
+from jbert.data.checks.labels import MISSING, read_numbers
 from jbert.data.labelled.columns import Columns
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.values import BadRecordError, Row, id_in, list_of, text_in, written

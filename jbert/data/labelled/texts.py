@@ -8,8 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from jbert.config import FieldConfig
-from jbert.data.checks.labels import FASTTEXT_PREFIX, Label, bit_of
-from jbert.data.checks.numbers import is_numeral, read_numbers
+from jbert.data.checks.labels import FASTTEXT_PREFIX, Label, bit_of, is_numeral, read_numbers
 from jbert.data.labelled.columns import KNOWN_NAMES, LABEL, PAIRS, QUERIES_WITH_TEXTS, TEXT, Columns, Inputs
 from jbert.data.labelled.labels import read_labels
 from jbert.data.labelled.source import Examples, Source

@@ -1,32 +1,35 @@
-"""A direction's pairs as memory-mapped ids in the cache, already packed into rows. Making one takes little memory."""
+"""Tokenize pairs of texts, drop those that cannot be trained on, and store the rest as packed rows."""
 
 import contextlib
 import dataclasses
+import hashlib
 import heapq
 import itertools
 import logging
 import shutil
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jbert.config import DataConfig
 from jbert.data.corpus.shards import source_key
-from jbert.data.parallel.encoding import PairRules
-from jbert.data.parallel.files import PairFiles
-from jbert.data.parallel.pairs import Pair, Pairs
+from jbert.data.parallel.pairs import Pair, PairFiles, Pairs
 from jbert.data.rows.sequences import pack_rows
-from jbert.data.sources.checksums import with_checksums
-from jbert.data.sources.file import SourceFile
+from jbert.data.sources.file import SourceFile, with_checksums
 from jbert.errors import UserError
 from jbert.storage.files import cache_folder, new_folder, read_json, write_json, writing_cache
 from jbert.storage.locks import waiting_for
 from jbert.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+CUT = "source cut"
+BADLY_MATCHED = "badly matched"
+
+_SLACK = 5  # tokens by which short texts may differ, whatever their ratio
 
 _MANIFEST = "pairs.json"
 # Every id; where each source and target starts; each pair's hash; the pairs in order of rows; where each row starts.
@@ -36,6 +39,53 @@ _POOL = 1024  # pairs that are encoded, and packed, together
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 1000
 _SPARE_TARGET_ROOM, _LENGTH_MULTIPLE = 1.25, 8
 _PAIRS_BETWEEN_LINES = 200 * _POOL
+
+
+class EncodedPair(NamedTuple):
+    """A pair's ids, with the special tokens on both sides."""
+
+    source: list[int]
+    target: list[int]
+    pair: Pair
+
+
+def with_prefix(prefix: str, text: str) -> str:
+    return f"{prefix.strip()} {text}" if prefix.strip() else text
+
+
+@dataclasses.dataclass(frozen=True)
+class PairRules:
+    """The settings that decide the ids of a direction's pairs, and which pairs are kept."""
+
+    length: int  # the most tokens on either side
+    prefix: str  # before each source
+    max_ratio: float | None  # for translations; without one, a long source is cut and not dropped
+
+    def encode(self, pairs: Sequence[Pair], tokenizer: Tokenizer, account: Counter[str]) -> list[EncodedPair]:
+        """Return an encoded pair for each target. `account` counts what is dropped or cut."""
+        frame, room = tokenizer.frame, tokenizer.frame.room(self.length)
+        sources = tokenizer.first_ids_of([with_prefix(self.prefix, pair.source) for pair in pairs], room)
+        targets = iter(tokenizer.for_targets.first_ids_of([text for pair in pairs for text in pair.targets], room))
+        prefix_length, kept = len(tokenizer.ids_of([self.prefix.strip()])[0]), []
+        for pair, source in zip(pairs, sources, strict=True):
+            for target in [next(targets) for _ in pair.targets]:
+                shorter, longer = sorted([len(source) - prefix_length, len(target)])
+                if not pair.source or shorter < 1:
+                    account["empty"] += 1
+                elif len(target) > room or (self.max_ratio and len(source) > room):
+                    account["overlong"] += 1
+                elif self.max_ratio and longer > self.max_ratio * shorter + _SLACK:
+                    account[BADLY_MATCHED] += 1
+                else:
+                    account[CUT] += len(source) > room
+                    framed = ([*frame.before, *ids[:room], *frame.after] for ids in (source, target))
+                    kept.append(EncodedPair(next(framed), next(framed), pair))
+        return kept
+
+    def hash_of(self, pair: Pair) -> int:
+        """Return a hash that a translation's two directions share, as do all the summaries of one text."""
+        texts = sorted([pair.source, *pair.targets]) if self.max_ratio else [pair.source]
+        return int.from_bytes(hashlib.blake2b("\0".join(texts).encode(), digest_size=8).digest(), signed=True)
 
 
 class PairStore:

@@ -5,7 +5,7 @@ import re
 from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
-from jbert.data.readers import web, wiki
+from jbert.data.readers import web
 from jbert.data.readers.decoding import COMPRESSED_SUFFIXES
 from jbert.data.readers.reading import option
 
@@ -68,7 +68,7 @@ def text_format(path: str, sample: str) -> Format:
         return "json" if "json" in suffix else "table"
     if _JSON_OPENING.match(sample.lstrip()):
         return "json"
-    return "wiki" if wiki.OPENING_TAG.match(sample.lstrip()) else "other"
+    return "wiki" if web.OPENING_TAG.match(sample.lstrip()) else "other"
 
 
 def why_not_text(head: bytes, sample: str) -> str | None:

@@ -14,7 +14,7 @@ from jbert.data.readers.fields import Schema, as_text, first_records, joined_fie
 from jbert.data.readers.plain import layout_of, read_plain, unwrap
 from jbert.data.readers.reading import MAX_DOCUMENT_CHARACTERS, Reading, Record, is_damaged, option
 from jbert.data.readers.records import OpenFile, open_file
-from jbert.data.readers.wiki import clean_article
+from jbert.data.readers.web import clean_article
 from jbert.data.sentences import cut_to_length
 from jbert.data.sources.file import SourceFile
 from jbert.data.sources.values import MAX_RECORD_SIZE

@@ -12,7 +12,7 @@ from jbert.data.readers.delimited import table_records
 from jbert.data.readers.fields import Schema
 from jbert.data.readers.json_records import has_a_row_to_a_line, json_records
 from jbert.data.readers.reading import Reading, Record
-from jbert.data.readers.wiki import wiki_records
+from jbert.data.readers.web import wiki_records
 from jbert.data.sources.compression import decompress, decompression_errors
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError, first_line

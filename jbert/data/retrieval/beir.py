@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jbert.config import FieldConfig
-from jbert.data.checks.numbers import read_numbers
+from jbert.data.checks.labels import read_numbers
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.values import BadRecordError, Row, written
 from jbert.data.retrieval.documents import Document, read_documents

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jbert.config import FieldConfig
-from jbert.data.checks.labels import bit_of
-from jbert.data.checks.numbers import is_numeral, read_numbers
+from jbert.data.checks.labels import bit_of, is_numeral, read_numbers
 from jbert.data.labelled.columns import TEXT, Columns
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.values import BadRecordError, Row, label_of, texts_of, written

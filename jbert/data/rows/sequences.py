@@ -1,4 +1,4 @@
-"""Sequences that must stay whole, such as a user's texts and labelled examples, and how they share rows."""
+"""Sequences that must stay whole, such as labelled examples: how they are packed into rows, and how they are shown."""
 
 import bisect
 import itertools
@@ -11,6 +11,10 @@ from jbert.tokenizer import Tokenizer
 from jbert.types import TEXT, Batch, Tokens
 
 _NO_TARGETS = np.zeros((0, 0), np.float32)
+
+SHOWN_EXAMPLES = 2
+
+_HEAD, _TAIL = 24, 6  # tokens that are shown of a longer text
 
 
 class TokenSequence(NamedTuple):
@@ -108,3 +112,24 @@ def to_batch(rows: Sequence[Sequence[TokenSequence]], shape: Shape, head: str, v
                 targets[row, slots] = tokens.targets
             start, slot = span.stop, slots.stop
     return Batch({TEXT: Tokens(ids, types, positions, segments)}, {head: at}, {head: targets}, {head: weights})
+
+
+def shown_among(count: int) -> list[int]:
+    """Return the numbers of the examples to show. They are far apart, since files are often sorted by label."""
+    return list(dict.fromkeys(number * (count - 1) // (SHOWN_EXAMPLES - 1) for number in range(SHOWN_EXAMPLES)))
+
+
+def show_tokens(tokenizer: Tokenizer, ids: Sequence[int] | np.ndarray, marks: dict[int, str] | None = None) -> str:
+    """Return the pieces, with each text of a pair shortened. `marks` holds text to add after some positions."""
+    tokens = [tokenizer.pieces[index] + (marks or {}).get(position, "") for position, index in enumerate(ids)]
+    shown: list[str] = []
+    for _, group in itertools.groupby(zip(ids, tokens, strict=True), lambda pair: pair[0] == tokenizer.special.sep):
+        run = [token for _, token in group]
+        left_out = len(run) - _HEAD - _TAIL
+        shown += [*run[:_HEAD], f"(… {left_out:,} more …)", *run[-_TAIL:]] if left_out > 2 else run
+    return " ".join(shown)
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that the user's text cannot steer the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

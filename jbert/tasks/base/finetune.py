@@ -14,8 +14,7 @@ from numpy.typing import ArrayLike
 from jbert.config import Config, TuningConfig
 from jbert.data.labelled.source import Examples
 from jbert.data.labelled.texts import RowExample, read_rows
-from jbert.data.rows.preview import show_tokens
-from jbert.data.rows.sequences import SequenceGroup, TokenSequence
+from jbert.data.rows.sequences import SequenceGroup, TokenSequence, show_tokens
 from jbert.errors import UserError, first_line
 from jbert.models import sizes
 from jbert.models.heads import Head, custom_head, lm_head

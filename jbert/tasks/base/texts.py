@@ -9,7 +9,7 @@ from jbert.data.rows.sequences import TokenSequence, cut_warning, join
 from jbert.errors import UserError
 from jbert.tasks.base.task import Setup
 from jbert.tasks.base.tuning import TuningTask
-from jbert.tokenizer.templates import cut_to_fit
+from jbert.tokenizer.vocabulary import cut_to_fit
 
 log = logging.getLogger(__name__)
 

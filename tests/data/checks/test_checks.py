@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from jbert.data.checks.numbers import read_numbers
+from jbert.data.checks.labels import read_numbers
 from jbert.data.labelled.choices import read_choices
 from jbert.data.labelled.spans import read_spans
 from jbert.data.labelled.tags import read_tags

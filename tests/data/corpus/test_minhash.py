@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jbert.data.cleaning import duplicates
-from jbert.data.corpus.minhash import signatures
+from jbert.data.corpus.held_out import signatures
 
 
 @pytest.mark.parametrize("length", [12, 60, 3000])

@@ -12,17 +12,14 @@ import pyarrow.parquet
 import pytest
 
 from jbert.config import DataConfig, SpanCorruptionConfig
-from jbert.config.directions import parse_directions
-from jbert.data.parallel.encoding import PairRules
-from jbert.data.parallel.files import by_direction, find_with_prefixes
-from jbert.data.parallel.pairs import Pairs
-from jbert.data.parallel.store import open_pairs
-from jbert.data.rows.pair_rows import PairRows
-from jbert.data.rows.reconstruction import Reconstruction
+from jbert.config.values import parse_directions
+from jbert.data.parallel.pairs import Pairs, by_direction, find_with_prefixes
+from jbert.data.parallel.store import PairRules, open_pairs
+from jbert.data.rows.pair_rows import PairRows, Reconstruction
 from jbert.data.rows.span_corruption import CorruptedRows, span_counts
 from jbert.errors import UserError
 from jbert.tokenizer.markers import SENTINELS
-from jbert.tokenizer.templates import Frame
+from jbert.tokenizer.vocabulary import Frame
 from tests.support.helpers import corpus_of, numbered_tokenizer, write_files
 
 EN = ["A man sleeps on the bench.", 'He said "no", and left.', "[1] Two dogs run\u2028far."]

@@ -10,7 +10,7 @@ from jbert.data.retrieval.beir import find_beir
 from jbert.data.retrieval.documents import read_documents
 from jbert.data.retrieval.matches import holds_pairs, read_matches
 from jbert.data.retrieval.splits import read_match_splits
-from jbert.data.rows.crops import Crops
+from jbert.data.rows.match_rows import Crops
 from jbert.data.sources.find import find_files
 from jbert.errors import UserError
 from tests.support.embedders import json_lines, topic_pairs, write_beir

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from jbert.config import PermutationConfig
 from jbert.data.rows.causal import CausalRows
-from jbert.data.rows.with_memory import RowsWithMemory
+from jbert.data.rows.packing import RowsWithMemory
 from tests.support.helpers import article_lengths, corpus_of, examples_in, numbered_tokenizer
 
 TOKENIZER = numbered_tokenizer(5000)

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from jbert.data.rows.example_rows import ExampleRows
 from jbert.data.rows.sequences import join, pack_rows, windows
-from jbert.tokenizer.templates import cut_to_fit
+from jbert.tokenizer.vocabulary import cut_to_fit
 from tests.support.helpers import examples_in, numbered_tokenizer
 
 TOKENIZER = numbered_tokenizer(1000)

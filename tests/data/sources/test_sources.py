@@ -14,7 +14,7 @@ from jbert.config import Config, DataConfig, FieldConfig
 from jbert.data.corpus.corpora import find_inputs
 from jbert.data.labelled.splits import read_splits
 from jbert.data.labelled.texts import read_texts
-from jbert.data.parallel.files import find_with_prefixes
+from jbert.data.parallel.pairs import find_with_prefixes
 from jbert.data.sources import archives
 from jbert.data.sources.find import find_files
 from jbert.data.sources.splits import find_splits, joined, one_split, set_names, training_text

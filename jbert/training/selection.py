@@ -1,8 +1,9 @@
-"""The mean of a run's last checkpoints, which is often a better model than any of them."""
+"""Choose a run's model: stop when the held-out metric has stopped rising, and average the last checkpoints."""
 
 import functools
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,3 +39,25 @@ def mean_of(steps: Sequence[int], restore: Callable[[int], Params]) -> Params:
     """Return the mean of these steps' parameters, with one checkpoint in memory at a time."""
     total = functools.reduce(functools.partial(jax.tree.map, operator.add), map(restore, steps))
     return dict(jax.tree.map(lambda values: values / len(steps), total))
+
+
+class EarlyStopping:
+    """It counts the evaluations since the best one. As for the best checkpoint, a tie goes to the earlier."""
+
+    def __init__(self, metric: str | None, patience: int | None, earlier_lines: Iterable[Line]) -> None:
+        self._key, self._patience = f"eval/{metric}", patience or math.inf
+        self._best, self._since_best = -math.inf, 0
+        for line in earlier_lines:
+            self.add(line)
+
+    def add(self, line: Line) -> None:
+        if self._key not in line:
+            return
+        if (score := line[self._key]) is not None and score > self._best:
+            self._best, self._since_best = score, 0
+        else:
+            self._since_best += 1
+
+    @property
+    def is_due(self) -> bool:
+        return self._since_best >= self._patience
