@@ -163,10 +163,10 @@ def _read(flags: argparse.Namespace) -> tuple[list[str], Segments]:
 
 
 def _draw(path: Path, segments: Segments, place: int, model: Any, layer: int) -> None:
-    from jbert.scoring.bertscore import similarity_picture
+    from jbert.scoring.bertscore import draw_similarities
 
     reference = next(filter(str.strip, segments.references[place]), "")
-    figure = similarity_picture(segments.systems[0][place], reference, model, layer)
+    figure = draw_similarities(segments.systems[0][place], reference, model, layer)
     with new_output(path) as file:
         figure.savefig(file, format=path.suffix[1:], dpi=120)
     log.info(f"Drew segment {place + 1:,} in {path}.")

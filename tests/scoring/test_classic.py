@@ -15,7 +15,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.metrics.pairwise import cosine_similarity
 
 from jbert import UserError, metrics
-from jbert.scoring import meteor
+from jbert.scoring import wordnet
 from tests.support.generated import translations, write_wordnet
 
 CANDIDATES, REFERENCES = translations(60)
@@ -30,7 +30,7 @@ SYSTEM_B = "airport security Israeli officials are responsible"
 def nltk_data(tmp_path, monkeypatch):
     """A machine with no WordNet, and the folder in which NLTK looks for it."""
     monkeypatch.setattr(nltk.data, "path", [str(tmp_path / "nltk_data")])
-    monkeypatch.setattr(meteor, "SYSTEM_FOLDER", tmp_path / "system")
+    monkeypatch.setattr(wordnet, "SYSTEM_FOLDER", tmp_path / "system")
     return tmp_path / "nltk_data" / "corpora"
 
 
@@ -116,9 +116,9 @@ def test_wordnet_is_found_zipped_or_on_the_system_and_is_never_done_without(nltk
         metrics.meteor("hound", "dog")
     with pytest.raises(UserError, match="is not WordNet"):
         metrics.meteor("hound", "dog", wordnet=tmp_path)
-    write_wordnet(meteor.SYSTEM_FOLDER)
+    write_wordnet(wordnet.SYSTEM_FOLDER)
     assert metrics.meteor("hound", "dog")["meteor"] == 0.5
-    meteor.SYSTEM_FOLDER.rename(tmp_path / "wordnet")
+    wordnet.SYSTEM_FOLDER.rename(tmp_path / "wordnet")
     shutil.make_archive(nltk_data / "wordnet", "zip", tmp_path, "wordnet")
     assert metrics.meteor("hound", "dog").settings["wordnet"] == "0.1"
     (tmp_path / "wordnet" / "data.adj").unlink()
