@@ -60,6 +60,8 @@ class DataConfig(FieldConfig):
     codes: tuple[str, ...] = ()
     code_field: str | None = None
     directions: tuple[str, ...] = ()
+    keep_overlap: bool = False
+    any_vocabulary: bool = False
 
     @property
     def has_codes(self) -> bool:

@@ -82,6 +82,8 @@ FREE_TO_CHANGE = (
     "finetune.epochs",  # which sets train.steps
     "data.skip_bad_records",
     "data.drop_duplicates",
+    "data.keep_overlap",
+    "data.any_vocabulary",
 )
 
 
