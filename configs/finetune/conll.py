@@ -12,4 +12,5 @@ def get_config() -> ConfigDict:
     config = jbert.load_config("finetune/tag")
     config.finetune.context = True
     config.train.batch_size = 8  # a sequence holds about five sentences
+    config.data.keep_overlap = True  # the published sets stay as they are
     return config

@@ -13,4 +13,5 @@ import jbert
 def get_config() -> ConfigDict:
     config = jbert.load_config("finetune/classify")
     config.finetune.update(labels=["entailment", "neutral", "contradiction"], metric="accuracy")
+    config.data.keep_overlap = True  # the published sets stay as they are
     return config

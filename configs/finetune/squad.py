@@ -11,4 +11,5 @@ import jbert
 def get_config() -> ConfigDict:
     config = jbert.load_config("finetune/span")
     config.finetune.no_answer = False
+    config.data.keep_overlap = True  # the published sets stay as they are
     return config

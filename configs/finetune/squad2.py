@@ -12,4 +12,5 @@ def get_config() -> ConfigDict:
     config = jbert.load_config("finetune/span")
     config.finetune.no_answer = True
     config.train.batch_size = 48
+    config.data.keep_overlap = True  # the published sets stay as they are
     return config

@@ -11,7 +11,7 @@ from jbert import sharding
 from jbert.config import Architecture, Config
 from jbert.config.convert import part_of
 from jbert.data.labelled.columns import FIELDS, Inputs
-from jbert.data.labelled.splits import read_splits
+from jbert.data.labelled.splits import Key, key_of, read_splits, without_overlap
 from jbert.data.labelled.texts import RowExample
 from jbert.data.rows.example_rows import ExampleRows, steps_per_epoch
 from jbert.data.rows.sequences import SequenceGroup, shown_among
@@ -43,8 +43,17 @@ class LabelledData(TaskData):
     """Training and held-out examples, read whole."""
 
     def __init__(self, task_type: type[FinetuneTask[Any]], config: Config) -> None:
-        self._task_type, self._splits = task_type, read_splits(task_type.read, config.data)
+        self._task_type, self._splits = task_type, read_splits(task_type.read, config.data, config.finetune.labels)
         self._groups: list[SequenceGroup] = []  # the training examples as tokens, once there is a tokenizer
+
+    def held_out_keys(self) -> set[Key]:
+        return {key_of(example) for examples in self._splits.held_out.values() for example in examples}
+
+    def leave_out(self, keys: set[Key]) -> None:
+        """Leave out of training the examples that another task holds out."""
+        self._splits = self._splits._replace(
+            train=without_overlap(self._splits.train, keys, "held out by another task")
+        )
 
     def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
         task_config: Any = part_of(config.finetune, self._task_type.config_type)

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jbert import sharding
 from jbert.config import Config, FinetuneConfig
 from jbert.datasets.dataset import BEST_BY, Context, Dataset, TaskData, example_dataset
-from jbert.datasets.labelled import with_metric
+from jbert.datasets.labelled import LabelledData, with_metric
 from jbert.tasks.base.finetune import FinetuneTask
 from jbert.tasks.multitask import Multitask, joined
 from jbert.tasks.subtasks import SHARED_KEYS, subtask_config
@@ -26,10 +26,20 @@ MEAN = "mean"  # the mean of the labelled tasks' metrics, weighted as their loss
 
 
 class MultitaskData(TaskData):
-    """Each task's data, as it would be if the task ran alone."""
+    """Each task's data, as it would be if the task ran alone, less the labelled examples that others hold out."""
 
     def __init__(self, config: Config, find_data: Callable[[Config], TaskData]) -> None:
-        self._data = {name: find_data(subtask_config(config, name)) for name in config.tasks}
+        configs = {name: subtask_config(config, name) for name in config.tasks}
+        if config.data.keep_overlap:
+            configs = {
+                name: replace(alone, data=replace(alone.data, keep_overlap=True)) for name, alone in configs.items()
+            }
+        self._data = {name: find_data(alone) for name, alone in configs.items()}
+        labelled = {name: data for name, data in self._data.items() if isinstance(data, LabelledData)}
+        held_out = {key for data in labelled.values() for key in data.held_out_keys()}
+        for name, data in labelled.items():
+            if not configs[name].data.keep_overlap:
+                data.leave_out(held_out)
 
     def check(self, config: Config, tokenizer: Tokenizer | None) -> None:
         for name, data in self._data.items():

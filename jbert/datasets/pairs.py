@@ -7,18 +7,17 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from jbert.config import Config
 from jbert.config.values import Direction, parse_directions
 from jbert.data.corpus.shards import source_key
 from jbert.data.corpus.vocabulary import SAMPLE_CHARACTERS, cached_vocabulary, sample_of
+from jbert.data.labelled.splits import TEST_PATHS, report_overlap
 from jbert.data.parallel.pairs import Pair, PairFiles, Pairs, by_direction, find_with_prefixes, no_pairs, scorable
-from jbert.data.parallel.store import BADLY_MATCHED, CUT, PairRules, PairStore, open_pairs, with_prefix
+from jbert.data.parallel.store import BADLY_MATCHED, CUT, PairRules, PairStore, open_pairs, sentence_hashes, with_prefix
 from jbert.data.rows.mixing import MixedRows
 from jbert.data.rows.pair_rows import PairRows, Reconstruction, pair_batch
 from jbert.data.rows.sequences import SHOWN_EXAMPLES, cut_warning, pack_rows, show_tokens
-from jbert.data.sources.splits import find_splits, joined
+from jbert.data.sources.splits import find_splits, joined, one_split
 from jbert.datasets.dataset import Context, Dataset, TaskData, example_dataset
 from jbert.datasets.labelled import EPOCHS, default_rate, digest_of, spread, with_length, with_metric, with_rate
 from jbert.errors import UserError
@@ -56,7 +55,11 @@ class PairData(TaskData):
         train, held_out = find_splits(config.data.train, config.data.eval, find_with_prefixes)
         self._train = by_direction(train, directions)
         self._held_out = by_direction(joined(held_out), directions) if held_out else []
+        self._test = (
+            by_direction(one_split(find_with_prefixes(paths)), directions) if (paths := TEST_PATHS.get()) else []
+        )
         self._stores: list[PairStore] = []
+        self._scored: list[list[Pair]] = []  # each direction's held-out pairs
 
     def check(self, config: Config, tokenizer: Tokenizer | None) -> None:
         for files in self._train + self._held_out:
@@ -124,27 +127,36 @@ class PairData(TaskData):
         )
 
     def _open_stores(self, config: Config, tokenizer: Tokenizer) -> list[PairStore]:
-        for files in self._train[len(self._stores) :]:
-            store = open_pairs(files, config.data, _rules(config, files, tokenizer), tokenizer, not self._held_out)
+        """Open each direction's store, without the pairs that have a sentence which any direction holds out."""
+        if self._stores:
+            return self._stores
+        with_targets = bool(config.data.directions)  # other targets may be labels, which many sources share
+        sentences: set[int] = set()
+        for number, files in enumerate(self._train):
+            rules, hold_out = _rules(config, files, tokenizer), not self._held_out
+            store = open_pairs(files, config.data, rules, tokenizer, hold_out, sentences if hold_out else set())
             _report(files, store, config)
+            pairs = store.held_out
+            if self._held_out:
+                pairs = scorable(self._held_out[number], list(Pairs(self._held_out[number], config.data, store.inputs)))
             self._stores.append(store)
+            self._scored.append(pairs)
+            sentences |= sentence_hashes(pairs, with_targets)
+        if config.data.keep_overlap:
+            return self._stores
+        for files, store in zip(self._test, self._stores, strict=False):
+            sentences |= sentence_hashes(Pairs(files, config.data, store.inputs), with_targets)
+        for files, store in zip(self._train, self._stores, strict=True):
+            if count := store.leave_out(sentences, with_targets):
+                what = f"pairs of {files.direction or files.files[0].path}"
+                report_overlap(count, count + store.pair_count, what, "held out, on one side or both")
         return self._stores
 
     def _held_out_set(self, config: Config, tokenizer: Tokenizer, number: int) -> PairSet:
-        store, files = self._stores[number], (self._held_out or self._train)[number]
-        rules = _rules(config, files, tokenizer)
-        if not self._held_out:
-            return PairSet(files, rules, store.held_out)
-        pairs = scorable(files, list(Pairs(files, config.data, store.inputs)))
+        pairs, files = self._scored[number], (self._held_out or self._train)[number]
         if len(pairs) > _MOST_HELD_OUT:
             log.info(f"Of the {len(pairs):,} held-out pairs in {files.files[0].path}, {_MOST_HELD_OUT:,} are scored.")
-            pairs = list(spread(pairs, _MOST_HELD_OUT))
-        if len(seen := np.flatnonzero(store.has(np.array(list(map(rules.hash_of, pairs)))))):
-            log.warning(
-                f"{len(seen):,} of the {len(pairs):,} held-out pairs are also in the training data, which flatters "
-                f"the scores. The first is {pairs[seen[0]].place}."
-            )
-        return PairSet(files, rules, pairs)
+        return PairSet(files, _rules(config, files, tokenizer), spread(pairs, _MOST_HELD_OUT))
 
 
 def _evaluator(sets: Sequence[PairSet], context: Context, lengths: tuple[int, int]) -> HeldOut:
@@ -217,8 +229,11 @@ def _report(files: PairFiles, store: PairStore, config: Config) -> None:
     if account:
         log.warning(f"Dropped from {files.name}: {', '.join(f'{count:,} {why}' for why, count in account.items())}.")
     is_unrelated = store.length_correlation < _LEAST_CORRELATION and store.pair_count >= _PAIRS_FOR_CORRELATION
+    problem = (
+        f"In {path}, a target's length has little to do with its source's (a correlation of "
+        f"{store.length_correlation:.2f}), so the lines may not be aligned."
+    )
+    if is_unrelated and files.direction and files.aligned:
+        raise UserError(f"{problem} Compare a few. If they are right, join the files with `paste`, and pass that .tsv.")
     if is_unrelated and config.is_translation:
-        log.warning(
-            f"In {path}, a target's length has little to do with its source's (a correlation of "
-            f"{store.length_correlation:.2f}), so the lines may not be aligned. Compare a few near the end."
-        )
+        log.warning(f"{problem} Compare a few near the end.")

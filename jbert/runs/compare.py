@@ -13,6 +13,7 @@ import jax
 from jbert.config import Config, FieldConfig
 from jbert.config.convert import part_of
 from jbert.config.loading import read_config, read_config_file
+from jbert.data.labelled.splits import with_test_set
 from jbert.errors import UserError
 from jbert.evaluation.evaluate import Options, evaluate
 from jbert.loading.sources import load_weights
@@ -74,7 +75,10 @@ class Comparison:
     workdir: Path
 
     def run(self, rates: Sequence[float], seeds: int, test: Sequence[str]) -> dict[str, Any]:
-        """Return the report. With a `test` set, the held-out data only chooses the checkpoints and the rates."""
+        """Return the report. With a `test` set, the held-out data only chooses the checkpoints and the rates.
+
+        Training leaves out the examples that are also in that set.
+        """
         config = read_config(self.config, {**self.overrides, "init": self.models[0]})
         if not config.finetune.task:
             raise UserError(f"{self.config} does not fine-tune. Pass a config such as finetune/classify.")
@@ -83,7 +87,8 @@ class Comparison:
         config.require_inputs()
         results: list[dict[str, Any]] = []
         for model, folder in zip(self.models, self._folders(), strict=True):
-            runs = best_runs(self.config, {**self.overrides, "init": model}, folder, rates, seeds)
+            with with_test_set(test):
+                runs = best_runs(self.config, {**self.overrides, "init": model}, folder, rates, seeds)
             scores = [_test_score(run, config, test) if test else run.score for run in runs]
             results.append({"model": model, "median": statistics.median(scores), "seeds": scores})
             results[-1] |= {"learning_rate": runs[0].learning_rate, "workdirs": [str(run.path) for run in runs]}

@@ -64,7 +64,7 @@ class Classify(LabelTask[TextExample]):
             return dataclasses.replace(config, labels=config.labels[:1] or ("number",))
         require_distinct(config.labels)
         label_sets = [_labels_of(example, config) for example in examples]
-        check_classes(label_sets)
+        check_classes(label_sets, bool(config.labels))
         if isinstance(first := examples[0].label, Vector):
             return dataclasses.replace(config, labels=config.labels or tuple(map(str, range(first.width))))
         return dataclasses.replace(

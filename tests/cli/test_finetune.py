@@ -31,6 +31,7 @@ def train(config, encoder, data, workdir, **settings):
     settings = {"init": encoder, "data.train": data, "train.seq_len": 32, "optimizer.learning_rate": 0.01} | settings
     return [
         "train",
+        "--config.data.keep_overlap=true",
         f"--config=finetune/{config}",
         f"--workdir={workdir}",
         *(f"--config.{k}={v}" for k, v in settings.items()),

@@ -34,6 +34,7 @@ def test_a_model_and_its_export_read_the_columns_that_it_was_trained_on(tmp_path
     data, run = write_files(tmp_path, {"a.csv": TABLE}) / "a.csv", tmp_path / "run"
     settings = {"init": tmp_path / "encoder", "data.train": data, "data.eval": data, "data.text_field": "title"}
     settings |= {"data.pair_field": "text" if pairs else None, "train.steps": 1, "train.seq_len": 32}
+    settings |= {"data.keep_overlap": True}
     flags = [f"--config.{key}={value}" for key, value in settings.items()]
     before_compiling = jbert("train", "--config=finetune/classify", *flags, f"--workdir={run}").err.split("Compiling")[
         0

@@ -49,7 +49,7 @@ def test_with_a_line_in_the_table_a_task_works_in_the_commands(encoder, tmp_path
     monkeypatch.setitem(TASKS, "ordinal", task_from_the_manual())
     (data := tmp_path / "data.csv").write_text(pd.DataFrame(ROWS).to_csv())
     settings = {"finetune.task": "ordinal", "init": encoder, "data.train": data, "data.eval": data}
-    settings |= {"train.steps": 60, "train.seq_len": 32, "optimizer.learning_rate": 0.01}
+    settings |= {"train.steps": 60, "train.seq_len": 32, "optimizer.learning_rate": 0.01, "data.keep_overlap": True}
     succeeds("train", "--config=finetune/classify", *flags(settings), f"--workdir={tmp_path / 'run'}")
     model = f"--model={tmp_path / 'run'}"
     scores = json.loads(succeeds("evaluate", model, f"--data={data}", "--json").out)

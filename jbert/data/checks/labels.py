@@ -1,16 +1,13 @@
 """Decide whether a column of labels holds classes, sets of labels or numbers, and read the numbers."""
 
-import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Self
 
 from jbert.config.values import Decimal, Output
 from jbert.data.readers.reading import option
 from jbert.errors import UserError
-
-log = logging.getLogger(__name__)
 
 Cell = tuple[str, str]  # a place, and what stands there
 
@@ -29,6 +26,7 @@ FASTTEXT_PREFIX = "__label__"
 _BITS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
 _MOST_NUMBERED_CLASSES = 20  # more distinct whole numbers than this could as well be a quantity
 _FEWEST_IDS = 20
+_REGION = re.compile("[A-Z]{2}|EMEA|APAC|APJ|LATAM|MEA|MENA|ANZ|ASIA|EUR|ROW")
 
 
 def is_numeral(text: str) -> bool:
@@ -136,16 +134,22 @@ def _is_unordered(text: str) -> bool:
     return bool(match and (int(match[1]) >= int(match[2]) or match[2].startswith("0")))
 
 
-def check_classes(sets: Sequence[Sequence[str]]) -> None:
-    """Refuse or warn of training labels that look like a wrong column. `sets` holds each example's labels."""
+def missing_among(labels: Collection[str], named: Sequence[str]) -> set[str]:
+    """Return the labels that stand for a missing one, apart from those that are `named` as classes."""
+    missing = {label for label in labels if label.lower() in MISSING}
+    if not named and missing == {"NA"} and all(map(_REGION.fullmatch, labels)):
+        return set()
+    classes = set(map(str.lower, named)) if named else {"none"}  # as beside `mild` and `severe`
+    return {label for label in missing if label.lower() not in classes}
+
+
+def check_classes(sets: Sequence[Sequence[str]], are_named: bool) -> None:
+    """Refuse training labels that look like a wrong column. `sets` holds each example's labels."""
     if len(sets) > 1 and len(set(map(frozenset, sets))) == 1 and len(sets[0]) > 1:
         raise UserError(f"Every training example has the same labels: {', '.join(sets[0])}. Name another label_field.")
     counts = Counter(label for labels in sets for label in labels)
-    missing = [label for label in counts if label.lower() in MISSING]
-    others = counts.keys() - set(missing)
-    is_region_code = missing == ["NA"] and all(re.fullmatch(r"[A-Z]{2,5}", label) for label in others)
-    if missing and [label.lower() for label in missing] != ["none"] and not is_region_code:
-        named = ", ".join(f"`{label}` ({counts[label]:,})" for label in missing)
-        log.warning(f"These labels look like missing values, and are trained as classes: {named}. If so, remove them.")
-    if len(counts) == len(sets) >= _FEWEST_IDS and counts.total() == len(sets):
-        log.warning("Every example has a label of its own, as if the column held ids. data.label_field names another.")
+    if not are_named and len(counts) == len(sets) == counts.total() >= _FEWEST_IDS:
+        raise UserError(
+            "Every example has a label of its own, as if the column held ids. Name another with "
+            f"{option('label_field', 'NAME')}. If these are the classes, list them in --config.finetune.labels."
+        )

@@ -1,24 +1,32 @@
 """Read the training and the held-out examples of a fine-tuning run."""
 
+import contextlib
 import hashlib
 import logging
-from collections.abc import Callable, Iterable, Sequence
+import unicodedata
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from jbert.config import DataConfig, FieldConfig
+from jbert.data.checks.labels import missing_among
 from jbert.data.labelled.columns import Inputs
 from jbert.data.labelled.source import Examples
+from jbert.data.readers.reading import option
 from jbert.data.sources.file import SourceFile
 from jbert.data.sources.find import find_files
-from jbert.data.sources.splits import find_splits
+from jbert.data.sources.splits import find_splits, one_split
 from jbert.errors import UserError
 
 log = logging.getLogger(__name__)
 
 Read = Callable[[Sequence[SourceFile], FieldConfig, bool, Inputs | None], Examples[Any]]  # a task's reader
 
+Key = tuple[str, ...]  # what two examples share if they are copies of each other
+
+TEST_PATHS = ContextVar[Sequence[str]]("test_paths", default=())  # see `with_test_set`
+
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 2000
-_INPUT_FIELDS = ("text", "pair", "question", "context", "choices", "words")
 
 
 class Splits(NamedTuple):
@@ -39,21 +47,95 @@ def read_examples(
     return examples, stream.inputs
 
 
-def read_splits(read: Read, config: DataConfig) -> Splits:
+@contextlib.contextmanager
+def with_test_set(paths: Sequence[str]) -> Iterator[None]:
+    """Keep the examples at these paths out of the runs that start in this block, which do not score them."""
+    token = TEST_PATHS.set(paths)
+    try:
+        yield
+    finally:
+        TEST_PATHS.reset(token)
+
+
+def read_splits(read: Read, config: DataConfig, labels: Sequence[str] = ()) -> Splits:
+    """Read the run's examples. `labels` are those that its config names."""
     files = find_splits(config.train, config.eval, find_files)
     examples, inputs = read_examples(read, files.train, config)
     held_out = {name: read_examples(read, split, config, inputs)[0] for name, split in files.held_out.items()}
-    return Splits(*with_held_out(examples, held_out), examples, inputs)
+    seen = {label for split in (examples, *held_out.values()) for example in split for label in _labels_of(example)}
+    if missing := missing_among(seen, labels):
+        examples = _labelled(examples, missing, config)
+        held_out = {name: _labelled(split, missing, config) for name, split in held_out.items()}
+    train, held_out = with_held_out(examples, held_out)
+    if not config.keep_overlap:
+        test = (
+            read_examples(read, one_split(find_files(paths)), config, inputs)[0] if (paths := TEST_PATHS.get()) else []
+        )
+        train = without_overlap(train, {key_of(example) for split in (test, *held_out.values()) for example in split})
+    return Splits(train, held_out, examples, inputs)
+
+
+def _labels_of(example: Any) -> Sequence[str]:
+    labels = getattr(example, "label", None) or getattr(example, "tags", None)
+    return [labels] if isinstance(labels, str) else labels if isinstance(labels, tuple) else ()
+
+
+def _labelled(examples: list[Any], missing: set[str], config: DataConfig) -> list[Any]:
+    """Return the examples that have none of the `missing` labels, if the config lets the others be skipped."""
+    kept = [example for example in examples if missing.isdisjoint(_labels_of(example))]
+    if len(kept) < len(examples):
+        first = next(example for example in examples if missing.intersection(_labels_of(example)))
+        label, count = min(missing.intersection(_labels_of(first))), len(examples) - len(kept)
+        if not (config.skip_bad_records and kept):
+            skipping = f", or pass {option('skip_bad_records')}" if kept else ""
+            raise UserError(
+                f"{first.place}: `{label}` stands for a missing label, and {count:,} example(s) have none. Give them "
+                f"one{skipping}. If it is a class, list all the classes in --config.finetune.labels."
+            )
+        log.warning(f"Skipped {count:,} example(s) with no label, such as `{label}` at {first.place}.")
+    return kept
+
+
+def folded(text: str) -> str:
+    """Return the text without the case and the spacing in which copies of it may differ."""
+    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def key_of(example: Any) -> Key:
+    """Return an example's texts, whatever its task, its label and their order."""
+    texts = [getattr(example, field, None) for field in ("text", "pair", "question", "context")]
+    texts += [*getattr(example, "choices", ()), "".join(getattr(example, "words", ())) or None]
+    return tuple(sorted(folded(str(text)) for text in texts if text is not None)) or (example.place,)
+
+
+def without_overlap(train: list[Any], held_out: Container[Key], whose: str = "held out") -> list[Any]:
+    """Return the training examples whose keys are not held out, and log how many the others are."""
+    are_shared = [key_of(example) in held_out for example in train]
+    if any(are_shared):
+        report_overlap(
+            sum(are_shared), len(train), f"examples (the first is {train[are_shared.index(True)].place})", whose
+        )
+    return [example for example, is_shared in zip(train, are_shared, strict=True) if not is_shared]
+
+
+def report_overlap(count: int, total: int, what: str, whose: str = "held out") -> None:
+    """Say how much of the training data is left out, or refuse if that is all of it."""
+    if count == total:
+        raise UserError(
+            f"All {total:,} training {what} are also {whose}, which leaves none to train on. "
+            "Hold out other data, or pass --config.data.keep_overlap=true to train on them all the same."
+        )
+    log.warning(
+        f"Training leaves out {count:,} of its {total:,} {what}, as they are also {whose}. "
+        "With data.keep_overlap=true, it keeps them."
+    )
 
 
 def with_held_out(examples: list[Any], held_out: dict[str, list[Any]]) -> tuple[list[Any], dict[str, list[Any]]]:
     """Return the examples to train on and the held-out sets.
 
-    If there are sets, warn where they overlap the training examples. Otherwise split one off, and keep examples
-    with the same text or context on the same side.
+    If there are no sets, split one off, and keep examples with the same text or context on the same side.
     """
-    for name, held_out_examples in held_out.items():
-        _warn_of_overlap(examples, held_out_examples, name)
     if held_out:
         return examples, held_out
     hashes = list(map(_text_hash, examples))
@@ -70,15 +152,3 @@ def with_held_out(examples: list[Any], held_out: dict[str, list[Any]]) -> tuple[
 def _text_hash(example: Any) -> bytes:
     text = next(str(getattr(example, name)) for name in ("context", "text", "words") if hasattr(example, name))
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
-
-
-def _warn_of_overlap(train: Iterable[Any], held_out: Sequence[Any], name: str) -> None:
-    def inputs(example: Any) -> tuple[Any, ...]:
-        return tuple(getattr(example, field, None) for field in _INPUT_FIELDS)
-
-    seen = set(map(inputs, train))
-    if shared := [example for example in held_out if inputs(example) in seen]:
-        log.warning(
-            f"{len(shared):,} of the {len(held_out):,} held-out examples of {name} are also in the training data, "
-            f"which flatters the scores. The first is {shared[0].place}."
-        )

@@ -4,13 +4,14 @@ import dataclasses
 import itertools
 import logging
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from jbert.config import FieldConfig
 from jbert.config.values import Direction, parse_directions
+from jbert.data.checks.alignment import HISTORY, WINDOW, find_slip
 from jbert.data.labelled.columns import Columns, Inputs
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.texts import TextExample
@@ -18,10 +19,11 @@ from jbert.data.labelled.values import Row, id_in, structure_of, texts_of, writt
 from jbert.data.readers.decoding import COMPRESSED_SUFFIXES
 from jbert.data.readers.fields import key
 from jbert.data.readers.formats import format_suffix
+from jbert.data.readers.reading import option
 from jbert.data.sources.bookkeeping import without_descriptions
 from jbert.data.sources.file import SourceFile
 from jbert.data.sources.find import find_files
-from jbert.data.sources.splits import listed
+from jbert.data.sources.splits import listed, may_hold_examples
 from jbert.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -75,12 +77,12 @@ def by_direction(files: Sequence[SourceFile], directions: Sequence[Direction]) -
     languages = {language for direction in directions for language in direction}
     plain_order = directions[0] if len(languages) == 2 else None
     plain = [pair for sides in _SIDES for pair in _aligned(files, *sides)]
-    if plain and len(languages) > 2:
-        raise UserError(f"{plain[0][0].path} does not say which language it has. End each file's name with its own.")
-    aligned = {
-        direction: _aligned(files, *direction) + [pair if direction == plain_order else pair[::-1] for pair in plain]
-        for direction in directions
-    }
+    aligned = {direction: _aligned(files, *direction) for direction in directions}
+    for pair, direction in itertools.product(plain, directions):
+        if not (order := named_order(pair[0], direction) or plain_order):
+            raise UserError(f"{pair[0].path} does not say which language it has. End each file's name with its own.")
+        if set(order) == set(direction):
+            aligned[direction].append(pair if direction == order else pair[::-1])
     used = {file for pairs in (plain, *aligned.values()) for pair in pairs for file in pair}
     suffixes = [_LANGUAGE, *map(re.escape, languages), *(suffix for sides in _SIDES for suffix in sides)]
     stems = _by_stem([file for file in files if not format_suffix(file.path)], "|".join(suffixes))
@@ -91,7 +93,12 @@ def by_direction(files: Sequence[SourceFile], directions: Sequence[Direction]) -
             if file in others and (used or suffix in languages) and not file.path.endswith(".txt"):
                 raise UserError(f"{file.path} has no file in another language beside it. Add that, or leave this out.")
     if used and (unread := [file for file in others if file.in_folder]):
-        log.warning(f"There are aligned files, so these are not read: {listed(unread)}. To read one too, name it.")
+        if table := next(filter(may_hold_examples, unread), None):
+            raise UserError(
+                f"{table.path} lies beside aligned files, and could hold more pairs or the same ones. To read it too, "
+                "name the files one by one, with commas between them. Otherwise move it away."
+            )
+        log.info(f"There are aligned files, so these are not read: {listed(unread)}.")
     tables = [file for file in others if not (used and file.in_folder)]
 
     directed = [PairFiles(direction, pairs, tables, plain_order) for direction, pairs in aligned.items()]
@@ -99,6 +106,23 @@ def by_direction(files: Sequence[SourceFile], directions: Sequence[Direction]) -
     if empty := [pair_files.direction for pair_files in directed if not pair_files.files]:
         raise _no_files(empty[0], files, sorted({suffix for sides in stems.values() for suffix in sides}))
     return directed
+
+
+def named_order(file: SourceFile, direction: Direction | None) -> Direction | None:
+    """Return the languages that a name such as news.de-en.tsv, or a folder such as de-en, gives a file's two sides."""
+    if not direction:
+        return None
+    for name in PurePosixPath(file.path.lower()).parts[:-3:-1]:
+        for order in (direction, Direction(direction.target, direction.source)):
+            if re.search(
+                rf"(?<![a-z]){re.escape(order.source.lower())}([-_.2]|[-_]to[-_]){re.escape(order.target.lower())}(?![a-z])",
+                name,
+            ):
+                return order
+        other = re.search(r"(?:^|\.)([a-z]{2})-([a-z]{2})(?:\.|$)", name)
+        if other and set(other.groups()) & set(direction):
+            return Direction(other[1], other[2])
+    return None
 
 
 def _no_files(direction: Direction | None, files: Sequence[SourceFile], suffixes: Sequence[str]) -> UserError:
@@ -144,7 +168,7 @@ class Pairs:
 
     def __iter__(self) -> Iterator[Pair]:
         for source, target in self._files.aligned:
-            yield from _read_aligned(source, target, self._config)
+            yield from _in_step(_read_aligned(source, target, self._config), self._config)
         yield from self._tables
 
     def _read_table(self, source: Source) -> Iterator[Pair]:
@@ -156,14 +180,20 @@ class Pairs:
             first, second = (texts_of(row.get(name)) for name in names)
             return Pair(place, " ".join(first), tuple(second) or ("",))
 
-        return source.convert(records, pair)
+        pairs = source.convert(records, pair)
+        return _in_step(pairs, self._config) if self._files.direction else pairs
 
     def _choose_columns(self, columns: Columns, source: Source) -> tuple[str, str] | None:
         direction, order, config = self._files.direction, self._files.plain_order, self._config
         is_named = config.text_field or config.pair_field
         if direction and not is_named and (names := _by_language(columns, direction)):
             return names
-        if direction and not order:
+        if named := None if is_named else named_order(source.file, direction):
+            columns = dataclasses.replace(columns, trained={})  # whatever the order of the files before it
+        if direction and named and set(named) != set(direction):
+            source.reading.notice(f"its name says {named}, so it is not read for {direction}")
+            return None
+        if direction and not (order or named):
             if is_named:
                 raise UserError("Two columns cannot hold three languages. Name each column by its language instead.")
             source.reading.notice(f"there are no columns for both languages of {direction}")
@@ -178,6 +208,9 @@ class Pairs:
         else:
             first = columns.require("source", "text_field", _SOURCE, [config.pair_field])
             second = columns.require("target", "pair_field", _TARGET, [first])
+        if named:
+            order = order or direction
+            first, second = (first, second) if named == order else (second, first)
         source.inputs = columns.as_inputs(text_field=first, pair_field=second)
         if order and not is_named:
             source.reading.notice(f"`{first}` is read as {order.source}, and `{second}` as {order.target}")
@@ -216,6 +249,33 @@ def _flat(row: Row) -> Row:
                 texts = dict(zip(map(written, texts["language"]), texts["translation"], strict=False))
             return {other: value for other, value in row.items() if other != name} | texts
     return row
+
+
+def _in_step(pairs: Iterator[Pair], config: FieldConfig) -> Iterator[Pair]:
+    """Yield the pairs, and refuse them where their sides slip, unless the config lets such stretches be skipped."""
+    places, lengths, skipped = list[str](), list[tuple[int, int]](), list[str]()
+    while block := list(itertools.islice(pairs, WINDOW)):
+        places = places[-HISTORY:] + [pair.place for pair in block]
+        lengths = lengths[-HISTORY:] + [(len(pair.source), len(pair.targets[0])) for pair in block]
+        if not (slip := find_slip(lengths)):
+            yield from block
+        elif config.skip_bad_records:
+            skipped += places[-len(block) :]
+        else:
+            problem = (
+                f"Near {places[slip.start]}, the two sides slip: from there on, a source's length fits the target "
+                f"{abs(slip.shift)} line(s) {'later' if slip.shift > 0 else 'earlier'}, and not its own."
+            )
+            try:
+                deque(pairs, maxlen=0)  # The files may also differ in length, which skipping would not mend.
+            except UserError as error:
+                raise UserError(f"{problem} {error}") from None
+            raise UserError(
+                f"{problem} Mend the missing or extra line there, or pass {option('skip_bad_records')} to leave out "
+                "such stretches."
+            )
+    if skipped:
+        log.warning(f"Skipped {len(skipped):,} pairs whose sides have slipped, the first at {skipped[0]}.")
 
 
 def _read_aligned(source: SourceFile, target: SourceFile, config: FieldConfig) -> Iterator[Pair]:

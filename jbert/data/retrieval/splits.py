@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from jbert.config import DataConfig
 from jbert.data.corpus.store import is_store
-from jbert.data.labelled.splits import with_held_out
+from jbert.data.labelled.splits import TEST_PATHS, folded, key_of, with_held_out, without_overlap
 from jbert.data.retrieval.beir import Beir, find_beir
 from jbert.data.retrieval.matches import Matches, holds_pairs, read_matches
 from jbert.data.sources.file import SourceFile
 from jbert.data.sources.find import TFDS_PREFIX, find_files
-from jbert.data.sources.splits import find_splits, held_out_sets, roles_of
+from jbert.data.sources.splits import find_splits, held_out_sets, one_split, roles_of
 from jbert.errors import UserError
 from jbert.storage.files import to_path
 
@@ -44,7 +44,27 @@ def read_match_splits(config: DataConfig) -> tuple[Matches | None, dict[str, Mat
     train, held_out = read(splits.train), {name: read(files) for name, files in splits.held_out.items()}
     kept, by_name = with_held_out(train.examples, {name: matches.examples for name, matches in held_out.items()})
     held_out = {name: held_out.get(name, train)._replace(examples=examples) for name, examples in by_name.items()}
-    return train._replace(examples=kept), held_out
+    train = train._replace(examples=kept)
+    if config.keep_overlap:
+        return train, held_out
+    tests = []
+    if paths := TEST_PATHS.get():
+        beir = find_beir(paths)
+        files = find(paths)
+        tests.append(read(beir.qrels.test if beir and beir.qrels.test else one_split(files)))
+    return _apart_from(train, [*held_out.values(), *tests]), held_out
+
+
+def _apart_from(train: Matches, held_out: Sequence[Matches]) -> Matches:
+    """Leave out the held-out pairs and queries, and take the held-out documents out of the corpus that is mined."""
+    examples = [example for matches in held_out for example in matches.examples]
+    queries = {folded(example.text) for matches in held_out if not matches.is_scored for example in matches.examples}
+    keys = set(map(key_of, examples)) | {
+        key_of(example) for example in train.examples if folded(example.text) in queries
+    }
+    documents = {example.pair for example in examples}
+    corpus = [text for text in train.corpus if text not in documents]
+    return train._replace(examples=without_overlap(train.examples, keys), corpus=corpus)
 
 
 def _has_matches(paths: Sequence[str], config: DataConfig) -> bool:

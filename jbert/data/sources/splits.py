@@ -4,6 +4,7 @@ Every task and command follows these rules. A file that the user names by itself
 """
 
 import logging
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
@@ -27,6 +28,13 @@ _NEGATIONS = {"without", "no", "non", "not", "minus", "except", "excl", "excludi
 # GLUE's folders also hold the raw corpora, dev sets and all, and a list of ids.
 _GLUE_EXTRAS = re.compile(r"/original/((raw|tokenized)/)?[^/]+$|/msr_paraphrase_[^/]+$|/dev_ids\.tsv$")
 _DATA_SUFFIXES = re.compile(r"(\.(tsv|csv|jsonl?|parquet|txt|conllu?|gz))+$")
+_RECORDS = re.compile(r"\.(tsv|csv|jsonl?|parquet|arrow|xlsx|conllu?)(\.gz)?$")
+_WHOLE = re.compile(r"(?<![a-z])(all|full|whole|complete|combined|merged)(?![a-z])")
+_ASIDE = re.compile(
+    r"(labels?|class(es)?|tags?)([_-]?(names?|map|list|set))?\.|label2id|id2label|vocab|dict\.|meta(data)?\.|stats\."
+    r"|config\.|(sample[_-]?)?submission|unlabell?ed|unsup"
+)  # how the names start of files that lie beside labelled data and hold none
+_WHOLE_SHARE = 0.8  # of the splits' size; a smaller file cannot be all of them together
 
 Find = Callable[[Sequence[str]], list[SourceFile]]  # lists the files at some paths
 
@@ -49,8 +57,9 @@ class Roles(NamedTuple):
 
 def find_splits(train: Sequence[str], held_out: Sequence[str], find: Find, is_corpus: bool = False) -> SplitFiles:
     """Return the files of `data.train` and `data.eval`. Without the latter, the validation split is held out."""
-    splits = _divide(find(train), is_corpus)
-    return splits._replace(held_out=held_out_sets(held_out, find, is_corpus) or splits.held_out)
+    sets = held_out_sets(held_out, find, is_corpus)
+    splits = _divide(find(train), is_corpus, joined(sets))
+    return splits._replace(held_out=sets or splits.held_out)
 
 
 def training_text(files: Sequence[SourceFile]) -> SplitFiles:
@@ -58,14 +67,19 @@ def training_text(files: Sequence[SourceFile]) -> SplitFiles:
     return _divide(files, is_corpus=True)
 
 
-def _divide(files: Sequence[SourceFile], is_corpus: bool) -> SplitFiles:
+def _divide(files: Sequence[SourceFile], is_corpus: bool, held_out: Sequence[SourceFile] = ()) -> SplitFiles:
     files = list(files) if is_corpus else without_descriptions(files)
-    roles = roles_of(files)
-    # A document's title may hold any word, so a corpus has splits only if it has both a training and a held-out one.
-    if is_corpus and not (roles.train and (roles.dev or roles.test)):
+    roles, paths = roles_of(files), {os.path.abspath(file.path) for file in held_out}
+    # A file of `data.eval` may lie in the folder of `data.train`.
+    inside = {file for file in files if paths and file.in_folder and os.path.abspath(file.path) in paths}
+    if len(inside) < len(files):
+        files = [file for file in files if file not in inside]
+    if is_corpus and not _has_splits(roles):
         return SplitFiles(files, {})
-    # A file that names no split may be the whole data set, test split included.
-    chosen = set(roles.train + roles.other if is_corpus and _are_titles(roles) else roles.train or roles.other)
+    if roles.train and not (is_corpus and _are_titles(roles)):
+        _check_unassigned(roles._replace(other=[file for file in roles.other if file not in inside]), is_corpus)
+    others = [file for file in roles.other if not is_description(file)]
+    chosen = set(roles.train + others if is_corpus else roles.train or others)
     train = [file for file in files if not file.in_folder or file in chosen]
     if not train:
         raise UserError(
@@ -73,13 +87,52 @@ def _divide(files: Sequence[SourceFile], is_corpus: bool) -> SplitFiles:
             "To train on such a file, name it by itself."
         )
     if left_out := sorted(set(files) - set(train), key=lambda file: file.path):
-        loses_text = is_corpus and any(file.in_folder and not is_description(file) for file in roles.other)
-        message = f"As the names say, training on {listed(train)}, and not on {listed(left_out)}."
-        log.log(logging.WARNING if loses_text else logging.INFO, message)
+        log.info(f"As the names say, training on {listed(train)}, and not on {listed(left_out)}.")
     sets: dict[str, list[SourceFile]] = {}
     for file in roles.dev:  # a split's folder is one set, and so are a file's shards
         sets.setdefault(_SHARD.sub("", _split_path(file)), []).append(file)
     return SplitFiles(train, dict(zip(set_names(list(sets)), sets.values(), strict=True)))
+
+
+def _has_splits(roles: Roles) -> bool:
+    """Return True if a corpus has a training and a held-out split, and not just titles that hold such words."""
+
+    def remainders(files: Sequence[SourceFile]) -> set[str]:
+        stems = (PurePosixPath(_split_path(file)).stem.lower() for file in files)
+        return {re.sub(r"[\W\d_]", "", _ROLE_WORD.sub("", _SHARD.sub("", stem))) for stem in stems}
+
+    if not (roles.train and (roles.dev or roles.test)):
+        return False
+    if not _are_titles(roles):
+        return True
+    train, held_out = remainders(roles.train), remainders(roles.dev + roles.test)
+    return "" in train | held_out or bool(train & held_out)
+
+
+def _check_unassigned(roles: Roles, is_corpus: bool) -> None:
+    """Refuse a file that names no split, if training on it might leak a split and leaving it out might lose data."""
+    splits_size = sum(file.size for file in roles.train + roles.dev + roles.test)
+    kinds = {(PurePosixPath(file.name).suffix, file.name.count("/")) for file in roles.train}
+    for file in roles.other:
+        if not file.in_folder or is_description(file) or (not is_corpus and _GLUE_EXTRAS.search(file.path)):
+            continue
+        mentions_split = any(map(_ROLE_WORD.fullmatch, re.findall("[a-z]+", file.name.lower())))
+        if is_corpus:
+            is_doubtful = mentions_split or _WHOLE.search(file.name.lower()) or file.size >= _WHOLE_SHARE * splits_size
+        else:
+            is_alike = (PurePosixPath(file.name).suffix, file.name.count("/")) in kinds
+            is_doubtful = not mentions_split and may_hold_examples(file, is_alike)
+        if is_doubtful:
+            raise UserError(
+                f"{file.path} lies beside {listed(roles.train)} and names no split, so it could be more to train on, "
+                "or hold what is held out. To train on it, name it before its folder, with a comma between them. "
+                f"To leave it out, move it away, or name only the training split, as in {_split_path(roles.train[0])}."
+            )
+
+
+def may_hold_examples(file: SourceFile, is_alike: bool = False) -> bool:
+    """Return True for a table, or a file that `is_alike` to the data, unless it is a list of labels or the like."""
+    return bool(is_alike or _RECORDS.search(file.name)) and not _ASIDE.match(PurePosixPath(file.name).name.lower())
 
 
 def held_out_sets(paths: Sequence[str], find: Find, is_corpus: bool = False) -> dict[str, list[SourceFile]]:

@@ -130,12 +130,11 @@ def test_the_settings_that_refusals_name_work(understood):
     assert read_numbers([("", "1.234,5"), ("", "−2")], None) == [1234.5, -2]
 
 
-def test_labels_that_look_missing_are_named(understood, caplog):
-    understood(["EU", "NA", "APAC"])
-    understood(["mild", "none", "severe"])
-    assert not caplog.text
-    understood(["pos", "neg", "NA", "#N/A", "NULL", "nan", "NA"])
-    assert "`NA` (2), `#N/A` (1), `NULL` (1), `nan` (1)" in caplog.text
+def test_labels_that_could_be_ids_are_refused_unless_they_are_named(understood):
+    labels = tuple(f"item {number}" for number in range(20))
+    with pytest.raises(UserError, match="a label of its own"):
+        understood(labels)
+    assert understood(labels, labels=labels)[1] == labels
 
 
 def test_empty_texts_are_counted_and_an_empty_column_is_refused(read, caplog):

@@ -109,9 +109,13 @@ def chosen(folder, names, is_corpus, held_out=()):
 
 
 @pytest.mark.parametrize("is_corpus", [False, True])
-def test_a_third_file_does_not_bring_the_test_split_into_training(tmp_path, is_corpus, caplog):
-    assert chosen(tmp_path, ["train.txt", "test.txt", "all.txt"], is_corpus) == (["train.txt"], {})
-    assert any(record.levelname == "WARNING" and "all.txt" in record.message for record in caplog.records) == is_corpus
+def test_a_third_file_does_not_bring_the_test_split_into_training(tmp_path, is_corpus):
+    with pytest.raises(UserError, match=r"all.txt lies beside train.txt.*name it before its folder"):
+        chosen(tmp_path, ["train.txt", "test.txt", "all.txt"], is_corpus)
+    train, _ = find_splits([f"{tmp_path}/all.txt", str(tmp_path)], (), find_files, is_corpus)
+    assert [file.path for file in train] == [f"{tmp_path}/all.txt", f"{tmp_path}/train.txt"]
+    assert chosen(tmp_path, [], is_corpus, ["all.txt"]) == (["train.txt"], {"all": [""]})
+    (tmp_path / "all.txt").unlink()
     named = find_files([str(tmp_path / "test.txt"), str(tmp_path)])
     assert training_text(named).train[0].path == f"{tmp_path}/test.txt"
 
@@ -123,10 +127,22 @@ def test_a_corpus_that_lacks_a_training_or_a_held_out_split_is_trained_on_whole(
     assert chosen(tmp_path, names, is_corpus=True) == (names, {})
 
 
-def test_a_corpus_of_titles_loses_only_those_that_name_a_held_out_split(tmp_path, caplog):
-    names = ["emma.txt", "kim.txt", "middlemarch.txt", "train robbery.txt"]
-    assert chosen(tmp_path, [*names, "test pilot.txt"], is_corpus=True) == (names, {})
-    assert "not on test pilot.txt" in caplog.text
+def test_a_corpus_trains_on_a_file_that_is_too_small_to_hold_its_splits(tmp_path):
+    assert chosen(tmp_path, ["train.txt", "test.txt", "extra.txt"], is_corpus=True) == (["extra.txt", "train.txt"], {})
+    write_files(tmp_path, {"extra.txt": "Some text." * 2})
+    with pytest.raises(UserError, match="names no split"):
+        chosen(tmp_path, [], is_corpus=True)
+
+
+def test_what_lies_beside_labelled_data_is_not_taken_for_more_of_it(tmp_path):
+    names = ["train.csv", "test.csv", "sample_submission.csv", "labels.csv", "label2id.json", "notes.md", "load.py"]
+    assert chosen(tmp_path, names, is_corpus=False) == (["train.csv"], {})
+
+
+def test_a_corpus_of_titles_loses_only_what_is_plainly_a_held_out_split(tmp_path):
+    names = ["emma.txt", "kim.txt", "middlemarch.txt", "nostromo.txt", "test pilot.txt", "train robbery.txt"]
+    assert chosen(tmp_path / "a", names, is_corpus=True) == (names, {})
+    assert chosen(tmp_path / "b", [*names[:4], "test.txt", "train.txt"], is_corpus=True)[0] == [*names[:4], "train.txt"]
 
 
 def test_a_validation_split_is_not_trained_on_for_want_of_a_train_file(tmp_path):
@@ -168,12 +184,6 @@ def test_corpora_and_held_out_sets_are_named_by_what_tells_them_apart(paths, nam
 def test_a_file_that_only_mentions_a_split_is_not_one(tmp_path, other):
     write_files(tmp_path, {"train.csv": table("train"), "dev.csv": table("dev"), other: table("other")})
     assert splits_of(tmp_path) == [{"train"}, {"dev"}]
-
-
-def test_held_out_examples_that_are_also_trained_on_are_counted(tmp_path, caplog):
-    splits_of(write_files(tmp_path, {"train.csv": table("train"), "dev.csv": table("dev") + "train text 1,a\n"}))
-    assert "1 of the 5 held-out examples" in caplog.text
-    assert "dev.csv, line 6" in caplog.text
 
 
 def test_what_datasets_and_spark_leave_is_not_data(tmp_path):
