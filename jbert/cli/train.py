@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from jbert.cli.flags import add_config_flags, positive, use_cpu
 from jbert.config.loading import GivenConfig, read_config_file
 from jbert.config.model import DROPOUT_KEYS, Architecture
+from jbert.config.sections import BY_MODEL
 from jbert.config.sizing import BY_SIZE, keys_sized_by_source
 from jbert.data.sources.file import PYTHON_DOCS
 from jbert.errors import UserError
@@ -91,6 +92,8 @@ def _check(flags: argparse.Namespace, user_config: GivenConfig | None, workdir: 
             whole["model"] = {key: value for key, value in whole["model"].items() if key not in unset}
             for section, key in (name.split(".") for name in keys_sized_by_source(user_config.sized)):
                 whole[section][key] = BY_SIZE
+        if user_config and user_config.is_mask_rate_open:
+            whole["pretrain"]["mask_rate"] = BY_MODEL
         values = pprint.pformat(whole, sort_dicts=False)
         source = f"from ml_collections import ConfigDict\n\n\ndef get_config():\n    return ConfigDict({values})\n"
         Path(flags.emit).mkdir(parents=True, exist_ok=True)
@@ -107,6 +110,8 @@ def _print_result(result: Result, workdir: Path) -> None:
     if scored := [line for line in result.lines if line.get(key) is not None]:
         best = max(scored, key=lambda line: line[key])
         print(f"\nThe best checkpoint is of step {best['step']:,}. Held out: {run.task.format_metrics(best)}")
+        if not best["step"]:
+            print("No step improved on the model that the run began with. A lower optimizer.learning_rate may.")
     elif result.lines:
         last = result.lines[-1]
         print(f"\nAfter {last['step']:,} steps, on held-out text: {run.task.format_metrics(last)}\n")

@@ -39,6 +39,7 @@ class Config:
 
     seed: Annotated[int, Range(0, 2**31)] = 0
     init: str | None = None
+    branch: Annotated[int, Range(0, 2**31)] | None = None
     model: ModelConfig = field(default_factory=ModelConfig)
     grow: GrowConfig = field(default_factory=GrowConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -77,6 +78,10 @@ class Config:
     def source(self) -> str | None:
         """The model that gives this one its shape, its tokenizer and its first weights."""
         return self.init or self.pretrain.teacher
+
+    def with_branch_in_seed(self) -> "Config":
+        """Return this config with the seed from which its rows, masks and dropout are drawn."""
+        return dataclasses.replace(self, seed=(self.seed + (self.branch or 0)) % 2**31, branch=None)
 
     def with_shape_of(self, other: Architecture) -> "Config":
         """Return this config with the architecture of its source model."""

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from jbert.config import Config
 from jbert.config.model import Architecture
-from jbert.config.sections import SubtaskConfig
+from jbert.config.sections import BY_MODEL, SubtaskConfig
 from jbert.config.sizing import BY_SIZE, SIZED_KEYS, by_size
 from jbert.config.values import Count
 from jbert.errors import UserError
@@ -37,7 +37,13 @@ def to_config(values: Mapping[str, Any]) -> Config:
     for key in flat:
         if key not in known:
             raise UserError(f"There is no config key {key}. Did you mean {_nearest_key(key, list(known))}?")
+    if leaves_mask_rate_open(flat):  # the default stands in until the model is loaded
+        del flat["pretrain.mask_rate"]
     return to_section(Config, flat | sized_values(flat))
+
+
+def leaves_mask_rate_open(flat: Mapping[str, Any]) -> bool:
+    return str(flat.get("pretrain.mask_rate")) == BY_MODEL
 
 
 def sized_keys(flat: Mapping[str, Any]) -> list[str]:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict, FieldReference
 
 from jbert.config import Config
-from jbert.config.convert import flatten, sized_keys, to_config
+from jbert.config.convert import flatten, leaves_mask_rate_open, sized_keys, to_config
+from jbert.config.sections import BY_MODEL
 from jbert.config.sizing import BY_SIZE, SizedValue
 from jbert.errors import UserError, first_line
 
@@ -76,6 +77,8 @@ def load_config(name_or_path: str | os.PathLike[str]) -> ConfigDict:
     for key in sized_keys(flat):
         section, name = key.split(".")
         config[section][name] = SizedValue(model, key)
+    if leaves_mask_rate_open(flat):
+        config.pretrain.mask_rate = BY_MODEL
     vars(model)["assigned"].clear()
     return config
 
@@ -93,6 +96,7 @@ class GivenConfig(NamedTuple):
     sized: frozenset[str] = frozenset()  # the keys that are left to the model's size
     file: str | None = None
     shipped: Shipped | None = None  # the file itself if it is a shipped one, or else those that it loaded
+    is_mask_rate_open: bool = False  # whether it is left to the model in `init`
 
 
 def read_config_file(name_or_path: str, overrides: Mapping[str, Any], earlier: Shipped | None = None) -> GivenConfig:
@@ -108,7 +112,8 @@ def read_config_file(name_or_path: str, overrides: Mapping[str, Any], earlier: S
 
 def given_config(values: Mapping[str, Any], overrides: Mapping[str, Any], chosen: frozenset[str]) -> GivenConfig:
     values = {**values, **overrides}
-    return GivenConfig(to_config(values), overrides, chosen | chosen_keys(overrides), frozenset(sized_keys(values)))
+    given = GivenConfig(to_config(values), overrides, chosen | chosen_keys(overrides), frozenset(sized_keys(values)))
+    return given._replace(is_mask_rate_open=leaves_mask_rate_open(values))
 
 
 def _values(path: Path) -> tuple[Mapping[str, Any], frozenset[str]]:

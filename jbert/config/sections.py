@@ -22,6 +22,7 @@ from jbert.errors import UserError
 
 PUBLISHED_VOCABULARY, PUBLISHED_VOCABULARY_SIZE = "google-bert/bert-base-uncased", 30_522
 REQUIRED = "required"  # the value of `init` in a config that needs a model to start from
+BY_MODEL = "by_model"  # the value of `pretrain.mask_rate` that leaves it to the model in `init`
 
 
 @dataclass(frozen=True)
@@ -285,6 +286,8 @@ class TrainConfig:
     """The `train` section: the steps, their batches, and how often to log, evaluate and save."""
 
     steps: Annotated[int, Range(1, 2**31)] | None = 1_000_000
+    extended_at: tuple[Count, ...] = ()
+    earlier_steps: tuple[Count, ...] = ()
     batch_size: Count = 256
     seq_len: Length = 128
     long_fraction: Share = 0.0
@@ -304,6 +307,20 @@ class TrainConfig:
     profile_step: Count | None = None
     wandb: str | None = None
     mlflow: str | None = None
+
+    def __post_init__(self) -> None:
+        is_paired = len(self.extended_at) == len(self.earlier_steps)
+        is_rising = list(self.extended_at) == sorted(set(self.extended_at))
+        if not (is_paired and is_rising and all(step <= planned for step, planned in self.extensions)):
+            raise UserError(
+                "train.extended_at and train.earlier_steps do not describe a run that was made longer. "
+                "Leave both unset, as a run fills them in when train.steps is raised."
+            )
+
+    @property
+    def extensions(self) -> list[tuple[int, int]]:
+        """Each step at which the run was made longer, with the number of steps that it had until then."""
+        return list(zip(self.extended_at, self.earlier_steps, strict=True))
 
     @property
     def last_step(self) -> int:

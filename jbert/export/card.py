@@ -10,7 +10,8 @@ from jbert.storage.in_memory import PREFIX
 from jbert.tasks import TASKS, task_of
 from jbert.tasks.base.task import Task
 
-_RECIPE = ("seed", "optimizer.", "train.steps", "train.batch_size", "train.seq_len", "train.long_", "model.dropout")
+_RECIPE: tuple[str, ...] = ("seed", "branch", "optimizer.", "train.steps", "train.extended_at", "train.earlier_steps")
+_RECIPE += ("train.batch_size", "train.seq_len", "train.long_", "model.dropout")
 
 
 def model_card(weights: Weights, format: str) -> str:
@@ -47,6 +48,11 @@ def model_card(weights: Weights, format: str) -> str:
     if name := re.fullmatch(rf"{PREFIX}(.*):\w+", run.source or ""):
         origin = f"a model in memory, first loaded from {_text(name[1])}"
     parts.append(f"Trained with jbert from {origin}. These are {which} step {history['step']:,}.")
+    if not history["step"]:
+        parts.append("At step 0, the model is still the one that the run began with.")
+    for step, planned in run.train.extensions:
+        rate = "" if run.optimizer.name == "custom" else ", and the learning rate warmed up to that of the longer run"
+        parts.append(f"The run was planned for {planned:,} steps. At step {step:,} it was extended{rate}.")
     sections = (*_RECIPE, "model.attention_dropout", "finetune." if run.finetune.task else f"{task_of(run).section}.")
     recipe = [
         (key, _last_part(value) if key in ("pretrain.teacher", "finetune.miner") else value)

@@ -30,7 +30,7 @@ def from_workdir(path: Path, step: int | None, part: str | None) -> Weights:
     config = workdir.config()
     tokenizer = workdir.tokenizer().with_template(config.template)
     with Checkpoints(workdir.checkpoints) as checkpoints:
-        if not (saved := checkpoints.finished_steps() if workdir.has_checksums else checkpoints.steps()):
+        if not any(saved := checkpoints.finished_steps() if workdir.has_checksums else checkpoints.steps()):
             raise UserError(
                 f"{path} has no checkpoint yet. Let the run reach step {config.train.save_every:,} or its end."
             )
@@ -38,7 +38,7 @@ def from_workdir(path: Path, step: int | None, part: str | None) -> Weights:
         if average and average.is_best and config.train.average_checkpoints > 1:
             steps = average.steps
         else:
-            average, steps = None, [(checkpoints.best_step() or saved[-1]) if step is None else step]
+            average, steps = None, [_default_step(path, config, checkpoints, saved[-1]) if step is None else step]
         for step in steps:
             if step not in saved:
                 raise UserError(f"{path} has no checkpoint of step {step}. Choose from: {', '.join(map(str, saved))}.")
@@ -77,6 +77,15 @@ def from_workdir(path: Path, step: int | None, part: str | None) -> Weights:
     weights = Weights(str(path), network, params, tokenizer, config.finetune, config.train.seq_len, history, companions)
     weights = weights._replace(inputs=inputs, codes=config.data.codes, task_type=custom_task(config.task))
     return weights._replace(**task.loaded_settings(config, inputs))
+
+
+def _default_step(path: Path, config: Config, checkpoints: Checkpoints, newest: int) -> int:
+    """Return the best step, or else the newest. Step 0 is the best only once a later one has been scored."""
+    best, key = checkpoints.best_step(), f"eval/{config.finetune.metric}"
+    if best == 0 and any(line["step"] and key in line for line in read_metrics(path)):
+        log.info(f"No step in {path} has improved on step 0, so this is the model that the run began with.")
+        return 0
+    return best or newest
 
 
 def _checked_part(path: Path, part: str | None, names: list[str]) -> str | None:

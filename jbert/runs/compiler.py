@@ -26,9 +26,9 @@ from jbert.training.optimizer import (
     custom_optimizer,
     is_elementwise_on_vectors,
     make_optimizer,
-    make_schedule,
+    run_schedule,
 )
-from jbert.training.stages import Stage
+from jbert.training.stages import Stage, plans_of
 from jbert.training.step import Trainer
 from jbert.types import TARGET, Batch
 
@@ -73,14 +73,14 @@ class StepCompiler:
         self._config, self._task, self._mesh, self._platform = config, task, mesh, platform_of(mesh)
         self.options = compiler_options(mesh.devices.flat[0].device_kind, mesh.size)  # less those that are refused
         first = self.expected(next(iter(kernels))).compute
-        schedule = make_schedule(config.optimizer, list(kernels))
+        schedule = run_schedule(config.optimizer, plans_of(config))
         optimizer = make_optimizer(config.optimizer, first.precision)
         self.trainer = Trainer(
             task.with_compute(first),
             *(custom_optimizer(custom, schedule) if custom else (optimizer, schedule)),
             mesh,
             config.train.micro_batches,
-            config.seed,
+            config.with_branch_in_seed().seed,
             first.precision,
             has_own_rate=bool(custom),
             joins_vectors=not custom and is_elementwise_on_vectors(config.optimizer),

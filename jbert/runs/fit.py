@@ -29,7 +29,7 @@ from jbert.training.loop import Loop, Report
 from jbert.training.optimizer import CustomOptimizer
 from jbert.training.profiler import Profiler
 from jbert.training.records import Line, Records, read_metrics
-from jbert.training.selection import Average, EarlyStopping, mean_of
+from jbert.training.selection import Average, EarlyStopping, held_out_loss, mean_of
 from jbert.training.trackers import require_trackers, tracking
 from jbert.training.workdir import Workdir
 from jbert.types import Params, TrainState
@@ -91,6 +91,7 @@ def _train(
     log_summary(run, workdir.path, step)
     stopping = _early_stopping(run, workdir, step)
     supplied = {} if step else start.params(config, trainer.state_shapes.params, run.task.tokenizer)
+    has_no_new_part = len(jax.tree.leaves(supplied)) == len(jax.tree.leaves(trainer.state_shapes.params))
     stages = [data for data in run.dataset.stage_data if data.stage.stop > step and not stopping.is_due]
     steps, kernels = run.compiler.compile_stages(stages)
     if hosts.is_first() and stages:
@@ -101,7 +102,7 @@ def _train(
 
     loop, failure = Loop(trainer, state, config.train, checkpoints, run.dataset.metric), None
     with contextlib.ExitStack() as stack:
-        reports = stack.enter_context(contextlib.closing(loop.run(stages, steps)))
+        reports = stack.enter_context(contextlib.closing(loop.run(stages, steps, has_no_new_part)))
         record, lines = _recorder(run, workdir, loop, stack) if hosts.is_first() else (lambda _: None, [])
         for report in reports:
             with watchdog.watching("logging"):
@@ -129,7 +130,7 @@ def _train(
 
 def _early_stopping(run: Run, workdir: Workdir, step: int) -> EarlyStopping:
     patience, key = run.config.finetune.patience, f"eval/{run.dataset.metric}"
-    lines = read_metrics(workdir.path) if patience and hosts.is_first() else []
+    lines = read_metrics(workdir.path) if patience and step and hosts.is_first() else []
     earlier = hosts.gather([{key: line[key]} for line in lines if key in line and line["step"] <= step])[0]
     return EarlyStopping(run.dataset.metric, patience, earlier)
 
@@ -173,7 +174,7 @@ def _recorder(
 
 def _average(run: Run, workdir: Workdir, checkpoints: Checkpoints, lines: list[Line]) -> Average:
     """Score the mean of the last checkpoints, and record whether it is the best model of the run."""
-    planned, data, key = run.config.train.averaged_steps, run.dataset.stage_data[-1], f"eval/{run.dataset.metric}"
+    planned, data = run.config.train.averaged_steps, run.dataset.stage_data[-1]
     saved = checkpoints.steps() if hosts.is_first() else []
     steps = hosts.gather([step for step in planned if step in saved and not checkpoints.damage(step)])[0]
     if steps != planned:
@@ -182,10 +183,20 @@ def _average(run: Run, workdir: Workdir, checkpoints: Checkpoints, lines: list[L
     params = mean_of(steps, lambda step: checkpoints.restore(step, trainer.state_shapes).params)
     with watchdog.watching("evaluating", data.stage):
         metrics = data.evaluate(trainer, params)
-    average = Average(steps, metrics, all(metrics[key] >= line[key] for line in lines if key in line))
+    average = Average(steps, metrics, _is_best(run, metrics, lines))
     if hosts.is_first():
         average.write(workdir.path)
     return average
+
+
+def _is_best(run: Run, metrics: Line, lines: list[Line]) -> bool:
+    """Return whether a model is as good as the best checkpoint by the run's metric, or else as the last by its loss."""
+    if run.dataset.metric:
+        key = f"eval/{run.dataset.metric}"
+        return all(metrics[key] >= line[key] for line in lines if line.get(key) is not None)
+    weights, left_out = run.task.loss_weights, ("unigram", run.config.pretrain.pair_head)
+    loss = held_out_loss(metrics, weights, left_out)
+    return all(loss <= held_out_loss(last, weights, left_out) for last in lines[-1:])
 
 
 def _require_same_config(config: Config) -> None:

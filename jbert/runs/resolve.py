@@ -18,7 +18,7 @@ from jbert.errors import UserError
 from jbert.families import family_of, keeps_pooling
 from jbert.runs.devices import Devices
 from jbert.runs.starting_point import StartingPoint
-from jbert.runs.stored_config import with_stored_values
+from jbert.runs.stored_config import with_extensions, with_stored_values
 from jbert.runs.unused_keys import refuse_unused_keys
 from jbert.tasks import task_of
 from jbert.tasks.table import default_task
@@ -60,6 +60,8 @@ def resolve(
     data = find_data(config)
     if config.source:
         config = _with_source_shape(config, start.architecture, given.sized)
+    if given.is_mask_rate_open and (rate := start.mask_rate(config)):
+        config = dataclasses.replace(config, pretrain=dataclasses.replace(config.pretrain, mask_rate=rate))
     check_model(config)
     check_batches(config, devices)
 
@@ -69,6 +71,10 @@ def resolve(
     start.check(config, tokenizer)
 
     config = data.complete_config(config, tokenizer)
+    if workdir and workdir.has_checkpoint:
+        config = with_extensions(config, workdir)
+    elif config.branch is None:
+        config = dataclasses.replace(config, branch=start.branch(config))
     return ResolvedRun(given, config, tokenizer, data, start, devices, workdir)
 
 

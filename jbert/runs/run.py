@@ -66,7 +66,8 @@ def set_up(resolved: ResolvedRun, optimizer: CustomOptimizer | None = None, leas
     miner, multiple = Miner(config.finetune.miner, workdir), _length_multiple(config, mesh)
     earlier_corpora = workdir.earlier_corpora(config) if workdir else ()
     task = task_type.from_config(config, setup)
-    dataset = data.open(Context(config, task, resolved.stages, mesh, multiple, miner, earlier_corpora))
+    seeded = config.with_branch_in_seed()
+    dataset = data.open(Context(seeded, task, resolved.stages, mesh, multiple, miner, earlier_corpora))
     dataset = dataset._replace(training_digests=dataset.training_digests + start.digests())
 
     setup = dataclasses.replace(setup, log_frequencies=dataset.log_frequencies, target_length=dataset.target_length)

@@ -31,6 +31,8 @@ from jbert.types import Params
 
 log = logging.getLogger(__name__)
 
+_PUBLISHED_MASK_RATES = {"modernbert": 0.3, "xlnet": 1 / 6}  # every other family has BERT's
+
 
 def with_model_keys(weights: Weights, config: Config, chosen: Collection[str]) -> Weights:
     """Apply the user's `model` keys to the source model. A shipped recipe's shape gives way to the model's."""
@@ -144,6 +146,27 @@ class StartingPoint:
             return None
         return task_of(config).trained_recipe(config, self._resumed.recipe() if self._resumed else self.weights.recipe)
 
+    def mask_rate(self, config: Config) -> float | None:
+        """Return the rate at which the model in `init` was pre-trained, if the run masks and that rate is known."""
+        if not config.init or not _masks(config):
+            return None
+        if (parent := self.weights.history.get("config")) and _masks(parent):
+            return float(parent.pretrain.mask_rate)
+        return _PUBLISHED_MASK_RATES.get(family_of(self.architecture).model_type)
+
+    def branch(self, config: Config) -> int | None:
+        """Return what to add to the seed, if the model in `init` may have been trained on this run's first rows.
+
+        It comes from the weights, so it needs no record of where they came from, and differs in each generation.
+        """
+        if not config.init:
+            return None
+        parent = self.weights.history.get("config")
+        parts = [subtask_config(config, name) for name in config.tasks] or [config]
+        if all(part.finetune.task and not (parent and parent.task == part.task) for part in parts):
+            return None
+        return int(checksum(self.weights.params), 16) % 2**31
+
     def check(self, config: Config, tokenizer: Tokenizer) -> None:
         """Refuse a recipe that cannot be trained, and a teacher that cannot teach this student."""
         self.recipe(config)
@@ -217,6 +240,10 @@ class StartingPoint:
         if (labels, before.output, before.feature_layers) != (now.labels, now.output, now.feature_layers):
             return {name: part for name, part in available.items() if name not in (before.task, "mix")}
         return available
+
+
+def _masks(config: Config) -> bool:
+    return not config.finetune.task and "pretrain.mask_rate" in task_of(config).used_keys(config)
 
 
 def _spans_vocabulary(path: tuple[str, ...]) -> bool:

@@ -1,9 +1,11 @@
 """A run outlives its config: it resumes with the stored one, whatever has become of the shipped ones."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from typing import Any
 
+from jbert.config import Config
 from jbert.config.convert import as_flat, to_config
 from jbert.config.loading import GivenConfig, given_config, read_config_file
 from jbert.config.sizing import keys_sized_by_source
@@ -35,6 +37,10 @@ def with_stored_values(given: GivenConfig, workdir: Workdir | None) -> GivenConf
     now, stored = as_flat(given.config), as_flat(workdir.config())
     if given.config.source:
         now |= {key: stored[key] for key in keys_sized_by_source(given.sized)}
+    if given.is_mask_rate_open:
+        now["pretrain.mask_rate"] = stored["pretrain.mask_rate"]
+    if given.config.branch is None:
+        now["branch"] = stored["branch"]
     kept, shipped = {}, given.shipped
     if (recorded := workdir.shipped_configs()) is None:
         kept, shipped = _all_that_differ(given, now, stored), None
@@ -55,7 +61,20 @@ def with_stored_values(given: GivenConfig, workdir: Workdir | None) -> GivenConf
     now |= kept
     if workdir.began_with_another_reading:
         now |= _earlier_findings(now, stored)
-    return given._replace(config=to_config(now), sized=frozenset(), shipped=shipped)
+    return given._replace(config=to_config(now), sized=frozenset(), shipped=shipped, is_mask_rate_open=False)
+
+
+def with_extensions(config: Config, workdir: Workdir) -> Config:
+    """Return the config with the steps at which its run was made longer, this time included."""
+    stored = workdir.config().train
+    extensions = stored.extensions
+    if config.train.last_step > stored.last_step and (step := workdir.newest_whole_step()):
+        # An extension after which nothing was saved has left no trace.
+        planned = next((steps for at, steps in extensions if at >= step), stored.last_step)
+        extensions = [*((at, steps) for at, steps in extensions if at < step), (step, planned)]
+    extended_at, earlier_steps = tuple(at for at, _ in extensions), tuple(steps for _, steps in extensions)
+    train = dataclasses.replace(config.train, extended_at=extended_at, earlier_steps=earlier_steps)
+    return dataclasses.replace(config, train=train)
 
 
 def _all_that_differ(given: GivenConfig, now: Values, stored: Values) -> Values:

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jbert.config import MeshConfig
+from jbert.config import Config, MeshConfig
 from jbert.data.rows.sequences import printable
 from jbert.distributed.hardware import nccl_transport
 from jbert.distributed.mesh import describe_mesh, platform_of, slice_count
@@ -18,10 +18,13 @@ from jbert.runs.devices import idle_chips_warning, unused_gpu_warning
 from jbert.runs.run import Run
 from jbert.training.loop import Report
 from jbert.training.records import Line
+from jbert.training.stages import plan_stages
 
 log = logging.getLogger(__name__)
 
 _EARLIEST_SHARE, _FEWEST_LINES = 0.2, 4
+
+_FAR_SHORTER = 4  # times
 
 _PLATEAU_STEPS = 1_000  # the published recipe needs some hundreds of steps to pass the unigram loss
 
@@ -68,6 +71,7 @@ def log_summary(run: Run, workdir: Path, step: int) -> None:
         *by_length("norms", norms),
         ("optimizer", config.optimizer.name + (rate if run.trainer.has_schedule else ", with its own learning rate")),
         *run.summary,
+        *short_rows_note(config),
         *((label, printable(text)) for label, text in run.dataset.preview),
         ("workdir", f"{workdir} ({state})"),
     ]
@@ -80,6 +84,15 @@ def log_summary(run: Run, workdir: Path, step: int) -> None:
     is_worth_saying = (run.trainer.mesh.size > 1 or not config.finetune.task) and not config.tasks
     if is_worth_saying and (warning := idle_chips_warning(run.trainer.mesh, stages)):
         log.warning(warning)
+
+
+def short_rows_note(config: Config) -> list[tuple[str, str]]:
+    """Return a row of the summary, if a model's pre-training goes on with rows that are far shorter than it takes."""
+    longest, context = max(stage.seq_len for stage in plan_stages(config)), config.model.max_positions
+    if not config.init or config.finetune.task or _FAR_SHORTER * longest > context:
+        return []
+    text = f"rows of {longest:,} tokens are far shorter than the model's {context:,}, so it may get worse at long texts"
+    return [("context", f"{text}; to train on those, raise train.seq_len")]
 
 
 def by_length(label: str, texts: dict[int, str]) -> list[tuple[str, str]]:

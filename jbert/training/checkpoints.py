@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import logging
+import math
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -112,7 +113,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         for step in self.finished_steps():
             with contextlib.suppress(FileNotFoundError, ValueError):  # the checksums tell damage from absence
                 scores[step] = float((self._folder / str(step) / _SCORE).read_bytes())
-        return max(scores, key=scores.__getitem__, default=None)
+        return max((step for step in scores if not math.isnan(scores[step])), key=scores.__getitem__, default=None)
 
     def resume_step(self) -> int:
         """Return the newest whole checkpoint's step, or 0. Newer, damaged ones are set aside."""
@@ -219,7 +220,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
 
     def _newest_whole(self) -> int:
         damaged, whole = {}, 0
-        for step in reversed(self.steps()):
+        for step in filter(None, reversed(self.steps())):
             if is_remote(self._folder) and _MARKS_OF_AN_END.isdisjoint(files_in(self._draft(step))):
                 log.info(f"The save of step {step:,} was cut short, and what it left is removed.")
                 remove_folder(self._draft(step))
@@ -243,6 +244,8 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         if not is_remote(self._folder):
             for leftover in [*self._folder.glob(f".*{PARTIAL_SUFFIX}"), *self._folder.glob("*.orbax-checkpoint-tmp*")]:
                 remove_folder(leftover)
+        if not whole and 0 in self.steps():  # the run starts over, perhaps from another model
+            self._remove(0)
         return whole
 
     def _set_aside(self, step: int) -> Path:

@@ -105,15 +105,19 @@ class Loop:
         """Save the step that was last reported, and take no more. Every host must ask at the same step."""
         self.ends_early = True
 
-    def run(self, stage_data: Sequence[StageData], steps: dict[Stage, Step]) -> Generator[Report, None, None]:
-        """Train to the end, or to a signal."""
+    def run(
+        self, stage_data: Sequence[StageData], steps: dict[Stage, Step], start_competes: bool = False
+    ) -> Generator[Report, None, None]:
+        """Train to the end, or to a signal. With `start_competes`, step 0 may be the metric's best checkpoint."""
         config, step = self._config, int(self._joined_state.step)
         self._skipped_in_a_row = int(self._joined_state.skipped_in_a_row)
         stop_votes = {vote: self._trainer.stop_votes(vote) for vote in (False, True)}
         with stop_requests() as stop_requested:
-            if step == 0 and not self._metric:
+            if step == 0 and (start_competes or not self._metric):
                 metrics = self._evaluate(stage_data[0], steps[stage_data[0].stage].trainer)
-                yield Report(0, 0.0, {"step": 0, **metrics}, saves=False)
+                yield Report(0, 0.0, {"step": 0, **metrics}, saves=bool(self._metric))
+                if self._metric:
+                    self._checkpoints.save(0, self.state, metrics[self._metric])
             for data in stage_data:
                 interval, (trainer, compiled) = self._new_interval(data.stage), steps[data.stage]
                 with contextlib.closing(self._batches(data, step)) as batches:
@@ -182,7 +186,7 @@ class Loop:
         if self._skipped_in_a_row >= self._config.max_skipped_in_a_row:
             self._checkpoints.wait()
             saved = self._checkpoints.steps()
-            kept = f"The checkpoint of step {saved[-1]:,} is intact." if saved else "No checkpoint was saved yet."
+            kept = f"The checkpoint of step {saved[-1]:,} is intact." if any(saved) else "No checkpoint was saved yet."
             raise DivergedError(
                 f"By step {step:,}, {self._skipped_in_a_row} gradients in a row were not finite. {kept} Start again "
                 "with a lower optimizer.learning_rate or a longer optimizer.warmup_fraction, or check the hardware."

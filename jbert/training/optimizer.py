@@ -10,7 +10,7 @@ import optax
 from jbert.config import OptimizerConfig
 from jbert.config.values import Precision
 from jbert.training.muon import muon
-from jbert.training.stages import Stage
+from jbert.training.stages import Plan, Stage
 from jbert.types import Params
 
 _DECAYS: dict[str, Callable[[jax.Array], jax.Array]] = {  # of the share of the decay that is still to come
@@ -19,6 +19,7 @@ _DECAYS: dict[str, Callable[[jax.Array], jax.Array]] = {  # of the share of the 
     "one_minus_sqrt": lambda left: 1 - jnp.sqrt(1 - left),
     "cosine": lambda left: jnp.sin(jnp.pi / 2 * left) ** 2,
 }
+_LEAST_REWARMING = 0.1  # as a share of the steps that are left when a run is made longer
 
 
 CustomOptimizer: TypeAlias = optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
@@ -94,6 +95,23 @@ def _stable_adam(beta1: float, beta2: float, epsilon: float) -> optax.GradientTr
         ), state
 
     return optax.GradientTransformation(adam.init, update)
+
+
+def run_schedule(config: OptimizerConfig, plans: Sequence[Plan]) -> optax.Schedule:
+    """Return a run's schedule. Where it was made longer, the rate climbs from its last value to the new plan's."""
+    *earlier_plans, (start, _, stages) = plans
+    planned, steps = make_schedule(config, stages), stages[-1].stop
+    if not earlier_plans:
+        return planned
+    earlier, left = run_schedule(config, earlier_plans), steps - start
+    warmup = min(max(config.warmup_fraction * steps, _LEAST_REWARMING * left), left / 2)
+
+    def schedule(step: Any) -> jax.Array:
+        before, after = earlier(jnp.minimum(step, start - 1)), planned(step)
+        share = jnp.minimum((step - start + 1) / (warmup + 1), 1)
+        return jnp.where(step < start, before, jnp.minimum(before + share * (after - before), after))
+
+    return schedule
 
 
 def make_schedule(config: OptimizerConfig, stages: Sequence[Stage]) -> optax.Schedule:

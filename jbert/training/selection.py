@@ -3,7 +3,8 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,6 +40,14 @@ def mean_of(steps: Sequence[int], restore: Callable[[int], Params]) -> Params:
     """Return the mean of these steps' parameters, with one checkpoint in memory at a time."""
     total = functools.reduce(functools.partial(jax.tree.map, operator.add), map(restore, steps))
     return dict(jax.tree.map(lambda values: values / len(steps), total))
+
+
+def held_out_loss(line: Line, weights: Mapping[str, float], left_out: Collection[str | None]) -> float:
+    """Return the line's held-out losses as one, weighted as in training. One that is not a number is the worst."""
+    terms = {match[1]: value for name, value in line.items() if (match := re.fullmatch(r"eval/(\w+)_loss", name))}
+    losses = {term: math.nan if value is None else value for term, value in terms.items() if term not in left_out}
+    total = sum(weights.get(term, 1) * loss for term, loss in losses.items())
+    return math.inf if math.isnan(total) else float(total)
 
 
 class EarlyStopping:

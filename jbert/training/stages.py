@@ -31,9 +31,39 @@ class Stage(NamedTuple):
         return (step - self.start) * self.batch_size + np.arange(self.batch_size)
 
 
+class Plan(NamedTuple):
+    """The stages of a whole run of some length, and the stretch of steps that follow them."""
+
+    start: int
+    stop: int
+    stages: list[Stage]
+
+
 def plan_stages(config: Config) -> list[Stage]:
+    """Return the run's stages. If it was made longer, each of its plans holds for the steps that were taken by it."""
+    stages: list[Stage] = []
+    for start, stop, planned in plans_of(config):
+        parts = [stage._replace(start=max(stage.start, start), stop=min(stage.stop, stop)) for stage in planned]
+        for stage in (part for part in parts if part.steps > 0):
+            if start == stage.start > 0 and stages[-1][2:] == stage[2:]:  # the same stage goes on, and so do its rows
+                stages[-1] = stages[-1]._replace(stop=stage.stop)
+            else:
+                stages.append(stage)
+    return stages
+
+
+def plans_of(config: Config) -> list[Plan]:
+    """Return the plan that the run began with, and one more for each time that it was made longer."""
+    train = config.train
+    extensions = [(step, steps) for step, steps in train.extensions if step < train.last_step]
+    stops = [*extensions, (train.last_step, train.last_step)]
+    starts = [0, *(step for step, _ in extensions)]
+    return [Plan(start, stop, _stages(config, steps)) for start, (stop, steps) in zip(starts, stops, strict=True)]
+
+
+def _stages(config: Config, steps: int) -> list[Stage]:
     """Return the stage of short rows, and after it that of long rows if `train.long_fraction` asks for one."""
-    train, optimizer, steps = config.train, config.optimizer, config.train.last_step
+    train, optimizer = config.train, config.optimizer
     # However short a trial run is, it gets a step of each kind.
     switch = steps - min(max(round(steps * train.long_fraction), 1), steps - 1) if train.long_fraction else steps
     short = Stage(0, switch, train.seq_len, train.batch_size, optimizer.learning_rate, optimizer.warmup_fraction)

@@ -24,7 +24,7 @@ from jbert.storage.files import is_vacant, read_versioned, to_path, write_bytes,
 from jbert.storage.locks import Confirm, HeldError, exclusive
 from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.loading import TOKENIZER_FOLDER, load_saved_tokenizer
-from jbert.training.checkpoints import saved_steps, seal
+from jbert.training.checkpoints import damage, saved_steps, seal
 from jbert.training.migrate import migrate
 from jbert.version import READING, VERSION
 
@@ -80,6 +80,8 @@ FREE_TO_CHANGE = (
     "data.choice_labels",
     "data.decimal",
     "finetune.epochs",  # which sets train.steps
+    "train.extended_at",  # which a run that has begun fills in itself
+    "train.earlier_steps",
     "data.skip_bad_records",
     "data.drop_duplicates",
     "data.keep_overlap",
@@ -101,7 +103,12 @@ class Workdir:
 
     @property
     def has_checkpoint(self) -> bool:
-        return bool(saved_steps(self.checkpoints))
+        """Whether the run has saved any training. One that has only the checkpoint of step 0 is started over."""
+        return any(saved_steps(self.checkpoints))
+
+    def newest_whole_step(self) -> int:
+        steps, is_sealed = reversed(saved_steps(self.checkpoints)), self.has_checksums
+        return next((step for step in steps if not (is_sealed and damage(self.checkpoints / str(step)))), 0)
 
     @property
     def has_checksums(self) -> bool:
@@ -233,9 +240,9 @@ class Workdir:
         differing = [key for key in now | before if before.get(key) != now.get(key)]
         changed = [key for key in differing if re.sub(r"^tasks\.\w+\.", "", key) not in FREE_TO_CHANGE]
         if changed == ["train.steps"] and now["train.steps"] > before["train.steps"]:
-            log.warning(
+            log.info(
                 f"train.steps grows from {before['train.steps']:,} to {now['train.steps']:,}. "
-                "From here on, the learning rate and the stages are those of the longer run."
+                "From here on, the stages are those of the longer run, and the learning rate warms up to that run's."
             )
         elif changed:
             self._refuse([f"{key}: {before.get(key)} there, {now.get(key)} now" for key in changed])

@@ -149,7 +149,7 @@ def test_two_hosts_learn_what_one_device_does_and_resume_on_other_devices(small_
         workdir = shutil.copytree(tmp_path / "two", tmp_path / f"on {devices}")
         shutil.rmtree(workdir / "checkpoints" / "20")
         # A rate of 0 leaves the weights as they were restored.
-        frozen = "import jbert.runs.compiler as compiler\ncompiler.make_schedule = lambda *_: lambda step: 0.0\n"
+        frozen = "import jbert.runs.compiler as compiler\ncompiler.run_schedule = lambda *_: lambda step: 0.0\n"
         outcome = start([*flags, f"--workdir={workdir}"], devices=devices, prelude=ROWS_READ + frozen).outcome()
         assert f"rows {list(range(80, 88))}" in outcome.err
         assert losses(workdir)[11] == pytest.approx(losses(tmp_path / "two")[11], abs=1e-5)
