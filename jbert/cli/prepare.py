@@ -49,8 +49,9 @@ def _share(text: str) -> tuple[int, int]:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from jbert.data.corpus.corpora import twin_warning
+    from jbert.data.corpus.held_out import twins_across_split
     from jbert.data.corpus.prepare import prepare_store
+    from jbert.data.corpus.store import TokenStore
     from jbert.tokenizer import load_tokenizer
 
     if flags.cluster and flags.share != (1, 1):
@@ -63,26 +64,22 @@ def run(flags: argparse.Namespace) -> None:
         print(json.dumps({"complete": False}) if flags.json else waiting)
         return
     counts = store.manifest | {"held_out_documents": store.manifest["documents"] - store.manifest["train_documents"]}
-    if "near_twins" not in counts:  # the manifest need not have this count
-        counts |= {"near_twins": _count_twins(store), "kept_from_held_out": 0}
+    if counts.get("near_twins") != 0 and isinstance(store, TokenStore):  # in a bucket, this would fetch all of it
+        counts["near_twins"] = len(twins_across_split(store))
+    counts = {"near_twins": None, "kept_from_held_out": 0} | counts
     if counts["near_twins"]:
-        log.warning(twin_warning(counts["near_twins"]))
+        log.warning(
+            f"{counts['near_twins']:,} held-out document(s) have a near twin in training, so a run does not evaluate "
+            "them. If none is left, it needs data.eval or data.keep_overlap."
+        )
+    if "reading" not in counts and not tokenizer.is_wordpiece:
+        log.warning(
+            f"{output} stays as an earlier jbert made it, without line breaks and indents. "
+            "To keep those, pass another --output."
+        )
     report = {key: counts[key] for key in _REPORT_KEYS}
     text = _as_text(report, str(output), str(tokenizer), tokenizer.special_tokens.get("unk", "[UNK]"))
     print(json.dumps({"complete": True, **report}) if flags.json else text)
-
-
-def _count_twins(store: object) -> int | None:
-    """Count the near twins across a store's split. Return None in a bucket, as that would read the whole store."""
-    from jbert.data.corpus.held_out import count_twins, documents_in, joined
-    from jbert.data.corpus.store import TokenStore
-
-    if not isinstance(store, TokenStore):
-        return None
-    (train, held_out), cut = store.split(), store.manifest["train_documents"]
-    if not held_out.document_count:
-        return 0
-    return count_twins(joined(documents_in(held_out, store.hashes[cut:])), documents_in(train, store.hashes[:cut]))
 
 
 def _as_text(report: dict[str, Any], store: str, tokenizer: str, unknown_token: str) -> str:

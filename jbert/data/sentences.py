@@ -1,6 +1,8 @@
 """Split text in any script into sentences, by rules that are fast enough for a whole corpus."""
 
-from collections.abc import Iterator
+import itertools
+import re
+from collections.abc import Iterator, Sequence
 
 import regex
 
@@ -33,17 +35,64 @@ _PHRASE_GAP = regex.compile(r"(?<=[\p{Thai}\p{Lao}])\s+(?![ๆໆฯ])(?=[\p{Tha
 _THAI_OR_LAO = regex.compile("[\u0e01-\u0eff]")
 _CUT_POINTS = [regex.compile(rf"(?r){cut}") for cut in (r"[;；؛]\s*", r"[,:]\s+|[，、،]", r"\s+", r"(?=\P{M})")]
 
+_MIN_WIDTH, _MAX_WIDTH = 30, 135
+_LINES_TO_INSPECT = 2000
+_SINGLE_BREAK = re.compile(r"(?<=\S)[^\S\r\n]*(?:\r\n?|\n)[^\S\r\n]*(?=\S)")
+_INSIDE_A_PHRASE = regex.compile(r"[\p{L}\p{M},-][\p{Ll}\p{Lo}]")  # the characters on both sides of a line break
+
 
 def split_sentences(text: str) -> list[str]:
-    """Return the sentences in order, with nothing but white space left out. A line break always ends one."""
-    sentences: list[str] = []
-    for line in text.split("\n"):
-        parts = _split_at_marks(line)
+    """Return the sentences in order, with nothing but white space left out."""
+    return [sentence for part in sentence_parts(_without_wraps(text)) if (sentence := part.strip())]
+
+
+def sentence_parts(text: str) -> list[str]:
+    """Cut a text after each sentence but the last, so that the parts join up to exactly the text.
+
+    A line break ends a sentence unless the text is hard-wrapped. White space belongs to the sentence after it, because
+    at the end of one it would give away how the next begins.
+    """
+    ends, position = [], 0
+    for line in _without_wraps(text).replace("\r", "\n").split("\n"):
+        sentences = _split_at_marks(line)
         if not line.isascii() and _THAI_OR_LAO.search(line):
-            parts = (phrase for sentence in parts for phrase in _split_at_gaps(sentence))
-        for sentence in parts:
-            sentences += filter(None, map(str.strip, cut_to_length(sentence, MAX_SENTENCE_CHARACTERS)))
-    return sentences
+            sentences = (phrase for sentence in sentences for phrase in _split_at_gaps(sentence))
+        for sentence in sentences:
+            for piece in cut_to_length(sentence, MAX_SENTENCE_CHARACTERS):
+                if length := len(piece.rstrip()):
+                    ends.append(position + length)
+                position += len(piece)
+        position += 1
+    return [text[start:stop] for start, stop in itertools.pairwise([0, *ends[:-1], len(text)])]
+
+
+def wrap_width(lines: Sequence[str]) -> int | None:
+    """Return the width at which these stripped lines of prose are hard-wrapped, or None if they are not."""
+    inner = [(line, following) for line, following in itertools.pairwise(lines) if line and following]
+    if len(inner) < 2:
+        return None
+    width = sorted(len(line) for line, _ in inner)[len(inner) * 9 // 10]
+    if not _MIN_WIDTH <= width <= _MAX_WIDTH:
+        return None
+    at_margin = [
+        line[-1] + following[0]
+        for line, following in inner
+        if len(line) + 1 + min(len(following.partition(" ")[0]), width // 3) > 0.85 * width
+        and not ENDS_SENTENCE.match(line)
+    ]
+    # The lines of verse, logs, tables and code can be as even, but they seldom end inside a phrase.
+    in_phrases = sum(bool(_INSIDE_A_PHRASE.match(characters)) for characters in at_margin)
+    if len(at_margin) <= len(inner) / 2 or in_phrases < len(at_margin) / 4:
+        return None
+    return width if any(len(split_sentences(line)) > 1 or ENDS_SENTENCE.match(line) for line in lines) else None
+
+
+def _without_wraps(text: str) -> str:
+    """Return a text of the same length, with spaces in place of its hard wraps."""
+    lines = text.split("\n", _LINES_TO_INSPECT)[:_LINES_TO_INSPECT]
+    if not wrap_width([line.strip() for line in lines]):
+        return text
+    return _SINGLE_BREAK.sub(lambda wrap: " " * len(wrap[0]), text)
 
 
 def cut_to_length(text: str, limit: int) -> Iterator[str]:
@@ -85,6 +134,6 @@ def _split_at_gaps(text: str) -> Iterator[str]:
     start = 0
     for gap in _PHRASE_GAP.finditer(text):
         if min(gap.start() - start, 2 * (len(text) - gap.end())) >= _MIN_PHRASE_CHARACTERS:
-            yield text[start : gap.start()]
+            yield text[start : gap.end()]
             start = gap.end()
     yield text[start:]

@@ -85,6 +85,10 @@ class Tokenizer(Vocabulary):
         """Return all ids end to end, and each sentence's length. A "[SEP]" in a corpus is ordinary text."""
         return self._corpus_encoder.encode(sentences)
 
+    def encode_documents(self, documents: list[list[str]]) -> tuple[np.ndarray, np.ndarray]:
+        """Return what `encode_corpus` does, for documents in parts. The ids are those of each whole document."""
+        return self._corpus_encoder.encode_documents(documents)
+
     @functools.cached_property
     def _corpus_encoder(self) -> CorpusEncoder:
         return CorpusEncoder(self)

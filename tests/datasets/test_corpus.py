@@ -63,14 +63,15 @@ def test_a_store_brings_its_vocabulary_and_refuses_another_of_the_same_size(tmp_
         load(data__train="store", data__tokenizer="other")
 
 
-def test_named_held_out_text_loses_the_documents_that_training_has(tmp_path, caplog):
+def test_training_leaves_out_the_documents_of_named_held_out_text(tmp_path, caplog):
+    caplog.set_level("INFO", "jbert")
     fresh = prose(3, seed=9)
     write(tmp_path / "eval.txt", prose(2) + fresh)
     _, corpora = load(data__eval="eval.txt")
     held_out = corpora.held_out["eval"].corpus
-    assert (corpora.train[0].corpus.document_count, held_out.document_count) == (40, 3)
-    assert len(held_out.ids) == 6 * sum(map(len, fresh))
-    assert "2 documents of eval are also in the training text" in caplog.text
+    assert (corpora.train[0].corpus.document_count, held_out.document_count) == (38, 5)
+    assert len(held_out.ids) == 6 * sum(map(len, prose(2) + fresh))
+    assert "2 document(s) of text are also held out" in caplog.text
 
 
 def test_a_single_document_holds_out_its_end(tmp_path, caplog):
@@ -85,7 +86,7 @@ def test_a_mix_follows_its_weights_and_each_corpus_has_its_own_figures(tmp_path)
     shape = dict(model__layers=1, model__hidden=8, train__seq_len=32, data__train="text,cats.txt", data__weights="3,1")
     figures = []
     for batch_size, seed in [(4, 0), (12, 1)]:
-        config, _ = load(**shape, train__batch_size=batch_size, seed=seed)
+        config, _ = load(**shape, train__batch_size=batch_size, seed=seed, data__keep_overlap=True)
         run = run_of(config)
         figures.append(run.dataset.stage_data[0].evaluate(run.trainer, random_params(run.task)))
     assert (run.dataset.stage_data[0].rows(np.arange(400)).tokens.ids == PIECES.index("the")).any(axis=1).sum() == 300

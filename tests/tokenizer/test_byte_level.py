@@ -66,7 +66,7 @@ def test_autotokenizer_gives_the_same_ids(tmp_path, cased, with_types):
 def test_a_documents_sentences_join_up_as_running_text(bpe):
     chunk = encode_chunk(["The cat sees. The dog sees.\nThe end.", "東京。北京。"], bpe)
     assert chunk.document_lengths.tolist() == [3, 2]
-    first, second = bpe.ids_of(["The cat sees. The dog sees. The end.", "東京。北京。"])
+    first, second = bpe.ids_of(["The cat sees. The dog sees.\nThe end.", "東京。北京。"])
     assert chunk.tokens.tolist() == first + second
 
 

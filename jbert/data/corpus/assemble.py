@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hashlib
+import itertools
 import os
 import sqlite3
 from collections import Counter
@@ -16,13 +17,14 @@ import numpy as np
 from jbert.config import ReadConfig
 from jbert.data.corpus.chunks import Chunk
 from jbert.data.corpus.held_out import choose_split
-from jbert.data.corpus.segments import INDEX, IndexBuilder, index_digest
-from jbert.data.corpus.store import ARRAYS, FORMAT, MANIFEST, OFFSET_TYPE, content_digest
+from jbert.data.corpus.segments import INDEX, IndexBuilder, index_digest, read_array, split_in_segments
+from jbert.data.corpus.store import ARRAYS, FORMAT, MANIFEST, OFFSET_TYPE, StoreHeader, content_digest
 from jbert.errors import UserError
 from jbert.storage.buckets import file_system, is_remote
 from jbert.storage.files import cache_folder, write_bytes, write_json
 from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.loading import TOKENIZER_FOLDER
+from jbert.version import READING
 
 _READ_AHEAD = 16  # chunks, which in a bucket each take a request
 
@@ -61,17 +63,11 @@ def assemble_store(
     if not writer.tokens:
         reasons = "".join(f" Skipped: {reason} ({count:,})." for reason, count in (+skipped).items())
         raise UserError(f"The corpus holds no text.{reasons} Pass files that do.")
-    tokenizer.save(folder / TOKENIZER_FOLDER)
-    write_bytes(folder / "counts.bin", writer.counts.tobytes())
-    write_bytes(folder / INDEX, index.tobytes())
     notices = {
         message: path for shard_report in reversed(shard_reports) for message, path in shard_report["notices"].items()
     }
     report = {
         "files": sum(shard_report["files"] for shard_report in shard_reports),
-        "documents": writer.documents,
-        "sentences": writer.sentences,
-        "tokens": writer.tokens,
         "train_documents": train_documents,
         "near_twins": split.near_twins,
         "kept_from_held_out": split.passed_over,
@@ -81,11 +77,28 @@ def assemble_store(
         "skipped": dict(+skipped),
         "notices": [f"{path}: {message}" for message, path in notices.items()],
     }
+    _finish(folder, writer, index, tokenizer, {"format": FORMAT, "source": source_key, "reading": READING, **report})
+
+
+def copy_without(store: StoreHeader, hashes: np.ndarray, folder: Path) -> None:
+    """Write a store of all the documents but those with these hashes. It holds none out."""
+    segments, nothing = split_in_segments(store)[0], np.zeros(0)
+    with _Writer(folder, store.tokenizer) as writer:
+        for number, (first, stop) in enumerate(itertools.pairwise(segments.index[:, 0].tolist())):
+            (tokens, sentences, documents, _), present = segments.read(number), read_array(store, "hashes", first, stop)
+            sketches = np.zeros((len(present), 0))
+            chunk = Chunk(tokens, np.diff(sentences), np.diff(documents), present, sketches, nothing, nothing)
+            writer.append(chunk.select(~np.isin(present, hashes)))
+    _finish(folder, writer, writer.index(), store.tokenizer, store.manifest | {"train_documents": writer.documents})
+
+
+def _finish(folder: Path, writer: "_Writer", index: np.ndarray, tokenizer: Tokenizer, facts: dict[str, Any]) -> None:
+    tokenizer.save(folder / TOKENIZER_FOLDER)
+    write_bytes(folder / "counts.bin", writer.counts.tobytes())
+    write_bytes(folder / INDEX, index.tobytes())
+    sizes = {"documents": writer.documents, "sentences": writer.sentences, "tokens": writer.tokens}
     layout = {"tokenizer": tokenizer.name, "vocab_size": tokenizer.size, "id_type": tokenizer.id_type.str}
-    layout["index"] = index_digest(index)
-    write_json(
-        folder / MANIFEST, {"format": FORMAT, "source": source_key, "content": writer.digest(), **layout, **report}
-    )
+    write_json(folder / MANIFEST, facts | sizes | layout | {"content": writer.digest(), "index": index_digest(index)})
 
 
 @contextlib.contextmanager

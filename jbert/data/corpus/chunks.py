@@ -12,7 +12,7 @@ import numpy as np
 
 from jbert.data.corpus.held_out import Documents, sketches_of
 from jbert.data.corpus.store import HASH_TYPE, DamagedStoreError, document_hash
-from jbert.data.sentences import split_sentences
+from jbert.data.sentences import sentence_parts
 from jbert.storage.files import read_bytes, write_bytes
 from jbert.tokenizer import Tokenizer
 
@@ -82,11 +82,9 @@ def batch_documents(documents: Iterable[str]) -> Iterator[list[str]]:
 
 
 def encode_chunk(documents: list[str], tokenizer: Tokenizer) -> Chunk:
-    split = [split_sentences(document) for document in documents]
-    if tokenizer.is_byte_level:
-        split = list(map(_with_spaces, documents, split))
+    split = list(map(sentence_parts, documents))
     sentences = [sentence for document in split for sentence in document]
-    tokens, lengths = tokenizer.encode_corpus(sentences)
+    tokens, lengths = tokenizer.encode_documents(split)
     unknown = _unknown_characters(sentences, tokens, lengths, tokenizer)
 
     # Control characters and the like give no ids, and no sentence or document may be empty.
@@ -98,16 +96,6 @@ def encode_chunk(documents: list[str], tokenizer: Tokenizer) -> Chunk:
     hashes = np.frombuffer(b"".join(map(document_hash, np.split(tokens, ends)[:-1])), HASH_TYPE)
     sketches = sketches_of(tokens, np.diff(ends, prepend=0))
     return Chunk(tokens, lengths, document_lengths, hashes, sketches, unknown, without_tokens)
-
-
-def _with_spaces(document: str, sentences: list[str]) -> list[str]:
-    """Put a space before each sentence that followed white space, so that the sentences join up as the text did."""
-    spaced, end = [], 0
-    for sentence in sentences:
-        start = document.index(sentence, end)
-        spaced.append(f" {sentence}" if 0 < end < start else sentence)
-        end = start + len(sentence)
-    return spaced
 
 
 def _unknown_characters(

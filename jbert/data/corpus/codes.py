@@ -16,6 +16,7 @@ from jbert.data.sources.find import find_files
 from jbert.errors import UserError
 from jbert.storage.files import cache_folder, new_folder, read_json, write_json, writing_cache
 from jbert.storage.locks import waiting_for
+from jbert.version import READING
 
 MOST_CODES = 200  # each has a store, held-out rows, and a pass of the model when a text is attributed
 _INDEX = "codes.json"
@@ -40,7 +41,7 @@ def _split(entries: Sequence[Input], config: DataConfig) -> list[Input]:
                 f"{entry.source.folder} is a token store, which keeps no fields. Pass the files, or unset "
                 "data.code_field and prepare a store for each code."
             )
-        folder = cache_folder() / "codes" / source_key(entry.source, config, str(config.code_field))
+        folder = cache_folder() / "codes" / source_key(entry.source, config, f"{config.code_field} {READING}")
         with writing_cache(), waiting_for(folder.with_suffix(".lock")):
             if not folder.exists():
                 with new_folder(folder) as scratch:

@@ -1,6 +1,7 @@
 """Find and open the training and held-out corpora that the `data` section names."""
 
 import contextlib
+import hashlib
 import logging
 import shutil
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jbert.config import Config, DataConfig
+from jbert.data.corpus.assemble import copy_without
+from jbert.data.corpus.held_out import twins_across_split
 from jbert.data.corpus.prepare import prepare_store
 from jbert.data.corpus.segments import Segments, hashes_of, read_array, split_in_segments
 from jbert.data.corpus.shards import source_key
@@ -27,7 +30,9 @@ from jbert.data.sources.file import SourceFile
 from jbert.data.sources.find import TFDS_PREFIX, find_files
 from jbert.data.sources.splits import find_splits, held_out_sets, joined, one_split, set_names
 from jbert.errors import UserError
-from jbert.storage.files import cache_folder, is_vacant, to_path, writing_cache
+from jbert.storage.buckets import is_remote
+from jbert.storage.files import cache_folder, is_vacant, new_folder, to_path, writing_cache
+from jbert.storage.locks import waiting_for
 from jbert.tokenizer import Tokenizer
 from jbert.tokenizer.markers import SENTINELS
 from jbert.version import READING
@@ -36,6 +41,7 @@ log = logging.getLogger(__name__)
 
 _TAIL_SHARE = 0.05  # of the last document, held out where there are too few to spare whole ones
 _MOST_TOKENS_AT_RANDOM = 2**30  # larger stores are read in blocks by default; a change reorders stored runs
+_INSIST = "or pass --config.data.keep_overlap=true to accept held-out metrics that flatter"
 
 
 class Input(NamedTuple):
@@ -45,6 +51,7 @@ class Input(NamedTuple):
     weight: float
     source: StoreHeader | list[SourceFile]
     code: str | None = None  # its control code
+    earlier_content: str | None = None  # the digest of the store on which a resumed run began, under earlier rules
 
 
 class Inputs(NamedTuple):
@@ -154,6 +161,7 @@ def with_earlier_stores(inputs: Inputs, identities: Sequence[str], data: DataCon
     train, held_out = list(inputs.train), inputs.eval
     for number, (entry, identity) in enumerate(zip(inputs.train, identities, strict=False)):
         content, _, training_sentences = identity.rpartition(":")
+        train[number] = entry = entry._replace(earlier_content=content)
         if isinstance(entry.source, list) and content in stores:
             train[number] = entry._replace(source=(store := stores[content]))
             if not data.eval and int(training_sentences) < store.manifest["sentences"]:
@@ -164,31 +172,84 @@ def with_earlier_stores(inputs: Inputs, identities: Sequence[str], data: DataCon
 def open_corpora(config: Config, inputs: Inputs, tokenizer: Tokenizer, pair_head: str | None = None) -> Corpora:
     check_stores(inputs, tokenizer, pair_head)
     stores = [_store(entry, tokenizer, config.data) for entry in inputs.train]
+    named = [_opened(_store(entry, tokenizer, config.data)) for entry in inputs.eval]
+    # A run that began under earlier rules goes on with the training text that it had.
+    is_resumed = any(
+        entry.earlier_content == store.manifest["content"] for entry, store in zip(inputs.train, stores, strict=True)
+    )
+    if named and not (config.data.keep_overlap or is_resumed):
+        hashes = np.unique(np.concatenate([store.hashes for store in named]))
+        stores = [_without(store, hashes, entry.name) for entry, store in zip(inputs.train, stores, strict=True)]
+
+    def evaluated(entry: Input, corpus: Corpus, hashes: np.ndarray, twins: np.ndarray) -> HeldOutCorpus:
+        """Leave out of the evaluation what is trained on all the same."""
+        seen = np.isin(hashes, twins)
+        for store in () if config.data.keep_overlap else stores:
+            for block in hashes_of(store, store.manifest["documents" if named else "train_documents"]):
+                seen |= np.isin(hashes, block)
+        if seen.any():
+            corpus = _unseen(corpus, seen, entry.name, is_resumed)
+        return HeldOutCorpus(entry.weight, corpus, entry.code)
+
     train, held_out = [], {}
     for entry, store in zip(inputs.train, stores, strict=True):
         if pair_head:
             _check_has_pairs(store, entry.name, pair_head)
-        open_split = _in_blocks if _is_read_in_blocks(store, config) else _whole
-        corpus, split_off, counts = open_split(store, entry.name, not inputs.eval)
+        in_blocks = _is_read_in_blocks(store, config)
+        corpus, split_off, counts = (_in_blocks if in_blocks else _whole)(store, entry.name, not named)
         counts = np.pad(counts, (0, tokenizer.size - len(counts)))
         if split_off:
             counts = counts - np.bincount(split_off.ids, minlength=len(counts))
             held_out[entry.name] = HeldOutCorpus(entry.weight, split_off, entry.code)
-            if twins := store.manifest.get("near_twins"):
-                log.warning(f"{entry.name}: {twin_warning(twins)}")
+            first, stop = store.manifest["train_documents"], store.manifest["documents"]
+            if first < stop and not (config.data.keep_overlap or is_resumed):
+                hashes = read_array(store, "hashes", first, stop)
+                held_out[entry.name] = evaluated(entry, split_off, hashes, _twins(store, hashes, in_blocks))
         identity = f"{store.manifest['content']}:{corpus.sentence_count}"
         train.append(TrainingCorpus(entry.name, entry.weight, corpus, counts, identity, entry.code))
-    for entry in inputs.eval:
-        unseen = _unseen(_opened(_store(entry, tokenizer, config.data)), stores, entry.name)
-        held_out[entry.name] = HeldOutCorpus(entry.weight, unseen, entry.code)
+    for entry, whole in zip(inputs.eval, named, strict=True):
+        held_out[entry.name] = evaluated(entry, whole.corpus, whole.hashes, whole.hashes[:0])
     return Corpora(tokenizer, train, held_out)
 
 
-def twin_warning(count: int) -> str:
-    return (
-        f"{count:,} held-out document(s) have a near twin in training, which flatters the held-out metrics. "
-        "Run `jbert clean` on the text and prepare it anew, or set data.eval."
-    )
+def _without(store: StoreHeader, held_out: np.ndarray, name: str) -> StoreHeader:
+    """Return the store, or a copy in the cache if it has documents with these hashes and is not too large to copy."""
+    if store.manifest["tokens"] > _MOST_TOKENS_AT_RANDOM:
+        return store
+    hashes = np.concatenate(list(hashes_of(store, store.manifest["documents"])))
+    if not len(shared := hashes[np.isin(hashes, held_out)]):
+        return store
+    if len(shared) == len(hashes):
+        raise UserError(f"Every document of {name} is also held out. Set data.eval to other text, {_INSIST}.")
+    log.info(f"{len(shared):,} document(s) of {name} are also held out, so training leaves them out.")
+    key = f"{store.manifest['content']}-{store.tokenizer.fingerprint}-{hashlib.sha256(shared.data).hexdigest()[:16]}"
+    folder = cache_folder() / "stores" / key
+    with writing_cache(), waiting_for(folder.with_suffix(".lock")):
+        _remove_if_damaged(folder)
+        if not is_store(folder):
+            with new_folder(folder) as scratch:
+                copy_without(store, shared, scratch)
+    return open_store(folder)
+
+
+def _twins(store: StoreHeader, held_out: np.ndarray, in_blocks: bool) -> np.ndarray:
+    """Return those of the store's held-out hashes whose documents have a near twin in training."""
+    count = store.manifest.get("near_twins")  # the first stores lack it
+    if count == 0 or (count is None and in_blocks):
+        return held_out[:0]
+    return held_out if in_blocks and is_remote(store.folder) else twins_across_split(_opened(store))
+
+
+def _unseen(held_out: Corpus, seen: np.ndarray, name: str, is_resumed: bool) -> Corpus:
+    """Return the held-out documents that training has not `seen`."""
+    if not seen.all():
+        log.info(f"{seen.sum():,} held-out document(s) of {name} are not evaluated, as training has them or a twin.")
+        return held_out.select(np.flatnonzero(~seen))
+    cause = f"Every held-out document of {name} is also in the training text, or has a near twin there"
+    if not is_resumed:
+        raise UserError(f"{cause}. Set data.eval to other text, {_INSIST}.")
+    log.warning(f"{cause}, as when the run began, so the held-out metrics flatter.")
+    return held_out
 
 
 def _is_read_in_blocks(store: StoreHeader, config: Config) -> bool:
@@ -236,9 +297,7 @@ def _store(entry: Input, tokenizer: Tokenizer, reading: DataConfig) -> StoreHead
     key = source_key(store, reading, tokenizer.fingerprint)
     folder = cache_folder() / "stores" / f"{key}-{READING}"
     with writing_cache():
-        if folder.exists() and (problem := _damage(folder)):
-            log.warning(f"The cached store {folder} is damaged, and is built again. {problem}")
-            shutil.rmtree(folder)
+        _remove_if_damaged(folder)
         if not is_store(folder):
             log.info(f"Building the token store of {entry.name} in {folder}.")
         built = prepare_store(store, folder, tokenizer, reading)
@@ -248,6 +307,12 @@ def _store(entry: Input, tokenizer: Tokenizer, reading: DataConfig) -> StoreHead
     for reason, count in built.manifest["skipped"].items():
         log.info(f"Skipped in {entry.name}: {reason} ({count:,}).")
     return built
+
+
+def _remove_if_damaged(folder: Path) -> None:
+    if folder.exists() and (problem := _damage(folder)):
+        log.warning(f"The cached store {folder} is damaged, and is built again. {problem}")
+        shutil.rmtree(folder)
 
 
 def _damage(folder: Path) -> str | None:
@@ -286,16 +351,3 @@ def _split(store: TokenStore, name: str) -> tuple[Corpus, Corpus]:
     log.warning(f"{name} has too few documents to hold some out, so the end of the last one is held out instead.")
     cut = end - max(round(_TAIL_SHARE * (end - first)), 1)
     return train._replace(documents=np.unique([*earlier, first, cut])), train._replace(documents=np.array([cut, end]))
-
-
-def _unseen(held_out: TokenStore, train: Sequence[StoreHeader], name: str) -> Corpus:
-    """Return the held-out documents that are not also training documents."""
-    seen = np.zeros(len(held_out.hashes), bool)
-    for hashes in (block for store in train for block in hashes_of(store)):
-        seen |= np.isin(held_out.hashes, hashes)
-    if seen.all():
-        log.warning(f"Every document of {name} is also in the training text, so the held-out metrics will flatter.")
-    elif seen.any():
-        log.warning(f"{seen.sum():,} documents of {name} are also in the training text, and are not evaluated.")
-        return held_out.corpus.select(np.flatnonzero(~seen))
-    return held_out.corpus

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jbert.data.corpus.store import Corpus
+from jbert.data.corpus.store import Corpus, TokenStore
 from jbert.data.hashing import random_bits
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -17,6 +17,8 @@ _MOST_CANDIDATES = 20_000
 _MIN_DOCUMENTS = 2  # on each side, for next-sentence negatives
 # Twins share about half of their runs of three tokens, or more. Sketches that share a band are compared in full.
 _NGRAM, _SKETCH_SIZE, _LEAST_AGREEMENT = 3, 32, 16
+# With few kinds of token, as in DNA, unrelated documents share their runs of three, but not runs of this length.
+_SURE_NGRAM = 8
 _TOKENS_AT_ONCE = 2**20
 
 
@@ -73,8 +75,8 @@ class Split(NamedTuple):
     passed_over: int  # documents that were not held out, as they have one
 
 
-def sketches_of(tokens: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    return signatures(tokens, sizes, _NGRAM, _SKETCH_SIZE).astype("<u2")
+def sketches_of(tokens: np.ndarray, sizes: np.ndarray, ngram: int = _NGRAM) -> np.ndarray:
+    return signatures(tokens, sizes, ngram, _SKETCH_SIZE).astype("<u2")
 
 
 def choose_split(chunks: Callable[[], Iterable[Documents]]) -> Split:
@@ -93,29 +95,37 @@ def choose_split(chunks: Callable[[], Iterable[Documents]]) -> Split:
     taken = np.cumsum(members[free])
     least, most = np.searchsorted(taken, _MIN_DOCUMENTS) + 1, np.searchsorted(taken, count - _MIN_DOCUMENTS, "right")
     if least > most:
-        return Split(lowest.hashes, count_twins(lowest, chunks()), 0)
+        return Split(lowest.hashes, int(have_twins(lowest, chunks()).sum()), 0)
     chosen = free[: np.clip(np.searchsorted(np.cumsum(sizes[free]), budget, "right"), least, most)]
     return Split(candidates.hashes[np.isin(groups, chosen)], 0, int(is_barred[groups[: chosen[-1]]].sum()))
 
 
-def count_twins(held_out: Documents, chunks: Iterable[Documents]) -> int:
-    """Return how many of the held-out documents have a near twin among the others."""
+def have_twins(held_out: Documents, chunks: Iterable[Documents]) -> np.ndarray:
+    """Return whether each held-out document has a near twin among the others."""
     finder, has_twin = _TwinFinder(held_out.sketches), np.zeros(len(held_out.hashes), bool)
     for chunk in chunks:
         has_twin[finder.all_twins_of(chunk.sketches[~np.isin(chunk.hashes, held_out.hashes)])] = True
-    return int(has_twin.sum())
+    return has_twin
 
 
-def documents_in(corpus: Corpus, hashes: np.ndarray) -> Iterator[Documents]:
+def twins_across_split(store: TokenStore) -> np.ndarray:
+    """Return the hashes of the store's held-out documents that have a near twin in training. This reads all of it."""
+    (train, spared), cut = store.split(), store.manifest["train_documents"]
+    if not spared.document_count:
+        return store.hashes[:0]
+    held_out = joined(_documents_in(spared, store.hashes[cut:]))
+    return held_out.hashes[have_twins(held_out, _documents_in(train, store.hashes[:cut]))]
+
+
+def _documents_in(corpus: Corpus, hashes: np.ndarray) -> Iterator[Documents]:
     """Yield the documents of a written store, in chunks. `hashes` has one entry for each of them."""
     first = 0
     while first < corpus.document_count:
         bounds = corpus.sentences[corpus.documents[first : first + _TOKENS_AT_ONCE // 16 + 1]]
         bounds = bounds[: max(np.searchsorted(bounds, bounds[0] + _TOKENS_AT_ONCE), 2)]
         sizes = np.diff(bounds)
-        yield Documents(
-            hashes[first : first + len(sizes)], sizes, sketches_of(corpus.tokens[bounds[0] : bounds[-1]], sizes)
-        )
+        sketches = sketches_of(corpus.tokens[bounds[0] : bounds[-1]], sizes, _SURE_NGRAM)
+        yield Documents(hashes[first : first + len(sizes)], sizes, sketches)
         first += len(sizes)
 
 

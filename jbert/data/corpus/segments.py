@@ -101,8 +101,8 @@ def read_array(store: StoreHeader, name: str, start: int, stop: int) -> np.ndarr
     return np.frombuffer(content, kind)
 
 
-def hashes_of(store: StoreHeader) -> Iterator[np.ndarray]:
-    count = store.manifest["documents"]
+def hashes_of(store: StoreHeader, count: int) -> Iterator[np.ndarray]:
+    """Yield the hashes of the store's first `count` documents, in blocks."""
     for first in range(0, count, 16 * _DOCUMENTS_AT_ONCE):
         yield read_array(store, "hashes", first, min(first + 16 * _DOCUMENTS_AT_ONCE, count))
 

@@ -4,6 +4,7 @@ import dataclasses
 import heapq
 import logging
 import random
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -24,13 +25,15 @@ from jbert.version import READING
 log = logging.getLogger(__name__)
 
 _PASSAGE_CHARACTERS = 2000
+# A line comes with all the white space before it, so that a line break and the indent after it can become one piece.
+_LINE = re.compile(r"\s*\S(?:[^\n]*\S)?(?:\s+\Z)?|\s+")
 
 SAMPLE_CHARACTERS = 50_000_000
 
 
 def _passages(document: str) -> Iterator[str]:
-    for paragraph in filter(None, document.split("\n")):
-        yield from cut_to_length(paragraph, _PASSAGE_CHARACTERS)
+    for line in _LINE.findall(document):
+        yield from cut_to_length(line, _PASSAGE_CHARACTERS)
 
 
 def sample_of(documents: Iterable[str], characters: int) -> list[str]:
@@ -80,13 +83,13 @@ def sample_corpora(corpora: Sequence[Sequence[SourceFile]], weights: Sequence[fl
 def corpus_vocabulary(
     corpora: Sequence[Sequence[SourceFile]], weights: Sequence[float], reading: ReadConfig, config: VocabConfig
 ) -> Tokenizer:
-    purpose = str([dataclasses.astuple(config), list(weights), [len(files) for files in corpora], READING])
+    purpose = str([dataclasses.astuple(config), list(weights), [len(files) for files in corpora]])
     key = source_key([file for files in corpora for file in files], reading, purpose)
     return cached_vocabulary(key, lambda: sample_corpora(corpora, weights, reading), config)
 
 
 def cached_vocabulary(key: str, sample: Callable[[], list[str]], config: VocabConfig) -> Tokenizer:
-    folder = cache_folder() / "vocabularies" / key
+    folder = cache_folder() / "vocabularies" / f"{key}-{READING}"
     with writing_cache(), waiting_for(folder.with_suffix(".lock")):
         try:
             tokenizer = load_saved_tokenizer(folder)

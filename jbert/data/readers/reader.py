@@ -1,4 +1,4 @@
-"""Turn a corpus's records into documents: texts in which a line break ends a paragraph."""
+"""Turn a corpus's records into documents, which keep their white space."""
 
 import dataclasses
 import itertools
@@ -146,7 +146,7 @@ def _from_fields(records: Iterator[Record], sample: list[dict[str, Any]], readin
         elif is_damaged(text):
             reading.bad_record(place, "the text is not valid Unicode")
         elif field == "text" and record.keys() >= _WIKI_FIELDS and "curid=" in str(record["url"]):
-            yield _Document(clean_article(text, str(record["title"])), url, code)
+            yield _Document(clean_article(text, str(record["title"])).strip(), url, code)
         else:
             yield _Document(unwrap(text, reading), url, code)
 

@@ -29,7 +29,7 @@ SAVED_FORMS = {
     "utf16.txt": TEXT.replace("\n", "\r\n").encode("utf-16"),
     "utf16be.txt": ("\ufeff" + TEXT).encode("utf-16-be"),
     "no_final_newline": CLEAN.rstrip(),
-    "spaces.txt": b"\n\n" + CLEAN.replace(b"\n", b" \t\n"),
+    "spaces.txt": b"\n\n" + CLEAN.replace(b"\n\n", b"\n \t\n"),
     "UPPER.TXT.GZ": gzip.compress(CLEAN),
     "misnamed.txt": gzip.compress(CLEAN),
     "[draft] notes.txt": CLEAN,
@@ -193,4 +193,4 @@ def test_a_line_longer_than_a_document_is_cut_with_nothing_lost(tmp_path, unit):
     (tmp_path / "line.txt").write_text(text)
     documents, _ = read(tmp_path)
     assert len(documents) == 3
-    assert (" " if " " in unit else "").join(documents) == text.strip()
+    assert "".join(documents) == text
