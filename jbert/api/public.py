@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, get_args
@@ -36,6 +37,8 @@ Tasks = type[Task[Any]] | Sequence[type[Task[Any]]]
 _TAKEN_NAMES = {*TASKS, *dir(Network), "encoder", "decoder", "mix", "nsp", "sop", "rtd"}
 _METHODS = ("head", "target", "losses", "predict", "metrics", "score")
 _SCHEDULE_KEYS = ("learning_rate", "warmup_fraction", "steady_fraction", "decay")
+_LIKE_A_PATH = re.compile(r"tfds:\S+|(?!https?:)(?=.*[^\W\d])\S*(/\S*|\.(txt|jsonl?|[ct]sv|parquet|gz|zip))")
+_ROWS_TO_INSPECT = 100
 
 
 def load(
@@ -146,15 +149,27 @@ def _data_keys(config: Config, argument: str, rows: Any, objects: dict[str, Any]
         return {}
     if config.tasks and not (isinstance(rows, Mapping) and rows.keys() <= config.tasks.keys()):
         raise UserError(f"With several tasks, make `{argument}` a dict by their names: {', '.join(config.tasks)}.")
-    keys = {}
+    keys: dict[str, Any] = {}
     for task, task_rows in rows.items() if config.tasks else [(None, rows)]:
         key = f"tasks.{task}.data.{argument}" if task else f"data.{argument}"
         if isinstance(task_rows, str | os.PathLike):
             keys[key] = os.fspath(task_rows)
+        elif _are_paths(task_rows):
+            keys[key] = list(map(os.fspath, task_rows))
         else:
             name = keys[key] = in_memory.PREFIX + (f"{task}:{argument}" if task else argument)
             objects[name] = as_file(task_rows, name, argument)
     return keys
+
+
+def _are_paths(rows: Any) -> bool:
+    """Return True if a list names files or folders, even with a misspelt one, and False if it holds texts or dicts."""
+    if not isinstance(rows, list | tuple) or not rows or not all(isinstance(row, str | os.PathLike) for row in rows):
+        return False
+    first = rows[:_ROWS_TO_INSPECT]
+    is_found = [not isinstance(row, str) or os.path.exists(row) for row in first]
+    others = [row for row, found in zip(first, is_found, strict=True) if not found]
+    return 2 * len(others) <= len(first) or all(len(row) < 1000 and _LIKE_A_PATH.fullmatch(row) for row in others)
 
 
 def _init_keys(init: Model | Path | None, objects: dict[str, Any]) -> dict[str, Any]:

@@ -13,9 +13,11 @@ from jbert.cli.flags import (
     positive,
 )
 from jbert.config.convert import as_list
+from jbert.data.readers.reading import option
 from jbert.data.retrieval.beir import find_beir
 from jbert.data.retrieval.documents import read_documents
 from jbert.data.sources.find import find_files
+from jbert.errors import UserError
 from jbert.storage.outputs import output_file, write_records
 
 
@@ -37,7 +39,10 @@ def run(flags: argparse.Namespace) -> None:
     paths = [path for entry in flags.corpus for path in as_list(entry)]
     corpus = beir.corpus if (beir := find_beir(paths)) else find_files(paths)
     files = beir.queries if (beir := find_beir(as_list(flags.queries))) else find_files(as_list(flags.queries))
-    queries = list(read_documents(files, dataclasses.replace(fields, text_field=flags.query_field), are_queries=True))
+    try:
+        queries = list(read_documents(files, dataclasses.replace(fields, text_field=flags.query_field), True))
+    except UserError as error:  # the readers know the setting by its usual flag
+        raise UserError(str(error).replace(option("text_field", "NAME"), "--query-field=NAME")) from None
     from jbert.inference.search import Settings, search
 
     settings = Settings(*(getattr(flags, name) for name in Settings._fields))

@@ -53,7 +53,7 @@ class Ensemble:
             self._members.append((Predictor(task, model.mesh), model.params))
         self.task, self._inputs = self._members[0][0].task, weights[0].inputs
         for other in weights[1:]:
-            _warn_of_other_inputs(weights[0], other)
+            _check_inputs(weights[0], other)
 
     def read(self, files: Sequence[SourceFile], fields: FieldConfig) -> Iterator[Any]:
         """Read unlabelled examples, from the columns that the model was trained on unless `fields` names others."""
@@ -78,8 +78,10 @@ class Ensemble:
         return Evaluation(report, self.task.breakdown(examples, predictions))
 
 
-def _warn_of_other_inputs(first: Weights, other: Weights) -> None:
-    for setting in ("pairs", "text_field", "pair_field"):
+def _check_inputs(first: Weights, other: Weights) -> None:
+    if {first.inputs.get("pairs"), other.inputs.get("pairs")} == {True, False}:
+        raise UserError(f"Of {first.name} and {other.name}, only one reads pairs of texts. Pass each by itself.")
+    for setting in ("text_field", "pair_field"):
         values = [model.inputs.get(setting) for model in (first, other)]
         if None not in values and values[0] != values[1]:
             log.warning(
@@ -93,6 +95,11 @@ def _for_benchmark(weights: Weights, benchmark: FinetuneConfig) -> Weights:
     if benchmark.no_answer is not None:
         finetune = dataclasses.replace(finetune, no_answer=benchmark.no_answer)
     if benchmark.labels and finetune.labels == tuple(f"LABEL_{number}" for number in range(len(benchmark.labels))):
+        if len(benchmark.labels) > 2 and not all(map(str.isdecimal, benchmark.labels)):
+            raise UserError(
+                f"{weights.name} does not name its labels, and models differ in their order. "
+                f"In its config.json, give `id2label` the names {', '.join(benchmark.labels)}, in the model's order."
+            )
         log.warning(f"{weights.name} does not name its labels, which are taken to be: {', '.join(benchmark.labels)}.")
         finetune = dataclasses.replace(finetune, labels=benchmark.labels)
     return weights._replace(finetune=finetune)

@@ -12,7 +12,7 @@ from jbert.data.rows.causal import opening
 from jbert.data.rows.sequences import cut_warning
 from jbert.errors import UserError
 from jbert.inference.placed import PlacedModel
-from jbert.loading.huggingface import NOT_FOLLOWED
+from jbert.loading.huggingface import FOLLOWED, NOT_FOLLOWED
 from jbert.loading.weights import Weights
 from jbert.models.encoder_decoder import start_id
 from jbert.models.generation import Decoding
@@ -57,7 +57,8 @@ class Request(NamedTuple):
 def decoding_for(request: Request, weights: Weights) -> Decoding:
     _check(request)
     published = weights.generation
-    unheeded = [key for key, neutral in NOT_FOLLOWED.items() if published.get(key, neutral) != neutral]
+    others = {key: value or None for key, value in published.items() if key not in FOLLOWED}
+    unheeded = [key for key, value in others.items() if value != (NOT_FOLLOWED.get(key) or None)]
     if any(len(ids) > 1 for ids in published.get("bad_words_ids", ())):
         unheeded.append("bad_words_ids of several tokens")
     if published.get("do_sample") and published.get("num_beams", 1) > 1:
@@ -208,7 +209,8 @@ class Generator:
         source_ids = tokenizer.first_ids_of(sources, room)
         if cut := [place for (place, _), ids in zip(texts, source_ids, strict=True) if len(ids) > room]:
             log.warning(f"{cut_warning(len(cut), len(texts), model.weights.seq_len)} The first is {cut[0]}.")
-        start = self._prompt("The start token", [start_id(model.network.architecture, tokenizer)])
+        first = model.weights.generation.get("decoder_start_token_id", start_id(model.network.architecture, tokenizer))
+        start = self._prompt("The start token", np.ravel(first)[:1].tolist())
         return [start._replace(source=[*frame.before, *ids[:room], *frame.after]) for ids in source_ids]
 
     def _prompt(self, place: str, ids: list[int]) -> Prompt:

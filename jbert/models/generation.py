@@ -7,9 +7,12 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jbert.errors import UserError
 from jbert.models.network import Network, padded_rows
 from jbert.nn.cache import Cache, empty_caches
 from jbert.types import Array, Params, Tokens
+
+MOST_BEAMS = 128  # a prompt's beams share one row, whose attention grows with the square of their number
 
 
 class Prompts(NamedTuple):
@@ -42,6 +45,10 @@ class Decoding:
     early_stopping: bool | Literal["never"] = False
     renormalize: bool = False
 
+    def __post_init__(self) -> None:
+        if self.beams > MOST_BEAMS:
+            raise UserError(f"{self.beams:,} beams are over the limit of {MOST_BEAMS}. Set beams to that, or fewer.")
+
     def constrained(self, scores: jax.Array, texts: jax.Array, step: jax.Array, prompts: Prompts) -> jax.Array:
         """Apply penalties and bans to the next token's scores, [B, beams, vocabulary], after `step` new tokens."""
         ids, lengths = jnp.arange(scores.shape[-1]), (prompts.lengths + step)[:, None, None]
@@ -59,7 +66,7 @@ class Decoding:
             scores = jnp.where(occurs_at(places < lengths), penalised, scores)
         is_banned = (ids >= self.vocab_size) | is_one_of(self.banned_ids)
         is_banned |= is_one_of(self.end_ids) & (step < prompts.least)[:, None, None]
-        if self.no_repeat_ngram:
+        if 0 < self.no_repeat_ngram <= len(places):
             follows_the_same = (places >= self.no_repeat_ngram - 1) & (places < lengths)
             for back in range(1, self.no_repeat_ngram):
                 follows_the_same &= jnp.roll(texts, back, -1) == jnp.take_along_axis(texts, lengths - back, -1, "clip")

@@ -30,7 +30,7 @@ def bleu(
     require_choice("smooth", smooth, SMOOTHINGS)
     require_choice("brevity", brevity, BREVITY_PENALTIES)
     texts, groups = lined_up(candidates, references)
-    options: dict[str, Any] = dict(tokenize=chosen_tokenizer(tokenize, "13a", texts), lowercase=lowercase)
+    options: dict[str, Any] = dict(tokenize=chosen_tokenizer(tokenize, "13a", groups), lowercase=lowercase)
     counter = scorer_type(**options, smooth_method="none", effective_order=True)
 
     def scores(counts: np.ndarray, effective_order: bool = False) -> list[float]:

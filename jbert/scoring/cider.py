@@ -31,7 +31,7 @@ def cider(
             "CIDEr weighs an n-gram by how few segments' references have it, so with the references of one segment "
             "every score is 0. Score the whole test set at once."
         )
-    tokenize = chosen_tokenizer(tokenize, "none", texts)
+    tokenize = chosen_tokenizer(tokenize, "none", groups)
     split = splitter(tokenize, lowercase)
     frequencies: Counter[tuple[str, ...]] = Counter()
     for group in groups:

@@ -29,7 +29,7 @@ def meteor(
     if "exact" not in stages or not set(stages) <= set(STAGES):
         raise UserError(f"stages cannot be {stages!r}. List exact, and any of stem and synonym.")
     texts, groups = lined_up(candidates, references)
-    tokenize = chosen_tokenizer(tokenize, "none", texts)
+    tokenize = chosen_tokenizer(tokenize, "none", groups)
     settings = {
         "metric": "meteor",
         "references": reference_count(groups),

@@ -17,6 +17,7 @@ PARTS = ("precision", "recall", "f1")
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
 _FOREIGN_LETTER = regex.compile(r"[^\P{L}a-zA-Z]")
+_FOREIGN_SHARE = 0.003  # English has fewer, and is split as in published scores
 _LONGEST_UNSTEMMED = 3  # as in rouge-score
 
 
@@ -25,7 +26,7 @@ def words(
 ) -> Scores:
     """Return the precision, recall and F1 of shared words in any order, against the reference with the best F1."""
     texts, groups = lined_up(candidates, references)
-    tokenize = chosen_tokenizer(tokenize, "none", texts)
+    tokenize = chosen_tokenizer(tokenize, "none", groups)
     split, segments = splitter(tokenize, lowercase), []
     for text, group in zip(texts, groups, strict=True):
         candidate, bags = Counter(split(text)), (Counter(split(reference)) for reference in group)
@@ -43,6 +44,9 @@ def rouge(candidates: Candidates, references: References, *, tokenize: str | Non
     from rouge_score.tokenizers import DefaultTokenizer
 
     texts, groups = lined_up(candidates, references)
+    all_references = "".join(group[0] for group in groups)
+    if tokenize or len(_FOREIGN_LETTER.findall(all_references)) > _FOREIGN_SHARE * len(all_references):
+        tokenize = chosen_tokenizer(tokenize, "intl", groups)
     if tokenize is None:
         warn_of(
             [any(map(_FOREIGN_LETTER.search, [text, *group])) for text, group in zip(texts, groups, strict=True)],
@@ -50,7 +54,7 @@ def rouge(candidates: Candidates, references: References, *, tokenize: str | Non
         )
         tokenizer = DefaultTokenizer(stem)
     else:
-        tokenizer = SimpleNamespace(tokenize=_in_any_script(chosen_tokenizer(tokenize, "", texts), stem))
+        tokenizer = SimpleNamespace(tokenize=_in_any_script(tokenize, stem))
     scorer, segments = RougeScorer(_ROUGES, tokenizer=tokenizer), []
     for text, group in zip(texts, groups, strict=True):
         best = scorer.score_multi(group, text)

@@ -16,7 +16,8 @@ References = str | Iterable[str | Iterable[str]]  # for each candidate, one or s
 TOKENIZERS = ("none", "13a", "intl", "zh", "char")  # sacreBLEU's, but for those that need a download or MeCab
 UNSPACED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 
-_UNSPACED = regex.compile(f"[{UNSPACED_SCRIPTS}]{{6}}")
+_UNSPACED = regex.compile(rf"[{UNSPACED_SCRIPTS}]{{6}}|^[\P{{L}}]*[{UNSPACED_SCRIPTS}]{{2}}\S*$")
+_UNSPACED_BUT_NOT_CHINESE = regex.compile(rf"(?!\p{{Han}})[{UNSPACED_SCRIPTS}]")
 _ATTACHED_STOP = regex.compile(r"\w[.!?]\W?$")
 
 
@@ -68,20 +69,18 @@ def _text(text: Any, place: str) -> str:
     return text.strip()
 
 
-def chosen_tokenizer(tokenize: str | None, default: str, candidates: Sequence[str]) -> str:
-    """Return the tokenizer's name, and warn if it is the reference library's default and does not suit the text."""
+def chosen_tokenizer(tokenize: str | None, default: str, groups: Sequence[Sequence[str]]) -> str:
+    """Return the tokenizer that is named, or else one that suits the references, so that all systems get the same."""
     if tokenize is not None:
         require_choice("tokenize", tokenize, TOKENIZERS)
         return tokenize
 
     def is_common(pattern: regex.Pattern) -> bool:
-        return sum(bool(pattern.search(text)) for text in candidates) > len(candidates) / 4
+        return sum(bool(pattern.search(group[0])) for group in groups) > len(groups) / 4
 
     if is_common(_UNSPACED):
-        log.warning("The text has no spaces between its words. Set `tokenize` to zh or char.")
-    elif default == "none" and is_common(_ATTACHED_STOP):
-        log.warning("Words are split at spaces only, so punctuation sticks to them. Set `tokenize` to 13a or intl.")
-    return default
+        return "char" if is_common(_UNSPACED_BUT_NOT_CHINESE) else "zh"
+    return "13a" if default == "none" and is_common(_ATTACHED_STOP) else default
 
 
 def splitter(tokenize: str, lowercase: bool) -> Callable[[str], list[str]]:

@@ -97,5 +97,15 @@ def _cell(value: Any) -> Any:
     """Return a value for a table, with an apostrophe before text that a spreadsheet would run as a formula."""
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
-    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_OPENINGS)
-    return f"'{value}" if is_formula and not value.removeprefix("-").replace(".", "", 1).isdecimal() else value
+    return f"'{value}" if isinstance(value, str) and _needs_guard(value) else value
+
+
+def without_guard(cell: str) -> str:
+    """Return the text that `write_records` was given for this cell of a table."""
+    return cell[1:] if cell.startswith("'") and _needs_guard(cell) else cell
+
+
+def _needs_guard(text: str) -> bool:
+    """Return True for a formula, and for a text that looks like a guarded one and would be read back as that."""
+    bare = text.lstrip("'")
+    return bare.lstrip(" ").startswith(_FORMULA_OPENINGS) and not bare.removeprefix("-").replace(".", "", 1).isdecimal()

@@ -78,20 +78,20 @@ def test_rouge_equals_rouge_score(stem, tokenize):
         np.testing.assert_allclose(np.transpose(ours), expected)
 
 
-def test_other_scripts_are_warned_of_and_can_be_scored(caplog):
-    assert metrics.rouge("Кошка спит.", "кошка ест")["rouge1"] == 0
+def test_other_scripts_get_a_tokenizer_that_suits_them(caplog):
+    assert metrics.rouge("Кошка спит.", "кошка ест")["rouge1"] == 0.5
+    assert metrics.rouge("ねこがねている", "ねこがねている")["rouge2"] == 1
+    assert metrics.bleu("首都是北京市", "首都是北京")["bleu"] == pytest.approx((2 / 6) ** 0.25)
+    assert metrics.bleu("首都是北京市", "首都是北京", tokenize="13a")["bleu"] == 0
+    english = "a walk to the corner " * 20 + "café"
+    assert metrics.rouge(english, english).settings["tokenize"] == "a-z0-9"
     assert "ROUGE drops" in caplog.text
-    assert metrics.rouge("Кошка спит.", "кошка ест", tokenize="intl")["rouge1"] == 0.5
-    assert metrics.bleu("首都是北京市", "首都是北京")["bleu"] == 0
-    assert "no spaces between its words" in caplog.text
-    assert metrics.bleu("首都是北京市", "首都是北京", tokenize="zh")["bleu"] == pytest.approx((2 / 6) ** 0.25)
 
 
-def test_punctuation_that_sticks_to_words_is_warned_of(caplog):
-    metrics.words(CANDIDATES, REFERENCES)
-    assert not caplog.text
-    metrics.words("The cat sleeps.", "A cat sleeps well.")
-    assert "punctuation sticks" in caplog.text
+def test_punctuation_does_not_stick_to_words():
+    assert metrics.words(CANDIDATES, REFERENCES).settings["tokenize"] == "none"
+    assert metrics.words("The cat sleeps.", "A cat sleeps well.")["precision"] == 0.75
+    assert metrics.words("The cat sleeps.", "A cat sleeps well.", tokenize="none")["precision"] == pytest.approx(1 / 3)
 
 
 @pytest.mark.filterwarnings("ignore:The multilingual")

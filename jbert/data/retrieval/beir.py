@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jbert.config import FieldConfig
-from jbert.data.checks.labels import read_numbers
+from jbert.data.checks.labels import is_numeral, read_numbers
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.values import BadRecordError, Row, written
+from jbert.data.readers.formats import Text
+from jbert.data.readers.reading import Record, option
 from jbert.data.retrieval.documents import Document, read_documents
 from jbert.data.retrieval.matches import Match, Matches
 from jbert.data.sources.file import SourceFile
@@ -21,6 +23,9 @@ log = logging.getLogger(__name__)
 
 _QRELS_FILE = re.compile(r"(?:(.*)/)?qrels/[^/]+")
 _COLUMNS = ("queryid qid", "corpusid docid documentid pid", "score relevance rel label")
+_SPACED_LINE = re.compile(r"(\S*[^\s,;|]\s+){2,3}\S+")
+_TABBED_LINE = re.compile(r".*\t.*\t\S+")
+_ABSENT_DOCUMENTS = 0.05  # the share that is tolerated, as published sets such as ArguAna lack a few
 
 
 class Collection(NamedTuple):
@@ -58,17 +63,20 @@ class Beir(NamedTuple):
             raise UserError(f"{qrels[0].path} judges no document to be relevant. Pass one with grades above 0.")
         queries = [query for query in _distinct_documents(self.queries, plain, True) if query.id in judged]
         without_text = judged.keys() - {query.id for query in queries}
-        _check_found(without_text, len(judged), qrels, self.queries, "are not scored")
-        judged_ids, is_checked = {name for names in judged.values() for name in names}, False
+        _check_found(without_text, len(judged), qrels, self.queries, config, 0, "are not scored")
+        relevant = {name for by_name in judged.values() for name, grade in by_name.items() if grade > 0}
+        is_checked = False
 
         def documents() -> Iterator[Document]:
             nonlocal is_checked
-            missing = set(judged_ids)
+            missing = set(relevant)
             for document in _distinct_documents(self.corpus, config, False):
                 missing.discard(document.id)
                 yield document
             if not is_checked:
-                _check_found(missing, len(judged_ids), qrels, self.corpus, "can never be found")
+                _check_found(
+                    missing, len(relevant), qrels, self.corpus, config, _ABSENT_DOCUMENTS, "can never be found"
+                )
             is_checked = True
 
         return Collection(queries, [judged[query.id] for query in queries], documents)
@@ -110,19 +118,25 @@ def collection_of(matches: Matches) -> Collection:
     numbers = {text: str(number) for number, text in enumerate(matches.documents)}
     judged: dict[str, dict[str, int]] = {}
     for example in matches.examples:
-        negatives = {numbers[text]: 0 for text in example.negatives}
-        judged[example.text] = negatives | judged.get(example.text, {}) | {numbers[example.pair]: int(example.score)}
+        grades = judged.setdefault(example.text, {})
+        for text in example.negatives:
+            grades.setdefault(numbers[text], 0)
+        grades[numbers[example.pair]] = int(example.score)
     documents = [Document(number, text) for text, number in numbers.items()]
     return Collection([Document("", text) for text in judged], list(judged.values()), lambda: documents)
 
 
 def _read_judgements(source: Source) -> Iterator[tuple[str, str, str, str]]:
-    columns, records = source.table()
+    columns, records = source.table(
+        _spaced_rows(source, source.text) if source.text and _is_spaced(source.text) else None
+    )
     names = [name for usual in _COLUMNS for name in columns.called(usual)[:1]]
     if not columns.has_header and len(columns.names) in (3, 4):  # TREC's have an unused column after the first
         names = [columns.names[0], *columns.names[-2:]]
     if len(names) != 3:
-        raise UserError(f"{source.file.path} holds no judgements. Give it the columns query-id, corpus-id and score.")
+        raise UserError(
+            f"{source.file.path} holds no judgements. Write a query's id, a document's id and a grade on each line."
+        )
 
     def judgement(place: str, row: Row) -> tuple[str, str, str, str]:
         query, document, grade = cells = [(written(row.get(name)) or "").strip() for name in names]
@@ -131,6 +145,23 @@ def _read_judgements(source: Source) -> Iterator[tuple[str, str, str, str]]:
         return place, query, document, grade
 
     return source.convert(records, judgement)
+
+
+def _is_spaced(text: Text) -> bool:
+    """Return True if spaces separate a file's columns, as in TREC's judgements."""
+    line = next(iter(text.first_lines()), "")
+    return text.kind != "json" and bool(_SPACED_LINE.fullmatch(line)) and not _TABBED_LINE.fullmatch(line)
+
+
+def _spaced_rows(source: Source, text: Text) -> Iterator[Record]:
+    first = text.first_lines()[0].split()
+    names = [f"column {number + 1}" for number in range(len(first))] if is_numeral(first[-1]) else first
+    for place, line in source.lines(text):
+        place, cells = place.rpartition(", ")[2], line.split()
+        if cells and len(cells) != len(names):
+            source.reading.bad_record(place, f"it does not have {len(names)} columns, as the first line has")
+        elif cells and cells != names:
+            yield place, dict(zip(names, cells, strict=True))
 
 
 def _distinct_documents(files: Sequence[SourceFile], config: FieldConfig, are_queries: bool) -> Iterator[Document]:
@@ -143,13 +174,25 @@ def _distinct_documents(files: Sequence[SourceFile], config: FieldConfig, are_qu
 
 
 def _check_found(
-    missing: set[str], count: int, qrels: Sequence[SourceFile], files: Sequence[SourceFile], outcome: str
+    missing: set[str],
+    count: int,
+    qrels: Sequence[SourceFile],
+    files: Sequence[SourceFile],
+    config: FieldConfig,
+    tolerated: float,
+    outcome: str,
 ) -> None:
+    """Refuse judgements of which more than the tolerated share have no text, unless bad records may be skipped."""
     if not missing:
         return
     problem = (
         f"Of {count:,} ids in {qrels[0].path}, {len(missing):,} have no text in {files[0].path}, such as {min(missing)}"
     )
-    if 2 * len(missing) > count:
+    if len(missing) == count:
         raise UserError(f"{problem}. Check that the files belong together, and that the texts have an `_id`.")
+    if len(missing) > tolerated * count and not config.skip_bad_records:
+        raise UserError(
+            f"{problem}. Add their texts, or remove their judgements. "
+            f"With {option('skip_bad_records')}, they {outcome}."
+        )
     log.warning(f"{problem}. They {outcome}.")

@@ -1,6 +1,7 @@
 """Read the documents of a corpus to search, and the queries, each with its id."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,12 +9,14 @@ from jbert.config import FieldConfig
 from jbert.data.labelled.columns import TEXT, Columns
 from jbert.data.labelled.source import Examples, Source
 from jbert.data.labelled.values import Row, id_in, text_in
+from jbert.data.readers.delimited import find_table
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 
 _DOCUMENT = ("text", f"contents passage abstract doc {TEXT[1]}")
 _QUERY = ("query question", "text")
 _IDS = "docid documentid pid corpusid queryid"
+_REGULAR_SHARE = 0.9
 
 
 class Document(NamedTuple):
@@ -35,9 +38,13 @@ def read_documents(files: Sequence[SourceFile], config: FieldConfig, are_queries
 
 
 def is_plain(source: Source) -> bool:
-    """Return True if a file is lines of text, and not a table by its name or by a tab in each line."""
+    """Return True if a file is lines of text, and not a table by its name, its header or a tab in each line."""
     text = source.text
-    return bool(text and text.kind == "other" and not all("\t" in line for line in text.first_lines()))
+    if not text or text.kind != "other" or all("\t" in line for line in text.first_lines()):
+        return False
+    cells = re.split("[,;|\t]", text.first_lines()[0])
+    table = find_table(text.sample, source.schema) if len(cells) > 1 and source.schema.is_header(cells) else None
+    return not (table and table.has_known_name and len(table.header) > 1 and table.regular_share > _REGULAR_SHARE)
 
 
 def _read(are_queries: bool, source: Source) -> Iterator[Document]:
@@ -61,6 +68,9 @@ def _read(are_queries: bool, source: Source) -> Iterator[Document]:
 def _text_column(columns: Columns, usual: Sequence[str]) -> str:
     if name := columns.find("text_field", usual):
         return name
-    if len(prose := columns.prose()) != 1:
+    prose = columns.prose()
+    if not prose and not columns.has_header and len(columns.names) == 2:
+        return columns.names[1]  # an id, and a text of one word
+    if len(prose) != 1:
         raise columns.refusal("has no column that is plainly the text", "text_field")
     return prose[0]

@@ -1,15 +1,18 @@
 """Read queries with their matching documents: pairs, triplets, scored pairs, or sentences labelled for entailment."""
 
+import dataclasses
 import logging
 import re
+import shlex
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jbert.config import FieldConfig
-from jbert.data.checks.labels import bit_of, is_numeral, read_numbers
+from jbert.data.checks.ids import are_ids
+from jbert.data.checks.labels import is_numeral, read_numbers
 from jbert.data.labelled.columns import TEXT, Columns
 from jbert.data.labelled.source import Examples, Source
-from jbert.data.labelled.values import BadRecordError, Row, label_of, texts_of, written
+from jbert.data.labelled.values import BadRecordError, Row, label_of, list_of, texts_of, written
 from jbert.data.readers.fields import key, prose_fields
 from jbert.data.readers.reading import option
 from jbert.data.retrieval.documents import is_plain
@@ -27,10 +30,18 @@ _SECOND = (
 )
 _NEGATIVE = re.compile(r"(hard)?neg(ative)?s?(passages?|documents?|docs?|texts?)?\d*")
 _SCORE = (
-    "score similarity similarityscore relatedness relatednessscore relevance relevant",
+    "score similarity similarityscore relatedness relatednessscore relevance relevant scores isrelevant ismatch",
     "label labels goldlabel isduplicate quality entailmentjudgment",
 )
 _ENTAILED, _CONTRADICTED, _UNDECIDED = "entailment", ("contradiction", "not_entailment"), ("neutral", "-", "-1")
+_VERDICTS = {
+    **dict.fromkeys("1 1.0 true yes y relevant positive pos match".split(), "1"),
+    **dict.fromkeys("0 0.0 false no n irrelevant notrelevant nonrelevant negative neg nomatch mismatch".split(), "0"),
+}
+_JUDGING_NAME = re.compile(r"score|label|releva|similar|grade|rating|logit|judg|teacher|rank")
+_ID_NAME = re.compile(r"(ids?|idx|index)$")
+_GRADE = re.compile(r"-1|[0-5]|-?\d+[.,]\d+(e-\d+)?")
+_NO_LABEL = "none"  # as label_field, it says that every row is a match
 _FEW_VALUES = 5
 
 
@@ -108,8 +119,7 @@ def read_matches(files: Sequence[SourceFile], config: FieldConfig) -> Matches:
 
 
 def _as_numeral(label: str) -> str:
-    bit = None if is_numeral(label) else bit_of(label)
-    return label if bit is None else str(int(bit))
+    return label if is_numeral(label) else _VERDICTS.get(key(label), label)
 
 
 def _from_entailment(examples: Sequence[Match], labels: Sequence[str]) -> list[Match]:
@@ -134,18 +144,40 @@ def _read(source: Source) -> Iterator[tuple[Match, str, _Layout]]:
             f"{source.file.path} has no pairs of texts. Pass a BEIR folder, or a table with two columns of text; "
             f"{option('text_field', 'NAME')} and pair_field name them."
         )
-    layout = _layout(columns, *texts)
+    rows = list(records)  # a field of JSON may first appear in the last row
+    names = list(dict.fromkeys([*columns.names, *(name for _, row in rows for name in row)]))
+    layout = _layout(dataclasses.replace(columns, names=names, sample=[row for _, row in rows]), *texts)
+    texts_in: dict[str, list[str]] = {name: [] for name in (layout.first, layout.second, *layout.negatives)}
 
     def read_row(place: str, row: Row) -> list[tuple[Match, str, _Layout]]:
-        query, positives = (written(row.get(layout.first)) or "").strip(), texts_of(row.get(layout.second))
-        if not query or not positives:
+        query, documents = (written(row.get(layout.first)) or "").strip(), _texts(row.get(layout.second))
+        if not query or not documents:
             raise BadRecordError(f"`{layout.second if query else layout.first}` is empty")
-        negatives = tuple(text for name in layout.negatives for text in texts_of(row.get(name)))
-        label = label_of(row.get(layout.score)) if layout.score else ""
-        return [(Match(place, query, positive, negatives), label, layout) for positive in positives]
+        by_column = {name: _texts(row.get(name)) for name in layout.negatives}
+        negatives = tuple(text for listed in by_column.values() for text in listed)
+        labels = [""] * len(documents)
+        if layout.score:
+            labels = list(map(label_of, list_of(row.get(layout.score)) or [row.get(layout.score)] * len(documents)))
+        if len(labels) != len(documents):
+            raise BadRecordError(f"`{layout.score}` and `{layout.second}` differ in length", "Give each text one score")
+        for name, listed in (by_column | {layout.first: [query], layout.second: documents}).items():
+            texts_in[name] += listed[:1]
+        return [(Match(place, query, text, negatives), labels[n], layout) for n, text in enumerate(documents)]
 
-    for matches in source.convert(records, read_row):
+    for matches in source.convert(rows, read_row):
         yield from matches
+    for name, listed in texts_in.items():
+        if are_ids(listed) and not (key(name) == "answer" and all(map(is_numeral, listed))):
+            raise UserError(
+                f"{source.file.path}: `{name}` holds ids such as `{listed[0][:40]}`, and not texts. Put each text in "
+                "the place of its id, or pass a BEIR folder, whose qrels hold the ids."
+            )
+
+
+def _texts(value: Any) -> list[str]:
+    """Return a cell's texts. A printed list of objects, such as candidates with their scores, is a bad record."""
+    items = list_of(value)
+    return texts_of(items if items and isinstance(items[0], dict | list) else value)
 
 
 def _text_columns(columns: Columns) -> tuple[str, str] | None:
@@ -170,26 +202,40 @@ def _text_columns(columns: Columns) -> tuple[str, str] | None:
 def _layout(columns: Columns, first: str, second: str) -> _Layout:
     columns.as_inputs(text_field=first, pair_field=second)  # which refuses one column in both roles
     others = [name for name in columns.names if name not in (first, second)]
-    prose, label = prose_fields(columns.sample, others), columns.find("label_field", _SCORE, [first, second])
-    negatives = [name for name in others if _NEGATIVE.fullmatch(key(name))]
+    named = getattr(columns.reading.config, "label_field", None)
+    prose, negatives = prose_fields(columns.sample, others), [name for name in others if _NEGATIVE.fullmatch(key(name))]
     if not columns.has_header:
         negatives = [name for name in prose if columns.names.index(name) > columns.names.index(second)]
-        rest = [name for name in others if name not in prose]
-        if not label and rest == columns.names[-1:]:
-            label = rest[0]
-        elif not label and rest:
-            columns.reading.notice(f"`{rest[0]}` is not read. If it holds scores, name it as label_field")
-    if negatives and label:
-        if getattr(columns.reading.config, "label_field", None):
-            raise UserError(f"{columns.reading.path} has negatives, so its pairs cannot be scored. Unset label_field.")
-        columns.reading.notice(f"`{label}` is not read, as the rows have negatives")
-        label = None
-    for name in others:
-        values = {str(row.get(name)) for row in columns.sample}
-        if label or name in negatives or not columns.has_header:
-            continue
-        if name in prose:
-            columns.reading.notice(f"`{name}` is not read. If it holds negatives, call it `negative`")
-        elif 1 < len(values) <= _FEW_VALUES or (name != columns.id and all(map(is_numeral, values))):
-            columns.reading.notice(f"every row is taken as a match. If `{name}` says otherwise, name it as label_field")
+    if named == _NO_LABEL:
+        return _Layout(first, second, negatives, None)
+    if named and negatives:
+        raise UserError(f"{columns.reading.path} has negatives, so its pairs cannot be scored. Unset label_field.")
+    unread = [name for name in others if name not in negatives]
+    label = None if negatives else columns.find("label_field", _SCORE, [first, second])
+    if not (label or negatives or columns.has_header) and [n for n in unread if n not in prose] == columns.names[-1:]:
+        label = columns.names[-1]
+    for name in [] if label else unread:
+        _check_unread(columns, name, name in prose, bool(negatives))
     return _Layout(first, second, negatives, label)
+
+
+def _check_unread(columns: Columns, name: str, is_prose: bool, has_negatives: bool) -> None:
+    """Refuse to take every row as a match if this column seems to judge the rows."""
+    cells = [item for row in columns.sample for item in list_of(row.get(name)) or [row.get(name)]]
+    values = {str(cell).strip() for cell in cells} - {"", "None", "nan"}
+    if not values or _ID_NAME.search(key(name)):
+        return
+    is_named_so = bool(_JUDGING_NAME.search(key(name)))
+    verdicts = {_VERDICTS.get(value if is_numeral(value) else key(value)) for value in values}
+    has_misses = verdicts == {"0", "1"} or (verdicts == {"0"} and is_named_so)
+    are_grades = all(map(_GRADE.fullmatch, values)) and (len(values) < len(cells) or not "".join(values).isdecimal())
+    if has_misses or (len(values) > 1 and not has_negatives and (is_named_so or are_grades)):
+        first_fix = "Remove the negatives, and pass" if has_negatives else "If it does, pass"
+        raise UserError(
+            f"{columns.reading.path}: `{name}` may say how well each row's texts match. {first_fix} "
+            f"{option('label_field', shlex.quote(name))}. If every row is a match, pass `{_NO_LABEL}` as that field."
+        )
+    if is_prose:
+        columns.reading.notice(f"`{name}` is not read. If it holds negatives, call it `negative`")
+    elif is_named_so or 1 < len(values) <= _FEW_VALUES or all(map(is_numeral, values)):
+        columns.reading.notice(f"`{name}` is not read, and every row is taken as a match")

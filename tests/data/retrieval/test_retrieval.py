@@ -64,10 +64,11 @@ def test_refusals(tmp_path, content, complaint):
         read_matches(files_of(tmp_path, "a.csv", content), FieldConfig())
 
 
-def test_a_column_that_may_say_which_rows_match_is_pointed_out(tmp_path, caplog):
+def test_a_column_that_may_say_which_rows_match_is_refused(tmp_path):
     files = files_of(tmp_path, "a.csv", f"query,document,clicked\n{Q},{P},1\n{Q},{N},0\n")
-    assert not read_matches(files, FieldConfig()).is_scored
-    assert "If `clicked` says otherwise" in caplog.text
+    with pytest.raises(UserError, match="--label-field=clicked"):
+        read_matches(files, FieldConfig())
+    assert not read_matches(files, FieldConfig(label_field="none")).is_scored
     assert read_matches(files, FieldConfig(label_field="clicked")).is_scored
 
 
