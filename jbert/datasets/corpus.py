@@ -30,10 +30,12 @@ from jbert.data.rows.causal import opening
 from jbert.data.rows.mixing import MixedRows
 from jbert.data.rows.sequences import SHOWN_EXAMPLES, show_tokens
 from jbert.datasets.dataset import Context, Dataset, TaskData
+from jbert.datasets.vocabulary_fit import check_fit, check_unknown
 from jbert.errors import UserError
 from jbert.tasks import task_of
 from jbert.tasks.base.pretrain import PretrainTask
 from jbert.tokenizer import Tokenizer
+from jbert.tokenizer.words import words_of
 from jbert.training.held_out import MAX_ROWS, ROWS_SEED, HeldOut, HeldOutSet
 from jbert.training.loop import StageData
 from jbert.training.stages import Stage
@@ -42,6 +44,7 @@ from jbert.types import Batch, Tokens
 log = logging.getLogger(__name__)
 
 _HIGH_UNKNOWN_RATE = 0.01
+_MOST_TOKENS_PER_WORD = 15
 _DIGESTED_TOKENS = 2**22
 
 
@@ -50,6 +53,7 @@ class CorpusData(TaskData):
 
     def __init__(self, config: Config) -> None:
         self._inputs, self._reading = find_inputs(config), config.data
+        self._is_fit_required = False
 
     @functools.cached_property
     def _coded_inputs(self) -> Inputs:
@@ -71,6 +75,13 @@ class CorpusData(TaskData):
     def check(self, config: Config, tokenizer: Tokenizer | None) -> None:
         check_corpora(config, self._inputs, tokenizer, cast(type[PretrainTask], task_of(config)).pair_head(config))
 
+    def check_vocabulary(self, config: Config, tokenizer: Tokenizer) -> None:
+        """Judge the fit by a sample now, and by the whole text once that is tokenized."""
+        self._is_fit_required = True
+        for corpus in self._inputs.train:
+            if config.source or config.data.tokenizer or isinstance(corpus.source, StoreHeader):  # or it was learnt
+                check_fit(config, corpus, tokenizer)
+
     def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
         """Put the control codes in the config, so that the model remembers them."""
         if not config.data.has_codes:
@@ -87,6 +98,11 @@ class CorpusData(TaskData):
         corpora = open_corpora(
             dataclasses.replace(config, data=reading), inputs, task.tokenizer, task.pair_head(config)
         )
+        if self._is_fit_required:
+            for part in corpora.train:
+                check_unknown(config, part.name, part.counts, task.tokenizer)
+        if config.pretrain.whole_word:
+            _check_words(corpora, self._is_fit_required)
         return corpus_dataset(config, task, context.stages, corpora)
 
 
@@ -100,6 +116,23 @@ def _check_codes(codes: tuple[str, ...], tokenizer: Tokenizer, config: Config) -
             raise UserError(f"The control codes `{other}` and `{code}` have the same tokens. Rename one.")
         if len(ids) > config.train.seq_len // 2:
             raise UserError(f"The control code `{code}` takes {len(ids)} tokens, over half of a row. Shorten it.")
+
+
+def _check_words(corpora: Corpora, is_strict: bool) -> None:
+    """Say where whole-word masking finds no words, and refuse words that are too long ever to be chosen."""
+    words = words_of(corpora.tokenizer, corpora.log_frequencies())
+    if not words.are_whole:
+        log.warning(
+            "Much of the text shows no borders between words, so there pretrain.whole_word masks single tokens. "
+            "For whole words, put spaces between them, and learn the vocabulary from that text."
+        )
+    for part in corpora.train if is_strict else ():
+        count = max(part.counts[words.starts].sum(), part.corpus.sentence_count)
+        if (length := part.counts.sum() / count) > _MOST_TOKENS_PER_WORD:
+            raise UserError(
+                f"{part.name} has a space only every {length:.0f} tokens, so it has no words to mask whole. "
+                "Pass --config.pretrain.whole_word=false."
+            )
 
 
 def check_corpora(config: Config, inputs: Inputs, tokenizer: Tokenizer | None, pair_head: str | None = None) -> None:

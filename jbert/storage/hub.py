@@ -3,18 +3,16 @@
 import contextlib
 import contextvars
 import errno
-import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from jbert.errors import ServiceError, UserError, causes, first_line
 
-log = logging.getLogger(__name__)
-
 Finder = Callable[[str], Path | None]  # a file's path, from its name
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?")
+_ONE_OF_SEVERAL_FORMS = ("vocab.json", ".index.json")  # as with weights, another file may hold the same
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 _commits: contextvars.ContextVar[dict[str, str] | None] = contextvars.ContextVar("commits", default=None)
 
@@ -49,11 +47,12 @@ def on_hub(model: str) -> Finder:
 
     def find(name: str) -> Path | None:
         commit = commits.get(model)
-        cached = huggingface_hub.try_to_load_from_cache(repository, name, revision=commit) if commit else None
+        wanted, trusts_cache = commit or revision or None, commit or huggingface_hub.constants.HF_HUB_OFFLINE
+        cached = huggingface_hub.try_to_load_from_cache(repository, name, revision=wanted) if trusts_cache else None
         if cached is not None and not isinstance(cached, str):  # the cache knows that this commit has no such file
             return None
         try:
-            path = Path(huggingface_hub.hf_hub_download(repository, name, revision=commit or revision or None))
+            path = Path(huggingface_hub.hf_hub_download(repository, name, revision=wanted))
         except Exception as error:  # the client and its HTTP library each have errors of their own
             _raise_unless_absent(error, model, name)
             return None
@@ -87,9 +86,13 @@ def _raise_unless_absent(error: Exception, model: str, name: str) -> None:
     if isinstance(error, errors.HFValidationError):
         raise UserError(f"{model} is neither a folder nor a name that the Hugging Face hub could have. Check it.")
     if constants.HF_HUB_OFFLINE and isinstance(error, errors.LocalEntryNotFoundError):
-        if name.endswith("_config.json") or name in ("special_tokens_map.json", "added_tokens.json"):
-            log.warning(f"HF_HUB_OFFLINE is set and the cache has no {name} of {model}, so it is taken to have none.")
-        return
+        if not name.endswith(".json") or name.endswith(_ONE_OF_SEVERAL_FORMS):
+            return
+        raise UserError(
+            f"HF_HUB_OFFLINE is set, and the cache neither has the {name} of {model} nor knows that there is none. "
+            f"Run this once without HF_HUB_OFFLINE, or pass a folder that `hf download {repository} --local-dir "
+            "FOLDER` has filled."
+        )
     if disk := next((cause for cause in chain if isinstance(cause, OSError) and cause.errno in _DISK_ERRORS), None):
         raise UserError(
             f"The {name} of {model} could not be saved in {constants.HF_HUB_CACHE} ({disk.strerror}). "

@@ -51,7 +51,7 @@ class Mlm(PretrainTask):
         self.network = Network(architecture, setup.vocab_size, tuple(heads), setup.compute)
         self.loss_weights = {"mlm": config.mlm_weight}
         self.logits_per_token = config.mask_rate * setup.vocab_size
-        self._masker = Masker(self.config, setup.tokenizer)
+        self._masker = Masker(self.config, setup.tokenizer, setup.log_frequencies)
 
     @classmethod
     def used_keys(cls, config: Config) -> set[str]:
@@ -97,7 +97,7 @@ class Mlm(PretrainTask):
 
     def describe(self) -> str:
         config = self.config
-        text = f"MLM on {config.mask_rate:.0%} of {'whole words' if config.whole_word else 'tokens'}"
+        text = f"MLM on {config.mask_rate:.0%} of {self._masker.units}"
         if config.max_ngram > 1:
             text += f" in runs of up to {config.max_ngram}"
         if config.split_rate:

@@ -34,7 +34,7 @@ class PermutationLm(PretrainTask):
         self.network = Network(setup.architecture, setup.vocab_size, (head,), setup.compute)
         self.logits_per_token = config.mask_rate * setup.vocab_size
         choice = MlmConfig(config.mask_rate, config.whole_word, config.max_ngram)
-        self._masker = Masker(choice, setup.tokenizer)
+        self._masker = Masker(choice, setup.tokenizer, setup.log_frequencies)
 
     def rows(self, corpus: Corpus, seq_len: int, seed: tuple[int, ...], code: str | None = None) -> RowsWithMemory:
         return RowsWithMemory(corpus, self.tokenizer, self.config, seq_len, seed)
@@ -72,5 +72,5 @@ class PermutationLm(PretrainTask):
 
     def describe(self) -> str:
         config = self.config
-        text = f"{config.mask_rate:.0%} of {'whole words' if config.whole_word else 'tokens'} in a random order"
+        text = f"{config.mask_rate:.0%} of {self._masker.units} in a random order"
         return f"{text}, with a memory of {config.memory}" if config.memory else text

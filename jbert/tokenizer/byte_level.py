@@ -14,13 +14,12 @@ _BYTES = {character: byte for byte, character in _CHARACTERS.items()}
 _FILLER = b"\xa1" * 3  # completes a character with one from the middle of its block
 
 
-def first_character(piece: str) -> str:
-    """Return a piece's first character, or U+FFFD if the piece starts inside one.
+def text_of(piece: str) -> str:
+    """Return a piece's characters, with U+FFFD for each byte of one that started before it, and a few more at the end.
 
     Where the piece holds only a character's first bytes, return some character that starts with those.
     """
-    start = bytes(_BYTES.get(character, 0) for character in piece[:4])
-    return (start + _FILLER).decode(errors="replace")[0]
+    return (bytes(_BYTES.get(character, 0) for character in piece) + _FILLER).decode(errors="replace")
 
 
 def byte_level_backend(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:

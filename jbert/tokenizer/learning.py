@@ -14,16 +14,17 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 from jbert.config import VocabConfig
 from jbert.errors import UserError
 from jbert.tokenizer.byte_level import byte_level_backend
-from jbert.tokenizer.markers import CONTINUATION, ROBERTA_TOKENS, SPECIAL_TOKENS, WORD_START
+from jbert.tokenizer.markers import CONTINUATION, INVISIBLE, ROBERTA_TOKENS, SPECIAL_TOKENS, WORD_START
 from jbert.tokenizer.merges import learn_pieces
 from jbert.tokenizer.tokenizer import Tokenizer, wordpiece_backend
+from jbert.tokenizer.words import is_spaced_chinese
 
 log = logging.getLogger(__name__)
 
 _MIN_COVERAGE = 0.98  # of all characters in the text; also the least that sentencepiece accepts
 _SENTENCEPIECE_THREADS = 8  # its result depends on the count, so the count must not depend on the machine
 _SPECIAL_NAME = rf"(?<=\[)(?:{'|'.join(token[1:-1] for token in SPECIAL_TOKENS.values())})(?=\])"
-_WORD = regex.compile(r"\b\p{L}[\p{L}\p{M}]+\b")
+_WORD = regex.compile(r"\b\p{L}[\p{L}\p{M}\u200c\u200d]+\b")
 _SPACED_WORD = regex.compile(r" ?\p{L}{2,}")  # as byte-level BPE splits text
 _LONGEST_WORD = 100  # WordPiece turns a longer word into [UNK]
 
@@ -36,13 +37,22 @@ def learn_tokenizer(passages: Sequence[str], config: VocabConfig) -> Tokenizer:
     if config.kind == "bpe":
         tokenizer = Tokenizer(_learn_bpe(passages, config), vocabulary_name(config), ROBERTA_TOKENS, pair_separators=2)
         return _noting_shortfall(tokenizer, config.size)
-    # Published BERTs strip accents when they lower-case, which ruins most languages but English.
-    cleaner = normalizers.BertNormalizer(
-        handle_chinese_chars=config.kind == "wordpiece", strip_accents=False, lowercase=not config.cased
-    )
     learn = _learn_wordpiece if config.kind == "wordpiece" else _learn_sentencepiece
-    backend = learn(passages, normalizers.Sequence([cleaner, normalizers.NFC()]), config.size)
+    backend = learn(passages, _normalizer(passages, config), config.size)
     return _noting_shortfall(Tokenizer(backend, vocabulary_name(config)), config.size)
+
+
+def _normalizer(passages: Sequence[str], config: VocabConfig) -> normalizers.Normalizer:
+    """Return BERT's cleaning, without the steps that would lose something that this text has."""
+    has_joiners = any("\u200c" in passage or "\u200d" in passage for passage in passages)
+    cleaner = normalizers.BertNormalizer(
+        clean_text=not has_joiners,
+        handle_chinese_chars=config.kind == "wordpiece" and not is_spaced_chinese(passages),
+        strip_accents=False,  # published BERTs strip them when they lower-case, which ruins most languages but English
+        lowercase=not config.cased,
+    )
+    deletion = [normalizers.Replace(Regex(INVISIBLE), "")] if has_joiners else []
+    return normalizers.Sequence([*deletion, cleaner, normalizers.NFC()])
 
 
 def extend_tokenizer(tokenizer: Tokenizer, passages: Sequence[str], size: int) -> Tokenizer:

@@ -171,4 +171,7 @@ def _require_known_rules(file: Path, name: str, kind: str | None, settings: dict
     if settings.get("split_special_tokens"):
         raise UserError(f'{name} sets "split_special_tokens", which jbert does not follow. Remove that setting.')
     if settings.get("truncation_side") == "left":
-        log.warning(f"{name} asks for long texts to be cut at their start, and jbert cuts them at their end.")
+        raise UserError(
+            f"{name} asks for long texts to be cut at their start, and jbert cuts them at their end. To accept that, "
+            'set "truncation_side" to "right" in its tokenizer_config.json, in a copy if it is on the hub.'
+        )

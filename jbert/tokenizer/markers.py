@@ -6,6 +6,8 @@ CONTINUATION = "##"
 CTRL_CONTINUATION = "@@"  # ends a piece that does not end its word; the merges use WORD_END instead
 WORD_START = "▁"
 WORD_END = "</w>"
+# What BERT's cleaning deletes, but for the two joiners, which belong to the spelling of Persian, Indic words and emoji.
+INVISIBLE = r"[\p{Cc}\p{Cf}\p{Co}\x{fffd}&&[^\t\n\r\x{200c}\x{200d}]]"
 SENTINELS = [f"<extra_id_{number}>" for number in range(100)]  # each stands for a span, in T5
 
 

@@ -12,12 +12,15 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from jbert.tokenizer.markers import CONTINUATION
+from jbert.tokenizer.sequences import learn_sequence_pieces
 
 Pair = tuple[int, int]
 
 _CONTENDERS = 200  # pairs to keep an eye on between two scans of them all
 _LEAST_GAIN = 1e-6
 _OVERSHOOT = 1.3
+_SEQUENCE_LENGTH, _SEQUENCE_SHARE = 50, 0.5  # a text is of sequences if "words" this long make up this much of it
+_MOST_PIECES_PER_WORD = 1.5  # that may be left when no merge raises the likelihood; prose is left with 1
 
 
 def learn_pieces(words: Mapping[str, int], alphabet: Sequence[str], size: int) -> list[str]:
@@ -26,9 +29,14 @@ def learn_pieces(words: Mapping[str, int], alphabet: Sequence[str], size: int) -
     Merging goes on somewhat past `size`, and the pieces that save the fewest tokens then give their places back.
     Those are mostly ones that later merges used up ("##tio"), which longest-match encoding does not need.
     """
+    in_sequences = sum(count * len(word) for word, count in words.items() if len(word) >= _SEQUENCE_LENGTH)
+    if in_sequences > _SEQUENCE_SHARE * sum(count * len(word) for word, count in words.items()):
+        return learn_sequence_pieces(words, alphabet, size)
     merger = Merger(words, alphabet)
     while merger.pieces_in_use() < _OVERSHOOT * size and merger.merge_best():
         pass
+    if merger.pieces_in_use() < size and merger.counts.sum() > _MOST_PIECES_PER_WORD * sum(words.values()):
+        return learn_sequence_pieces(words, alphabet, size)  # short ones, such as reads or peptides
     uses = dict(zip(merger.pieces, merger.counts.tolist(), strict=False))
     merged = merger.pieces[len(alphabet) :]
     for share in (0.5, 0.25, 0.1, 0):  # of the surplus to keep: what a piece saves depends on which others are left

@@ -19,7 +19,10 @@ from jbert.tokenizer import byte_level
 from jbert.tokenizer.markers import CONTINUATION, ROBERTA_TOKENS, SPECIAL_TOKENS, WORD_END, WORD_START
 
 # These scripts put no spaces between words, so a run of them would be one "word" too long ever to mask.
-_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Yi}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
+EAST_ASIAN = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Yi}]"
+SOUTH_EAST_ASIAN = r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
+
+_UNSPACED = regex.compile(f"{EAST_ASIAN}|{SOUTH_EAST_ASIAN}")
 _PUNCTUATION = regex.compile(r"\p{P}")
 _RULES = ("normalizer", "pre_tokenizer", "model")
 _FIX = "Pass the tokenizer of BERT or of one of its successors, or learn one with `jbert vocab`."
@@ -241,14 +244,14 @@ class Vocabulary:
 
     @functools.cached_property
     def starts_word(self) -> np.ndarray:
-        """For each id, whether whole-word masking takes it as the start of a word."""
+        """For each id, whether it starts a word. In scripts without spaces, every piece does."""
 
         def starts(piece: str) -> bool:
             if self.description["model"].get("end_of_word_suffix"):  # as many pieces end a word as start one
                 return piece.endswith(WORD_END)
             if self.is_wordpiece:
                 return not piece.startswith(CONTINUATION) or bool(_UNSPACED.match(piece, len(CONTINUATION)))
-            first = byte_level.first_character(piece) if self.is_byte_level else piece[:1].replace(WORD_START, " ")
+            first = byte_level.text_of(piece)[0] if self.is_byte_level else piece[:1].replace(WORD_START, " ")
             return first.isspace() or bool(_UNSPACED.match(first) or _PUNCTUATION.match(first))
 
         return np.array([starts(piece) or index in self.added_word_ids for index, piece in enumerate(self.pieces)])

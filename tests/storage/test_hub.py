@@ -13,6 +13,7 @@ import pytest
 
 import jbert as api
 from jbert.errors import UserError
+from jbert.tokenizer import load_tokenizer
 from tests.support.helpers import jbert, refusal
 from tests.support.published import publish
 
@@ -138,3 +139,17 @@ def test_a_run_resumes_from_the_commit_that_it_recorded(hub, tmp_path, corpus_fi
         shutil.rmtree(tmp_path / gone)
     resumed = jbert(*command)
     assert (resumed.status, "resuming from step 1" in resumed.err, resumed.out) == (0, True, first.out)
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"])
+def test_offline_a_file_is_absent_only_if_the_cache_knows_that(hub, tmp_path, monkeypatch, name):
+    def ids(offline):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+        return load_tokenizer("owner/model@v2").encode("The")
+
+    expected = ids(offline=False)
+    assert ids(offline=True) == expected
+    next((tmp_path / "hub").rglob(name)).unlink()  # the file, or the note that there is none
+    with pytest.raises(UserError, match=f"{name}.*once without HF_HUB_OFFLINE"):
+        ids(offline=True)
+    assert ids(offline=False) == ids(offline=True) == expected

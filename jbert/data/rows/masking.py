@@ -8,11 +8,12 @@ from jbert.config import MlmConfig
 from jbert.data.rows.pairs import MIN_EXAMPLE_LENGTH
 from jbert.sharding import on_own_rows
 from jbert.tokenizer import Tokenizer
+from jbert.tokenizer.words import Words, words_of
 from jbert.types import Array, Batch
 
 
 def mask_row(
-    config: MlmConfig, tokenizer: Tokenizer, ids: Array, segment_ids: Array, key: jax.Array
+    config: MlmConfig, tokenizer: Tokenizer, starts_word: np.ndarray, ids: Array, segment_ids: Array, key: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Apply BERT's rule, and return the new ids and which tokens were chosen.
 
@@ -22,7 +23,7 @@ def mask_row(
     choice_key, action_key, replacement_key = jax.random.split(key, 3)
     ordinary = jnp.asarray(tokenizer.is_ordinary)[ids] & (segment_ids > 0)  # neither special nor padding
     if config.whole_word or config.max_ngram > 1:
-        chosen = _choose_words(config, tokenizer, ids, ordinary, segment_ids, choice_key)
+        chosen = _choose_words(config, starts_word, ids, ordinary, segment_ids, choice_key)
     else:
         chosen = _choose_tokens(config.mask_rate, ordinary, segment_ids, choice_key)
 
@@ -59,8 +60,12 @@ def max_targets(rate: float, seq_len: int) -> int:
 class Masker:
     """Masks every row of a batch, and adds the chosen tokens to it as the MLM targets."""
 
-    def __init__(self, config: MlmConfig, tokenizer: Tokenizer) -> None:
+    def __init__(self, config: MlmConfig, tokenizer: Tokenizer, log_frequencies: np.ndarray | None = None) -> None:
+        """The corpus's frequencies show whether it has spaces between words where that is not the custom."""
         self._config, self._tokenizer = config, tokenizer
+        single_tokens = Words(np.ones(tokenizer.size, bool), are_whole=False)
+        self._words = words_of(tokenizer, log_frequencies) if config.whole_word else single_tokens
+        self.units = "whole words" if self._words.are_whole else "tokens"
 
     def __call__(self, batch: Batch, key: jax.Array) -> Batch:
         row_keys = jax.random.split(key, len(batch.tokens.ids))
@@ -74,17 +79,16 @@ class Masker:
         )
 
     def _row_with_targets(self, ids: Array, segment_ids: Array, key: jax.Array) -> tuple[Array, ...]:
-        masked_ids, chosen = mask_row(self._config, self._tokenizer, ids, segment_ids, key)
+        masked_ids, chosen = mask_row(self._config, self._tokenizer, self._words.starts, ids, segment_ids, key)
         positions = jnp.argsort(~chosen, stable=True)[: max_targets(self._config.mask_rate, len(ids))]
         return masked_ids, positions, ids[positions], chosen[positions].astype(jnp.float32)
 
 
 def _choose_words(
-    config: MlmConfig, tokenizer: Tokenizer, ids: Array, ordinary: jax.Array, segment_ids: Array, key: jax.Array
+    config: MlmConfig, starts_word: np.ndarray, ids: Array, ordinary: jax.Array, segment_ids: Array, key: jax.Array
 ) -> jax.Array:
     """Choose whole words, or n-grams of words or tokens, up to as many tokens as the plain rule chooses."""
     may_continue = ordinary & jnp.roll(ordinary, 1).at[0].set(False)
-    starts_word = tokenizer.starts_word if config.whole_word else np.ones(tokenizer.size, bool)
     continues_word, chosen = ~jnp.asarray(starts_word)[ids] & may_continue, None
     if config.max_ngram > 1:
         key, size_key, order_key = jax.random.split(key, 3)
