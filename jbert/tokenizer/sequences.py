@@ -1,8 +1,8 @@
 """WordPiece for DNA, proteins and the like, where a letter says too little about the next for likelihood to merge them.
 
-It starts from the pieces that merging by frequency gives. Longest-match encoding takes fewer tokens the further each one
-reaches, so each round encodes the text, tries longer forms of the pieces that it used, and keeps the pieces that add the
-most letters to their longest prefix.
+It starts from the pieces that merging by frequency gives. Longest-match encoding takes fewer tokens the further each
+one reaches. So each round encodes the text, tries longer forms of the pieces that it used, and keeps the pieces that
+add the most letters to their longest prefix.
 """
 
 import itertools
@@ -40,7 +40,7 @@ def _merged_by_frequency(words: Mapping[str, int], alphabet: Sequence[str], size
         vocab_size=size, min_frequency=2, special_tokens=list(alphabet), show_progress=False
     )
     backend.train_from_iterator(Counter(words).elements(), trainer)
-    return [backend.id_to_token(index) for index in range(len(alphabet), backend.get_vocab_size())]
+    return [str(backend.id_to_token(index)) for index in range(len(alphabet), backend.get_vocab_size())]
 
 
 def _letters_gained(

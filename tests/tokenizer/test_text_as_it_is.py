@@ -32,7 +32,9 @@ def sentences(words, gap):
 
 def small_vocabulary(passages, kind):
     """It has so few pieces that words take several."""
-    return learn_tokenizer(passages, VocabConfig({"wordpiece": 54, "sentencepiece": 35, "bpe": 300}[kind], kind))
+    letters = len(set("".join(passages)))
+    sizes = {"wordpiece": 2 * letters + 6, "sentencepiece": letters + 8, "bpe": 300}
+    return learn_tokenizer(passages, VocabConfig(sizes[kind], kind))
 
 
 def log_frequencies(tokenizer, passages):
@@ -66,7 +68,8 @@ def test_english_keeps_berts_cleaning_and_ignores_indents(kind):
 def test_sequences_are_as_short_as_with_the_librarys_own_wordpiece(letters, length):
     draw = random.Random(0)
     train, unseen = (["".join(draw.choices(letters, k=length)) for _ in range(n // length)] for n in (15_000, 5000))
-    reference = tokenizers.Tokenizer(tokenizers.models.WordPiece(max_input_chars_per_word=length))
+    reference = tokenizers.Tokenizer(tokenizers.models.WordPiece())
+    reference.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(".{100}"), "isolated")  # its limit
     trainer = tokenizers.trainers.WordPieceTrainer(vocab_size=300, special_tokens=SPECIALS, show_progress=False)
     reference.train_from_iterator(train, trainer)
     tokenizer = learn_tokenizer(train, VocabConfig(300, cased=True))
@@ -86,11 +89,13 @@ def test_a_texts_own_words_are_found_and_others_are_not_claimed(kind, words):
     assert [tokenizer.decode(word).strip() for word in np.split(ids, np.flatnonzero(starts[ids]))[1:]] == spaced[
         0
     ].split()
-    assert are_whole and len(ids) > 12
+    assert are_whole
+    assert len(ids) > 12
 
     tokenizer = small_vocabulary(unspaced, kind)
     starts, are_whole = words_of(tokenizer, log_frequencies(tokenizer, unspaced))
-    assert not are_whole and (starts == tokenizer.starts_word).all()
+    assert not are_whole
+    assert (starts == tokenizer.starts_word).all()
 
 
 def test_chinese_words_are_masked_whole():
@@ -101,7 +106,8 @@ def test_chinese_words_are_masked_whole():
     batch = jax.jit(masker)(Batch({TEXT: Tokens(ids, 0 * ids, 0 * ids, 0 * ids + 1)}, {}, {}, {}), jax.random.key(0))
     chosen = np.isin(np.arange(512), batch.target_positions["mlm"][batch.weights["mlm"] > 0])
     inner = np.flatnonzero([tokenizer.pieces[index].startswith("##") for index in ids[0]])
-    assert chosen[inner].any() and (chosen[inner] == chosen[inner - 1]).all()
+    assert chosen[inner].any()
+    assert (chosen[inner] == chosen[inner - 1]).all()
 
     published = tokenizer_of([*SPECIALS, *sorted(set("".join(CHINESE)))])
     assert (masker.units, Masker(config, published, log_frequencies(published, spaced)).units) == (
