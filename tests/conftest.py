@@ -39,9 +39,12 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="4",
     XLA_FLAGS=" ".join(QUICK_TO_COMPILE),
-    JAX_COMPILATION_CACHE_DIR=f"{SCRATCH}/jax",
+    JAX_COMPILATION_CACHE_DIR=os.environ.get(
+        "JBERT_TEST_COMPILED", f"{SCRATCH}/jax"
+    ),  # .ci/run keeps one for all tests
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.05",
     JBERT_CACHE=f"{SCRATCH}/jbert",
+    OMP_NUM_THREADS="1",  # each core has a worker, and PyTorch's threads would spin while they wait for each other
     NO_GCE_CHECK="true",
     GCSFS_NO_TELEMETRY="1",
     GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # its gRPC calls would bypass the emulator
@@ -60,6 +63,10 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=50, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported stays, so no collection needs to walk it
 
 
 def pytest_unconfigure():

@@ -42,7 +42,8 @@ def test_pre_training_needs_no_extra_and_other_commands_name_theirs(small_flags,
 def run_notebook(name, folder, monkeypatch):
     """Its outputs, and what they show."""
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
-    monkeypatch.delenv("XLA_FLAGS")
+    # These models are large enough to need optimised code. The first level gives that in under half the default's time.
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].replace("optimization_level=0", "optimization_level=1"))
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
     nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -1,6 +1,7 @@
 """Every family gets the whole product: each miniature, with its own shape and objective, for a few short steps."""
 
 import json
+import multiprocessing
 import shutil
 
 import pytest
@@ -12,13 +13,23 @@ from jbert.families import FAMILIES
 from jbert.runs.resolve import with_task
 from jbert.tasks import task_of
 from jbert.training.records import read_metrics
-from tests.support.helpers import NOUNS, VERBS, flags, refusal, succeeds
+from tests.support.helpers import NOUNS, VERBS, flags, jbert, refusal, succeeds
 from tests.support.workdirs import assert_same_run
 
 pytestmark = pytest.mark.slow
 
 MINIATURES = [name for name in shipped_names() if name.startswith("mini/")]
 ENCODER_DECODERS = ["mini/t5", "mini/transformer"]  # which tests/tasks/test_seq2seq.py trains
+
+
+@pytest.fixture(scope="session")
+def on_eight_devices():
+    """Run commands in another process, which has eight devices and imports JAX once for all of them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_NUM_CPU_DEVICES", "8")
+        process = multiprocessing.get_context("spawn").Pool(1)
+    with process:
+        yield lambda *arguments: process.apply_async(jbert, arguments).get(300)
 
 
 def halfway_copy(finished, workdir):
@@ -34,13 +45,14 @@ def test_every_successor_has_a_miniature():
 
 
 @pytest.mark.parametrize("name", [*sorted(set(MINIATURES) - set(ENCODER_DECODERS)), "fast_tiny"])
-def test_it_trains_resumes_shards_fine_tunes_and_exports(name, corpus_file, tmp_path, start):
+def test_it_trains_resumes_shards_fine_tunes_and_exports(name, corpus_file, tmp_path, on_eight_devices):
     config = read_config(name, {})
     windows, loss = (
         config.model.windows or config.model.row_multiple,
         f"eval/{task_of(with_task(config, config.model)).term}_loss",
     )
-    settings = {"data.train": corpus_file, "vocab.size": 300, "train.seq_len": 128 if windows else 32}
+    length = {"train.seq_len": 128 if windows else 32}
+    settings = {"data.train": corpus_file, "vocab.size": 300, **length}
     settings |= {f"train.{key}": value for key, value in dict(steps=6, batch_size=8, log_every=1, save_every=3).items()}
     command, run = [f"--config={name}", *flags(settings | {"train.eval_batches": 1})], tmp_path / "run"
     succeeds("train", *command, f"--workdir={run}")
@@ -52,18 +64,18 @@ def test_it_trains_resumes_shards_fine_tunes_and_exports(name, corpus_file, tmp_
     assert_same_run(resumed, run, step=6)
 
     sharded, mesh = halfway_copy(run, tmp_path / "sharded"), {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2}
-    outcome = start([*command, *flags(mesh), f"--workdir={sharded}"], devices=8).outcome(300)
+    outcome = on_eight_devices("train", *command, *flags(mesh), f"--workdir={sharded}")
     assert outcome.status == 0, outcome.err
     losses = [[line["loss"] for line in read_metrics(workdir)[4:]] for workdir in (sharded, run)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
-    rows = [
-        (f"{f'the {label} ' * count}{verb}", label) for count in (3, 4) for verb in VERBS for label in NOUNS[:2]
-    ] * 10
-    (data := tmp_path / "labelled.tsv").write_text("text\tlabel\n" + "".join(f"{a}\t{b}\n" for a, b in rows))
-    settings = {"init": run, "data.train": data, "data.eval": data, "train.steps": 30, "train.batch_size": 8}
-    settings, tuned = settings | {"optimizer.learning_rate": 1e-3}, tmp_path / "tuned"
-    succeeds("train", "--config=finetune/classify", *flags(settings), f"--workdir={tuned}")
+    rows = [(f"{f'the {label} ' * count}{verb}", label) for count in (3, 4) for verb in VERBS for label in NOUNS[:2]]
+    repeated, data = tmp_path / "repeated.tsv", tmp_path / "labelled.tsv"
+    for file, copies in ((repeated, 10), (data, 1)):
+        file.write_text("text\tlabel\n" + "".join(f"{a}\t{b}\n" for a, b in rows * copies))
+    settings = {"init": run, "data.train": repeated, "data.eval": data, "train.steps": 30, "train.batch_size": 8}
+    settings, tuned = settings | {"optimizer.learning_rate": 1e-3, "data.keep_overlap": True}, tmp_path / "tuned"
+    succeeds("train", "--config=finetune/classify", *flags(settings | length), f"--workdir={tuned}")
     assert json.loads(succeeds("evaluate", f"--model={tuned}", f"--data={data}", "--json").out)["accuracy"] > 0.9
 
     # Each export is compared with Transformers as it is written.

@@ -193,6 +193,11 @@ def test_a_signal_or_a_death_on_one_host_ends_both(small_flags, tmp_path, start)
     assert (survivor.status, "Lost host 1" in survivor.err, "Traceback" in survivor.err) == (75, True, False)
 
 
+# A host waits for a file that it will never see. The test spares it most of that wait, and counts it all the same.
+SECONDS_SPARED = 18
+SHORTER_WAIT = f"import jbert.training.workdir as workdir\nworkdir._SECONDS_TO_SEE_A_FILE -= {SECONDS_SPARED}\n"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("difference", ["config", "data", "workdir", "absence"])
 def test_a_host_that_differs_or_never_starts_is_named_within_a_minute(small_flags, tmp_path, start, difference):
@@ -204,9 +209,10 @@ def test_a_host_that_differs_or_never_starts_is_named_within_a_minute(small_flag
         "absence": (None, "host 1 has not started", 75),
     }[difference]
     flags, (first, second) = [*small_flags, f"--workdir={tmp_path / 'run'}"], host_flags(2)
-    started = time.monotonic()
+    prelude, spared = (SHORTER_WAIT, SECONDS_SPARED) if difference == "workdir" else ("", 0)
+    started = time.monotonic() - spared
     pair = (
-        [start([*flags, *first]), start([*flags, *second, flag])]
+        [start([*flags, *first]), start([*flags, *second, flag], prelude=prelude)]
         if flag
         else [start([*flags, *first, "--start-timeout=2"])]
     )

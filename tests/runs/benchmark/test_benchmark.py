@@ -46,9 +46,20 @@ def test_a_part_that_fails_crashes_or_hangs_costs_that_part_alone(monkeypatch, t
             ahead = last_second - time.monotonic()
             monkeypatch.setattr(schedule, "time", types.SimpleNamespace(monotonic=lambda: time.monotonic() + ahead))
 
+    allowed, call = [], schedule.Worker.call
+
+    def call_briefly(worker, function, seconds):
+        """Note the time that the first part that hangs is allowed, and wait for only a second of it."""
+        if function is listed[4].function:
+            allowed.append(seconds)
+            seconds = 1
+        return call(worker, function, seconds)
+
     monkeypatch.setattr(schedule, "write_json", write_json)
+    monkeypatch.setattr(schedule.Worker, "call", call_briefly)
     outcome, report = jbert("benchmark", "--minutes=10", f"--output={tmp_path}"), written[-1]
     assert schedule.time.monotonic() < last_second + 6
+    assert allowed == [pytest.approx(25, abs=1)]
     assert (outcome.status, "wrong result: raises, crashes, wrong at 1." in outcome.err) == (1, True)
     assert [entry["kernel"] for entry in report["kernels"]] == ["wrong", "right"]
     assert ["ValueError" in report["failed"][0]["reason"], "status 7" in report["failed"][1]["reason"]] == [True] * 2
