@@ -5,8 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from jbert.config import Architecture, Compute
 from jbert.data.rows.match_rows import TERM
 from jbert.errors import UserError, check_extra
@@ -17,21 +15,27 @@ from jbert.families.naming import Naming
 from jbert.interop import stablehlo, tensor_files
 from jbert.loading import huggingface
 from jbert.loading.huggingface import SETTINGS_KEY
-from jbert.loading.sentence_transformers import write_recipe
+from jbert.loading.sentence_transformers import MODULES, length_limit, write_recipe
 from jbert.loading.weights import Weights
 from jbert.models.encoder_decoder import start_id
-from jbert.storage.files import new_folder, require_vacant, write_bytes, write_json
+from jbert.storage.files import new_folder, read_json, require_vacant, write_bytes, write_json
 
 log = logging.getLogger(__name__)
 
 _KEPT_SETTINGS = ("window_step", "no_answer", "context")
-_TOLERANCE = 1e-4  # of the largest output, or absolutely if that is under 1
+_IDENTITY = "torch.nn.modules.linear.Identity"
 
 
 def export(weights: Weights, output: Path, format: str) -> None:
     if format not in _FORMATS:
         raise UserError(f"There is no format {format}. Choose from: {', '.join(_FORMATS)}.")
     require_vacant(output, "--output")
+    if weights.recipe and weights.recipe.unsupported:
+        raise UserError(
+            f"{weights.name} has {weights.recipe.unsupported}, which jbert lacks, so its export would give other "
+            f"results in sentence-transformers. To export the encoder alone, delete {MODULES} from a copy of the "
+            "model's folder, and pass that."
+        )
     weights = weights._replace(network=weights.network.clone(compute=Compute()))
     (write, trial), inputs = _FORMATS[format], trials.inputs_for(weights)
     with new_folder(output) as folder:
@@ -43,9 +47,8 @@ def export(weights: Weights, output: Path, format: str) -> None:
         except ModuleNotFoundError as missing:
             log.info(f"The export's outputs were not compared with the model's, as {missing.name} is not installed.")
             return
-        expected = jax.jit(weights.network.apply)({"params": weights.params}, **inputs)
-        error = max(trials.difference(outputs[name], expected[name], inputs["attention_mask"]) for name in outputs)
-        if not error <= _TOLERANCE:
+        error, agrees = trials.compare(weights, inputs, outputs)
+        if not agrees:
             raise UserError(
                 f"In {runtime}, the export's outputs differ from the model's by {error:.2g}, so nothing was written. "
                 "Check that the weights are finite; if they are, try another version of that runtime."
@@ -74,6 +77,15 @@ def _settings(weights: Weights) -> dict[str, Any]:
         settings |= task.write_settings()
         kept = {key: getattr(weights.finetune, key) for key in _KEPT_SETTINGS}
         settings[SETTINGS_KEY] = {"seq_len": weights.seq_len, **kept, "inputs": dict(weights.inputs)}
+    if published := weights.published.get("config.json"):
+        if not published.get("problem_type"):  # by which a pipeline chooses its activation
+            settings.pop("problem_type", None)
+    elif weights.finetune.output == "number":  # CrossEncoder would apply a sigmoid; it has two spellings of this
+        settings["sentence_transformers"] = {"activation_fn": _IDENTITY}
+        settings["sbert_ce_default_activation_function"] = _IDENTITY
+    if lack := family_of(config).lacking_in_4(config):
+        # Transformers 4 stops at a key here that is no layer's number, and prints it. Transformers 5 ignores it.
+        settings["pruned_heads"] = {f"This model needs transformers>=5, as version 4 would get {lack} wrong.": []}
     return settings
 
 
@@ -94,6 +106,8 @@ def _write_hugging_face(weights: Weights, folder: Path) -> None:
         if any(head.pooled for head in weights.network.heads):
             raise UserError(f"{lack}. {_other_formats(config)}")
         log.warning(f"{lack}, so the export does not record that.")
+    if lack := family.lacking_in_4(config):
+        log.warning(f"This export needs Transformers 5. Version 4 would get {lack} wrong, so loading it there fails.")
     params = {name: part for name, part in weights.params.items() if name != "mix"}
     naming = Naming(family, config, heads, weights.tokenizer.special.padding or 0)
     tensor_files.write_weights(folder, naming.to_tensors(params))
@@ -111,13 +125,23 @@ def _other_formats(config: Architecture) -> str:
 
 
 def _write_settings(weights: Weights, folder: Path) -> None:
-    config = weights.network.architecture
+    config, limit = weights.network.architecture, _length_limit(weights)
     write_json(folder / "config.json", _settings(weights))
-    weights.tokenizer.save(folder, config.max_positions, with_types=config.sentence_types > 1)
-    if weights.recipe and weights.recipe.unsupported:
-        log.warning(f"The export has no recipe for sentence vectors, as jbert lacks {weights.recipe.unsupported}.")
-    elif weights.recipe:
+    weights.tokenizer.save(folder, limit, with_types=config.sentence_types > 1)
+    if weights.recipe:
         write_recipe(folder, weights.recipe, weights.companions.get(TERM, {}), config.output_size)
+    for name, published in weights.published.items():
+        path = folder / name
+        write_json(path, published | read_json(path) if path.exists() else published)
+
+
+def _length_limit(weights: Weights) -> int:
+    """Return the length at which the exported tokenizer cuts a text, which is the one at which the model does."""
+    if weights.recipe:
+        return weights.recipe.max_length
+    if weights.finetune.task and any(head.pooled for head in weights.network.heads):  # others read in windows
+        return weights.seq_len
+    return length_limit(weights.published, weights.network.architecture.max_positions)
 
 
 def _require_one_pass(weights: Weights, format: str) -> None:

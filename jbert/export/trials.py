@@ -1,8 +1,9 @@
 """Run an export once in the software that it is for. Where that is not installed, ModuleNotFoundError says so."""
 
 import contextlib
+import functools
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,20 @@ import jax
 import numpy as np
 
 from jbert.data.rows.sequences import Shape, join, to_batch
+from jbert.export.float64 import in_float64
 from jbert.interop import stablehlo
 from jbert.loading.weights import Weights
 from jbert.storage.files import read_json
+from jbert.types import Params
 
 Arrays = dict[str, np.ndarray]
 Trial = Callable[[Path, Arrays], tuple[str, Arrays]]  # the runtime's name, and what it computed
 
+TOLERANCE = 1e-4  # of the largest output, or absolutely if that is under 1
+
 _PAST_THE_WINDOW = 16  # tokens
+_ROUNDINGS = 4  # float32 runs by which a token's rounding error is measured
+_MARGIN = 4  # another runtime's rounding error may be this many times the largest of those
 
 
 def inputs_for(weights: Weights) -> Arrays:
@@ -46,18 +53,40 @@ def inputs_for(weights: Weights) -> Arrays:
     return {name: np.asarray(rows, np.int32) for name, rows in inputs.items()}
 
 
-def difference(actual: np.ndarray, expected: Any, real: np.ndarray) -> float:
-    """Return the largest error, relative to the largest output, leaving out the worst twentieth of a row's tokens.
+def compare(weights: Weights, inputs: Arrays, outputs: Arrays) -> tuple[float, bool]:
+    """Return the largest error in a runtime's outputs, and whether every token's error is within its bound.
 
-    ModernBERT magnifies float32's rounding fifty times at a rare token, but a wrong window moves nearly all of them.
+    ModernBERT magnifies float32's rounding fifty times at a rare token. So a doubt is settled against the model in
+    float64, from which a token may be only as much farther than the tolerance as float32 takes that very token.
     """
-    expected = np.asarray(expected)
-    errors = np.abs(actual.reshape(expected.shape) - expected)
-    if expected.ndim == 3:
-        rows = [row[is_real].max(axis=-1) for row, is_real in zip(errors, real > 0, strict=True)]
-        errors = np.array([np.quantile(row, 0.95, method="higher") for row in rows])
-        expected = expected[real > 0]
-    return float(np.nan_to_num(errors.max() / max(np.abs(expected).max(), 1), nan=np.inf))
+
+    @jax.jit
+    def run(params: Params) -> dict[str, Any]:
+        computed: Any = weights.network.apply({"params": params}, **inputs)
+        return {name: computed[name] for name in outputs}
+
+    real = inputs["attention_mask"] > 0
+    error = float(token_errors(outputs, run(weights.params), real).max())
+    if error <= TOLERANCE or not np.isfinite(error):
+        return error, error <= TOLERANCE
+    exact = in_float64(run, weights.params)
+    # A change in the last bit of the weights makes all that follows round differently.
+    factors = 1 + np.arange(_ROUNDINGS, dtype=np.float32) * np.finfo(np.float32).eps
+    nudged = (jax.tree.map(functools.partial(np.multiply, factor), weights.params) for factor in factors)
+    rounding = np.max([token_errors(run(params), exact, real) for params in nudged], axis=0)
+    return error, bool(np.all(token_errors(outputs, exact, real) <= TOLERANCE + _MARGIN * rounding))
+
+
+def token_errors(actual: Mapping[str, Any], expected: Mapping[str, Any], real: np.ndarray) -> np.ndarray:
+    """Return the largest error of each real token or pooled row in each output, relative to that output's largest."""
+    errors = []
+    for name in sorted(actual):
+        wanted = np.asarray(expected[name])
+        found = np.asarray(actual[name]).reshape(wanted.shape)
+        if wanted.ndim == 3:
+            found, wanted = found[real], wanted[real]
+        errors.append(np.abs(found - wanted).reshape(len(wanted), -1).max(axis=1) / max(np.abs(wanted).max(), 1))
+    return np.nan_to_num(np.concatenate(errors), nan=np.inf, posinf=np.inf)
 
 
 def in_transformers(folder: Path, inputs: Arrays) -> tuple[str, Arrays]:
@@ -65,6 +94,8 @@ def in_transformers(folder: Path, inputs: Arrays) -> tuple[str, Arrays]:
     import transformers
 
     settings = read_json(folder / "config.json")
+    if "pruned_heads" in settings and transformers.__version__.startswith("4."):  # where it is made to fail
+        raise ModuleNotFoundError(name="Transformers 5")
     kind = getattr(transformers, settings["architectures"][0])
     with contextlib.redirect_stderr(io.StringIO()):  # hides its progress bar
         verbosity = transformers.logging.get_verbosity()
@@ -81,11 +112,11 @@ def in_transformers(folder: Path, inputs: Arrays) -> tuple[str, Arrays]:
     if kind.__name__.endswith("DoubleHeadsModel"):
         # No mask is needed to hide the padding after that token, and GPT's class cannot take one with choices.
         arguments["mc_token_ids"] = arguments.pop("attention_mask").sum(dim=-1) - 1
+    computed: dict[str, Any] = {}
+    if not model.config.is_encoder_decoder:  # in Transformers 4, ModernBERT's `hidden_states` lack its final norm
+        model.base_model.register_forward_hook(lambda _, __, states: computed.update(last_hidden_state=states[0]))
     with torch.no_grad():
-        outputs = dict(model(**arguments, output_hidden_states=True))
-    # A Reformer lists only one of its two streams.
-    has_states = "hidden_states" in outputs and settings["model_type"] != "reformer"
-    computed = {"last_hidden_state": outputs["hidden_states"][-1]} if has_states else {}
+        outputs = dict(model(**arguments))
     if "start_logits" in outputs:
         computed["logits"] = torch.stack([outputs["start_logits"], outputs["end_logits"]], dim=-1)
     names = {name: name for name in ("seq_relationship_logits", "sop_logits", "last_hidden_state")}

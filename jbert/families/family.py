@@ -44,6 +44,7 @@ class Family(NamedTuple):
     names_by_shape: Callable[[Architecture], Mapping[str, str]] = lambda config: {}
     read: Callable[[Settings], Settings] = lambda settings: {}  # reads the values that take more than a new name
     write: Callable[[Architecture], Settings] = lambda config: {}  # writes those
+    lacking_in_4: Callable[[Architecture], str | None] = lambda config: None  # what Transformers 4 would run wrongly
     numbers: Callable[[Architecture, int], tuple[int, ...]] = lambda config, block: (block,)  # fill in "{}"
     counts_from_padding: bool = False  # Transformers' first position is the one after the padding token's id
     unused_positions: int = 0  # rows at the top of Transformers' position table, which no token uses

@@ -30,6 +30,13 @@ def _read(settings: Settings) -> Settings:
     }
 
 
+def _global_period(config: Architecture) -> int | None:
+    """Return n if the global layers are the multiples of n, which is the only pattern that Transformers 4 knows."""
+    windows = config.layer_windows
+    period = [*windows[1:], 0].index(0) + 1
+    return period if all(bool(window) == bool(layer % period) for layer, window in enumerate(windows)) else None
+
+
 def _write(config: Architecture) -> Settings:
     windows = config.layer_windows
     bases = {_GLOBAL: config.rotary_base or 160_000, _LOCAL: config.window_rotary_base or config.rotary_base or 10_000}
@@ -37,7 +44,7 @@ def _write(config: Architecture) -> Settings:
         "layer_types": [_LOCAL if window else _GLOBAL for window in windows],
         "local_attention": max(windows) or 128,
         "rope_parameters": {kind: {"rope_type": "default", "rope_theta": float(base)} for kind, base in bases.items()},
-        "global_attn_every_n_layers": [*windows[1:], 0].index(0) + 1,
+        "global_attn_every_n_layers": _global_period(config),  # None is written too, as an absent key would mean 3
         "global_rope_theta": float(bases[_GLOBAL]),
         "local_rope_theta": float(bases[_LOCAL]),
         "embedding_dropout": config.dropout,
@@ -78,4 +85,5 @@ FAMILY = Family(
     traits={"sentence_types": 0, "norm_first": True, "gated": True, "head_block": True},
     read=_read,
     write=_write,
+    lacking_in_4=lambda config: None if _global_period(config) else "its order of local and global layers",
 )

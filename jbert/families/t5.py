@@ -40,6 +40,11 @@ def _write(config: Architecture) -> Settings:
     }
 
 
+def _lacking_in_4(config: Architecture) -> str | None:
+    """Transformers 4 scales the decoder's output exactly when the embeddings are tied."""
+    return None if config.scale_output == config.tie_embeddings else "the scale of its decoder's output"
+
+
 FAMILY = Family(
     model_type="t5",
     prefix="transformer",
@@ -67,4 +72,5 @@ FAMILY = Family(
     traits=dict(norm_first=True, rms_norm=True, scale_scores=False, embedding_norm=False, sentence_types=0, biases=()),
     read=_read,
     write=_write,
+    lacking_in_4=_lacking_in_4,
 )

@@ -54,4 +54,5 @@ def student_of(teacher: Weights, layers: int | None) -> Weights:
 
 
 def _reshaped(weights: Weights, shape: Architecture, params: Params) -> Weights:
-    return weights._replace(network=weights.network.clone(architecture=shape), params=adapted(params, shape))
+    network = weights.network.clone(architecture=shape)
+    return weights._replace(network=network, params=adapted(params, shape), published={})

@@ -16,7 +16,7 @@ from jbert.families import FAMILIES
 from jbert.families.family import Family, pad_id_of
 from jbert.families.naming import HEAD_TENSOR, Naming
 from jbert.interop.tensor_files import read_tensors
-from jbert.loading.sentence_transformers import read_recipe
+from jbert.loading.sentence_transformers import TOKENIZER_FILE, cross_encoder_files, length_limit, read_recipe
 from jbert.loading.weights import Weights
 from jbert.models.encoder_decoder import encoder_decoder, start_id
 from jbert.models.heads import lm_head
@@ -50,12 +50,36 @@ Tensors = Mapping[str, np.ndarray]
 
 SETTINGS_KEY = "jbert"  # the key in config.json for the settings that Transformers lacks
 
+# These keys of config.json tell how one copy of a model was stored or run, so they are not true of its export.
+_OF_THE_COPY = (
+    *("torch_dtype", "quantization_config", "transformers_weights", "transformers_version", "configuration_files"),
+    *("auto_map", "custom_pipelines", "tokenizer_class", "attn_implementation", "gradient_checkpointing"),
+    *("return_dict", "torchscript", "chunk_size_feed_forward", "pruned_heads"),
+)
+# The tokenizer's settings that are not part of its vocabulary.
+_OF_TOKENIZING = (
+    *("model_max_length", "padding_side", "truncation_side"),
+    *("clean_up_tokenization_spaces", "chat_template"),
+)
+
 _GLUE_SINGLES, _GLUE_PAIRS = ("sst2", "cola"), ("mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli")
 
 
 def read_generation(settings: Mapping[str, Any], find: hub.Finder) -> dict[str, Any]:
     settings = json_object(find, FILE) if find(FILE) else settings
     return {key: settings[key] for key in (*FOLLOWED, *NOT_FOLLOWED) if settings.get(key) is not None}
+
+
+def _published(settings: Mapping[str, Any], find: hub.Finder, generates: bool) -> dict[str, Any]:
+    """Return the settings that an export keeps for other software, though jbert may not read them, by their file."""
+    dropped = (*_OF_THE_COPY, *FOLLOWED, *NOT_FOLLOWED)  # the settings for generating move to their own file
+    files = {"config.json": settings} | ({FILE: json_object(find, FILE)} if generates and find(FILE) else {})
+    kept = {
+        name: {key: value for key, value in values.items() if key not in dropped and not key.startswith("_")}
+        for name, values in files.items()
+    }
+    tokenizing = json_object(find, TOKENIZER_FILE)
+    return kept | {TOKENIZER_FILE: {key: tokenizing[key] for key in _OF_TOKENIZING if key in tokenizing}}
 
 
 def from_hugging_face(name: str, settings: dict[str, Any], find: hub.Finder) -> Weights:
@@ -70,12 +94,14 @@ def from_hugging_face(name: str, settings: dict[str, Any], find: hub.Finder) -> 
     if recipe and declared == ("mlm",) and not (architecture.head_block or naming.finds(tensors, "mlm", "dense")):
         # sentence-transformers may save the bare encoder under the class of the model that it started from.
         declared = ()
+    published = _published(settings, find, architecture.causal) | ({} if recipe else cross_encoder_files(find))
     task: Any = next((finetune_tasks()[head] for head in declared if head in finetune_tasks()), None)
     if task:
         finetune = to_section(FinetuneConfig, recorded | {"task": task.name})
         finetune = dataclasses.replace(finetune, **task.read_settings(settings, naming.outputs_of(tensors, task.name)))
         heads = [task.head(finetune)]
-        seq_len = recorded.get("seq_len", min(task.published_seq_len or seq_len, seq_len))
+        limit = length_limit(published, architecture.max_positions)
+        seq_len = recorded.get("seq_len", min(task.published_seq_len or limit, limit))
     else:
         # Published files often hold more heads than their config names.
         known = {head.name: head for head in (mlm_head(vocab_size), *PAIR_HEADS.values(), RTD_HEAD)}
@@ -98,7 +124,7 @@ def from_hugging_face(name: str, settings: dict[str, Any], find: hub.Finder) -> 
     if architecture.global_tokens:
         network = network.clone(separator_id=tokenizer.sep_id)
     weights = Weights(name, network, params, tokenizer, finetune, seq_len, inputs=_inputs(settings, finetune.labels))
-    weights = weights._replace(recipe=recipe, companions={TERM: dense} if dense else {})
+    weights = weights._replace(recipe=recipe, companions={TERM: dense} if dense else {}, published=published)
     if "lm" not in network.head_names:
         return weights
     return weights._replace(codes=tuple(recorded.get("codes", ())), generation=read_generation(settings, find))
@@ -126,7 +152,8 @@ def _encoder_decoder(
     recorded = settings.get(SETTINGS_KEY, {})
     inputs = recorded.get("inputs") or {"languages": _published_languages(settings, tokenizer)}
     seq_len, generation = recorded.get("seq_len", architecture.max_positions), read_generation(settings, find)
-    return Weights(name, network, params, tokenizer, FinetuneConfig(), seq_len, inputs=inputs, generation=generation)
+    weights = Weights(name, network, params, tokenizer, FinetuneConfig(), seq_len, inputs=inputs, generation=generation)
+    return weights._replace(published=_published(settings, find, generates=True))
 
 
 def _published_languages(settings: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, str]:

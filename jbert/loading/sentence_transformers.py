@@ -15,6 +15,7 @@ from jbert.storage.hub import Finder
 from jbert.types import Params
 
 MODULES = "modules.json"
+TOKENIZER_FILE = "tokenizer_config.json"
 _MODEL_FILE = "config_sentence_transformers.json"
 _ENCODER_FILES = [
     f"sentence_{family}_config.json"
@@ -48,6 +49,19 @@ def read_recipe(name: str, find: Finder, architecture: Architecture) -> tuple[Re
     return Recipe(architecture.max_positions, unsupported=reason), {}
 
 
+def cross_encoder_files(find: Finder) -> dict[str, Any]:
+    """Return the JSON files that a CrossEncoder has beside Transformers', by name. They hold its activation."""
+    names = (MODULES, _MODEL_FILE, _ENCODER_FILES[0]) if find(MODULES) else ()
+    return {name: read_json(file) for name in names if (file := find(name))}
+
+
+def length_limit(files: Mapping[str, Any], positions: int) -> int:
+    """Return the length at which a model with these JSON files cuts a text."""
+    encoder, tokenizer = files.get(_ENCODER_FILES[0], {}), files.get(TOKENIZER_FILE, {})
+    limit = encoder.get("max_seq_length") or tokenizer.get("model_max_length")
+    return int(min(limit or positions, positions))
+
+
 class _UnsupportedError(Exception):
     """A step of a recipe that jbert cannot follow. The message names it."""
 
@@ -62,11 +76,13 @@ def _settings(find: Finder, *names: str) -> dict[str, Any]:
 
 def _read(name: str, modules: Any, find: Finder, architecture: Architecture) -> tuple[Recipe | None, Params]:
     model = _settings(find, _MODEL_FILE)
-    if model.get("model_type") == "CrossEncoder":
-        return None, {}
     used = [module for module in modules if not module["type"].endswith(".Dropout")]
     steps = [(module["type"].rpartition(".")[2], module["path"]) for module in used]
     kinds = [kind for kind, _ in steps]
+    if model.get("model_type") == "CrossEncoder":
+        if kinds != ["Transformer"]:
+            raise _UnsupportedError(f"a CrossEncoder's modules {', '.join(kinds)}")
+        return None, {}
     normalize = kinds[-1] == "Normalize"
     if kinds[: len(kinds) - normalize] != ["Transformer", "Pooling", *["Dense"] * kinds.count("Dense")]:
         raise _UnsupportedError(f"the modules {', '.join(kinds)}")
@@ -80,10 +96,10 @@ def _read(name: str, modules: Any, find: Finder, architecture: Architecture) -> 
     modes = (modes,) if isinstance(modes, str) else tuple(modes) or ("mean",)
     if not set(modes) <= set(POOLINGS):
         raise _UnsupportedError(f"the pooling {', '.join(modes)}")
-    limit = encoder.get("max_seq_length") or _settings(find, "tokenizer_config.json").get("model_max_length")
+    files = {_ENCODER_FILES[0]: encoder, TOKENIZER_FILE: _settings(find, TOKENIZER_FILE)}
     layers = [_read_dense(name, find, path) for kind, path in steps if kind == "Dense"]
     recipe = Recipe(
-        max_length=int(min(limit or architecture.max_positions, architecture.max_positions)),
+        max_length=length_limit(files, architecture.max_positions),
         prompts={role: str(text or "") for role, text in (model.get("prompts") or {}).items()},
         default_role=model.get("default_prompt_name"),
         lower_case=bool(encoder.get("do_lower_case")),

@@ -34,6 +34,7 @@ class Weights(NamedTuple):
     codes: tuple[str, ...] = ()  # the control codes that it was trained with
     generation: Mapping[str, Any] = {}  # its settings for generating, under Transformers' names
     recipe: Recipe | None = None  # of its sentence vectors; the dense layers are among the companions
+    published: Mapping[str, Any] = {}  # a Hugging Face model's settings that its export keeps, by their file's name
     task_type: type[FinetuneTask[Any]] | None = None  # set if the user defined the task
     is_changed: bool = False  # whether it was changed in Python after it was loaded
 

@@ -7,8 +7,10 @@ import onnxruntime
 import pytest
 
 import jbert
-from jbert.export.trials import difference
+from jbert.export import trials
+from jbert.export.float64 import in_float64
 from jbert.interop import onnx_graph, tensor_files
+from jbert.loading.sources import load_weights
 from tests.support.helpers import jbert as command
 from tests.support.helpers import refusal
 from tests.support.published import PIECES, publish
@@ -110,15 +112,32 @@ def test_the_trial_notices_an_export_without_its_window(tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.parametrize(
-    ("row", "count", "slip", "expected"),
-    [(0, 1, 0.01, 0), (0, 15, 0.01, 0.01), (1, 1, 0.01, 0.01), (0, 1, np.nan, np.inf)],
-)
-def test_the_trial_forgives_rounding_at_a_rare_token_of_a_long_row_and_nothing_else(row, count, slip, expected):
-    outputs, real = np.zeros((2, 144, 3)), np.arange(144) < np.array([[144], [16]])
-    actual = outputs.copy()
-    actual[row, :count, 0] = slip
-    assert difference(actual, outputs, real) == expected
+def test_the_trial_bounds_every_token_and_forgives_only_the_rounding_at_that_token(tmp_path, monkeypatch):
+    publish(tmp_path, "ModernBertModel", local_attention=32, num_hidden_layers=2)
+    weights = load_weights(tmp_path)
+    inputs = trials.inputs_for(weights)
+    outputs = trials.in_transformers(tmp_path, inputs)[1]
+
+    def agrees_with_a_slip(row, token, slip):
+        states = outputs["last_hidden_state"].copy()
+        states[row, token, 0] += slip
+        return trials.compare(weights, inputs, {"last_hidden_state": states})[1]
+
+    assert agrees_with_a_slip(1, -1, 1)  # which is padding
+    assert not agrees_with_a_slip(0, 30, 1e-3)
+    assert not agrees_with_a_slip(0, 30, np.nan)
+    monkeypatch.setattr(trials, "TOLERANCE", 1e-8)  # so that all rounding is in doubt
+    assert agrees_with_a_slip(0, 30, 0)
+
+
+def test_float64_reaches_into_nested_functions():
+    @jax.jit
+    def cancels(values):
+        return jax.nn.relu(values @ np.ones((2, 1), np.float32)).astype(np.float32) - 1
+
+    values = np.float32([[1, 2**-40]])
+    assert cancels(values) == 0
+    assert in_float64(cancels, values) == 2**-40
 
 
 @pytest.mark.parametrize("architecture", ["LongformerForMaskedLM", "LongformerForQuestionAnswering"])
