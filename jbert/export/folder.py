@@ -106,8 +106,8 @@ def _write_hugging_face(weights: Weights, folder: Path) -> None:
         if any(head.pooled for head in weights.network.heads):
             raise UserError(f"{lack}. {_other_formats(config)}")
         log.warning(f"{lack}, so the export does not record that.")
-    if lack := family.lacking_in_4(config):
-        log.warning(f"This export needs Transformers 5. Version 4 would get {lack} wrong, so loading it there fails.")
+    if trait := family.lacking_in_4(config):
+        log.warning(f"This export needs Transformers 5. Version 4 would get {trait} wrong, so loading it there fails.")
     params = {name: part for name, part in weights.params.items() if name != "mix"}
     naming = Naming(family, config, heads, weights.tokenizer.special.padding or 0)
     tensor_files.write_weights(folder, naming.to_tensors(params))

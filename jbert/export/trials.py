@@ -59,10 +59,10 @@ def compare(weights: Weights, inputs: Arrays, outputs: Arrays) -> tuple[float, b
     ModernBERT magnifies float32's rounding fifty times at a rare token. So a doubt is settled against the model in
     float64, from which a token may be only as much farther than the tolerance as float32 takes that very token.
     """
+    apply = jax.jit(weights.network.apply)
 
-    @jax.jit
     def run(params: Params) -> dict[str, Any]:
-        computed: Any = weights.network.apply({"params": params}, **inputs)
+        computed = apply({"params": params}, **inputs)
         return {name: computed[name] for name in outputs}
 
     real = inputs["attention_mask"] > 0
