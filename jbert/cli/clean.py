@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+from collections import Counter
 from typing import Any
 
 from jbert.cli.flags import add_corpus_flags, add_worker_flags, input_paths, pool_of, positive, read_config
@@ -22,6 +23,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--language", type=as_list, default=[], metavar="CODES", help="to keep, such as sw; default: all"
     )
     parser.add_argument(
+        "--min-confidence",
+        type=float,
+        default=0.0,
+        metavar="SHARE",
+        help="in a document's language, from 0 to 1; default: 0",
+    )
+    parser.add_argument(
         "--exclude", nargs="+", action="extend", default=[], metavar="FILES", help="drop documents that quote these"
     )
     parser.add_argument("--min-words", type=positive, default=5, metavar="N", help="default: %(default)s")
@@ -35,25 +43,39 @@ def run(flags: argparse.Namespace) -> None:
     check_extra("langcodes", "clean", "`jbert clean`")
     from jbert.data.cleaning.clean import SAMPLES, clean
     from jbert.data.cleaning.duplicates import read_quotations
-    from jbert.data.cleaning.language import has_identifier, parse_language
+    from jbert.data.cleaning.language import Language, has_identifier, parse_language
     from jbert.data.cleaning.report import RULES
     from jbert.data.cleaning.stages import Settings
 
     if unknown := set(flags.without) - set(RULES):
         raise UserError(f"There is no rule {min(unknown)}. Choose from: {', '.join(RULES)}.")
-    is_asked = {"language": bool(flags.language), "excluded": bool(flags.exclude)}
+    if not 0 <= flags.min_confidence < 1:
+        raise UserError(f"--min-confidence is {flags.min_confidence:g}. Pass a share from 0 to below 1, such as 0.8.")
+    if flags.min_confidence:
+        check_extra("pycld2", "clean", "--min-confidence")
+    is_asked = {"language": bool(flags.language or flags.min_confidence), "excluded": bool(flags.exclude)}
     rules = tuple(rule for rule in RULES if rule not in flags.without and is_asked.get(rule, True))
-    output, languages = to_path(flags.output), list(map(parse_language, flags.language))
+    output, languages = to_path(flags.output), list(map(parse_language, flags.language)) or [Language()]
     inside = os.path.join(os.path.abspath(output), "")  # when it is run again, the input may contain the output
-    files = [file for file in find_files(input_paths(flags)) if not os.path.abspath(file.path).startswith(inside)]
+    skipped, reading = Counter[str](), read_config(flags)
+    files = [
+        file for file in find_files(input_paths(flags), skipped) if not os.path.abspath(file.path).startswith(inside)
+    ]
     if not files:
         raise UserError(f"All of the input lies in {output}. Pass another --output.")
     excluded = [path for entry in flags.exclude for path in as_list(entry)] if "excluded" in rules else []
-    quotations = read_quotations(find_files(excluded))
+    quotations = read_quotations(find_files(excluded), reading)
     settings = Settings(
-        read_config(flags), rules, languages, has_identifier(), flags.min_words, quotations, flags.mask_addresses
+        reading,
+        rules,
+        languages,
+        has_identifier(),
+        flags.min_confidence,
+        flags.min_words,
+        quotations,
+        flags.mask_addresses,
     )
-    report = clean(training_text(files)[0], output, settings, pool_of(flags))
+    report = clean(training_text(files)[0], output, settings, pool_of(flags), skipped)
     print(json.dumps(report) if flags.json else _as_text(report, str(output / SAMPLES)))
 
 

@@ -1,17 +1,19 @@
 """Take a corpus's shards through the stages of cleaning, from wherever an earlier command left off."""
 
+import fnmatch
 import functools
 import hashlib
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jbert.data.cleaning import stages
 from jbert.data.cleaning.duplicates import bucket_ranges
-from jbert.data.cleaning.report import Account, shortened
+from jbert.data.cleaning.report import KEPT, Account, shortened
 from jbert.data.cleaning.stages import Settings
 from jbert.data.corpus.shards import Shard, shards_of, total_size
 from jbert.data.corpus.workers import Pool, Workers
@@ -19,7 +21,15 @@ from jbert.data.sources.bookkeeping import UNFINISHED_CLEANING
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 from jbert.progress import Progress
-from jbert.storage.files import files_in, read_json, remove_folder, require_vacant, write_bytes, write_json
+from jbert.storage.files import (
+    PARTIAL_SUFFIX,
+    files_in,
+    read_json,
+    remove_folder,
+    require_vacant,
+    write_bytes,
+    write_json,
+)
 from jbert.storage.locks import writing
 
 REPORT, SAMPLES = "clean-report.json", "clean-samples.txt"
@@ -29,8 +39,10 @@ _PARTS = ".parts"
 _OUTPUT_NAME = re.compile(r"part-(\d+)\.jsonl")
 
 
-def clean(files: Sequence[SourceFile], folder: Path, settings: Settings, pool: Pool) -> dict[str, Any]:
-    """Filter and deduplicate the files into the folder, and return the report."""
+def clean(
+    files: Sequence[SourceFile], folder: Path, settings: Settings, pool: Pool, skipped: Counter[str]
+) -> dict[str, Any]:
+    """Filter and deduplicate the files into the folder, and return the report, which also counts `skipped`."""
     shards = shards_of(files, settings.reading, _digest(_described(settings)), GROUP_BYTES)
     # The output names each document's file.
     shards = [
@@ -40,8 +52,12 @@ def clean(files: Sequence[SourceFile], folder: Path, settings: Settings, pool: P
     if not (unfinished_marker.is_file() or (folder / REPORT).is_file()):
         require_vacant(folder, "--output")
     with writing(folder, folder / ".lock"):
-        if not (folder / REPORT).is_file():
+        report = read_json(folder / REPORT) if (folder / REPORT).is_file() else {}
+        if report and report.get("source") != key and _part_sizes(folder):
+            raise UserError(f"{folder} was cleaned from other files or with other flags. Pass another --output.")
+        if report.get("parts") != _part_sizes(folder):
             write_json(unfinished_marker, {})
+            (folder / REPORT).unlink(missing_ok=True)
             (folder / _PARTS).mkdir(exist_ok=True)
             with pool.started(total_size(shards), unfinished_marker) as workers:
                 account = _run_stages(shards, folder / _PARTS, key, settings, workers)
@@ -49,14 +65,24 @@ def clean(files: Sequence[SourceFile], folder: Path, settings: Settings, pool: P
                 if int(match[1]) >= len(shards):  # from an unfinished command that had more input
                     (folder / match[0]).unlink()
             write_bytes(folder / SAMPLES, account.samples_as_text().encode(errors="replace"))
-            report = {"source": key, "files": len(files), **account.report(settings.rules)}
+            account.skipped += skipped
+            report = {
+                "source": key,
+                "parts": _part_sizes(folder),
+                "files": len(files),
+                **account.report(settings.rules),
+            }
             _require_text(report, folder)
             write_json(folder / REPORT, report)
-        if (report := read_json(folder / REPORT)).get("source") != key:
-            raise UserError(f"{folder} was cleaned from other files or with other flags. Pass another --output.")
         remove_folder(folder / _PARTS)
+        for left_by_a_kill in fnmatch.filter(files_in(folder), f".*{PARTIAL_SUFFIX}"):
+            (folder / left_by_a_kill).unlink()
         unfinished_marker.unlink(missing_ok=True)
-    return {name: value for name, value in report.items() if name != "source"}
+    return {name: value for name, value in report.items() if name not in ("source", "parts")}
+
+
+def _part_sizes(folder: Path) -> dict[str, int]:
+    return {name: (folder / name).stat().st_size for name in files_in(folder) if _OUTPUT_NAME.fullmatch(name)}
 
 
 def _run_stages(shards: Sequence[Shard], parts: Path, key: str, settings: Settings, workers: Workers) -> Account:
@@ -74,6 +100,11 @@ def _run_stages(shards: Sequence[Shard], parts: Path, key: str, settings: Settin
     for stale in (name for name in present if name.endswith(".done") and not name.startswith(key)):
         (parts / stale).unlink()
     tasks = [(shard.number, shard.name, f"{key}-{shard.number}.done") for shard in shards]
+    outputs = set(files_in(parts.parent))
+    for number, _, name in tasks:  # an output file may also have been deleted
+        is_missing = name in present and stages.output_name(number) not in outputs
+        if is_missing and read_json(parts / name)["documents"].get(KEPT):
+            present.remove(name)
     job = functools.partial(stages.finish_shard, settings, str(parts), list(ranges), len(shards))
     _with_progress("Writing", workers, job, [task for task in tasks if task[2] not in present])
     for _, _, report_name in tasks:

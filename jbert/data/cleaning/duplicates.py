@@ -4,6 +4,7 @@ Each shard writes its bands, sorted. Each task then takes one range of their val
 duplicates that it finds, sorted by shard. So no process holds more than a range, however large the corpus.
 """
 
+import contextlib
 import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jbert.config import FieldConfig
+from jbert.config import FieldConfig, ReadConfig
 from jbert.data.cleaning.filters import WORD, Words, words_of
 from jbert.data.corpus.held_out import signatures
 from jbert.data.hashing import random_bits
@@ -108,12 +109,12 @@ class Quotations(NamedTuple):
         return None
 
 
-def read_quotations(files: Sequence[SourceFile]) -> Quotations:
+def read_quotations(files: Sequence[SourceFile], reading: ReadConfig) -> Quotations:
     by_weight: dict[int, list[np.ndarray]] = {}
     too_short = 0
     for file in files:
         texts = 0
-        for text in dict.fromkeys(Examples([file], FieldConfig(), False, None, _texts)):
+        for text in dict.fromkeys(_texts_to_exclude(file, reading)):
             words = words_of(text)
             if words.count >= QUOTED_WORDS or (words.count >= _FEWEST_WORDS and len(text.split()) >= QUOTED_WORDS):
                 weight = min(QUOTED_WORDS * WORD, int(words.weights.sum()))
@@ -131,6 +132,21 @@ def read_quotations(files: Sequence[SourceFile]) -> Quotations:
     return Quotations(
         {weight: np.unique(np.concatenate(runs)) for weight, runs in sorted(by_weight.items(), reverse=True)}
     )
+
+
+def _texts_to_exclude(file: SourceFile, reading: ReadConfig) -> list[str]:
+    """Read a file as the corpus is read. A benchmark may be UTF-8 when the corpus is not, so both readings count."""
+    config = FieldConfig(encoding=reading.encoding, skip_bad_records=reading.skip_bad_records)
+    as_utf8: list[str] = []
+    if reading.encoding:
+        with contextlib.suppress(UserError):
+            as_utf8 = list(Examples([file], FieldConfig(), False, None, _texts))
+    try:
+        return [*as_utf8, *Examples([file], config, False, None, _texts)]
+    except UserError:
+        if not as_utf8:
+            raise
+        return as_utf8
 
 
 def _texts(source: Source) -> Iterator[str]:

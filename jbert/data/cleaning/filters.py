@@ -10,7 +10,8 @@ import re
 import unicodedata
 import zlib
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import regex
@@ -38,14 +39,36 @@ _MOST_IN_REPEATED_LINES, _MOST_IN_ONE_PAIR, _MOST_IN_REPEATED_RUNS, _MOST_CUT_LI
 _RUN_WORDS, _FEWEST_REPEATS, _FEWEST_CUT_LINES = 10, 5, 3
 
 _NOT_LETTERS = regex.compile(r"[^\p{L}\p{M}\s]")
-_CUT_LINE = regex.compile(r"(?r)(\.\.\.|…)[\p{Pe}\s]*$")
+# Burmese writers end whole sentences with dots.
+_CUT_LINE = regex.compile(r"(?r)(?:(?<![\p{Myanmar}.…][\s\u200b]*)[.…]*(?:\.\.\.|…)|[\[(](?:\.\.\.|…))[\p{Pe}\s]*$")
 
-_EMAIL = re.compile(r"(?<![A-Za-z0-9._%+-])[A-Za-z0-9._%+-]{1,64}@(?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z]{2,24}")
+# UTF-8's continuation bytes, as Latin-1 or Windows-1252 shows them, and as Windows-1251 does.
+_LATIN_TAILS = "\x80-\xbf" + bytes(range(0x80, 0xA0)).decode("cp1252", "ignore")
+_CYRILLIC_TAILS = bytes(range(0x80, 0xC0)).decode("cp1251", "ignore")
+_MAYBE_MOJIBAKE = re.compile(f"[Â-ÿРС][{_LATIN_TAILS}{_CYRILLIC_TAILS}à-ÿ]")
+_MOJIBAKE = re.compile(
+    f"(?:[Â-ß][{_LATIN_TAILS}]|[à-ï][{_LATIN_TAILS}]{{2}}){{2,}}"  # one alone may be true text, as in „Fuß“
+    f"|(?!(?<=[A-ZÀ-Þ])[ÃÄÅ][”“’»…—–®™\xa0])[Â-Å][{_LATIN_TAILS}]"  # but not a word in capitals, as in “IRMÃ”
+    f"|(?:â[€‚„\x80\x82\x84]|á[º»]|ð[Ÿ\x9f].)[{_LATIN_TAILS}]"
+    f"|(?:[РС][{_CYRILLIC_TAILS}]){{3,}}"
+    r"|([à-öø-ÿ])(?!\1)[à-öø-ÿ]{5,}"  # a legacy Cyrillic, Greek or Hebrew encoding, read as Latin
+)
+_FEWEST_MOJIBAKE = 3
+
+# Where no space parts an address from its sentence, it begins and ends where the script changes.
+_JOINED = rf"[[{_HALVES}{_THIRDS}\p{{Hangul}}]&&[\p{{L}}\p{{M}}]]"
+_SPACED = rf"[[\p{{L}}\p{{M}}\p{{N}}\u200c\u200d]--{_JOINED}]"
+_EMAIL = regex.compile(
+    rf"(?V1)@(?<=(?P<name>(?:[{_SPACED}._%+\-]|(?<={_SPACED})'(?={_SPACED}))+|[{_JOINED}._\-]{{1,64}})@)"
+    rf"[{_SPACED}{_JOINED}\-]{{1,63}}\.(?:(?:[{_SPACED}\-]{{1,63}}|{_JOINED}{{1,63}})\.){{0,7}}"
+    rf"(?:xn--[a-z0-9\-]+|[{_SPACED}--\p{{N}}]{{2,24}}|(?<!\.[A-Za-z]+\.){_JOINED}{{2,24}})"
+)
 _IP = re.compile(
     r"(?<![A-Za-z0-9.])\d{1,3}(?:\.\d{1,3}){3}(?!\.?\d|[A-Za-z])"
     r"|(?<![A-Za-z0-9:])[23][0-9A-Fa-f]{3}(?::[0-9A-Fa-f]{0,4}){2,7}(?![A-Za-z0-9:])",
     re.ASCII,
 )
+_URL = re.compile(r"\w+://\S+")
 
 
 class Words(NamedTuple):
@@ -91,18 +114,34 @@ def _weight(unit: str) -> int:
     return WORD // 2 if _HALF.match(unit) else WORD // 3
 
 
-def without_menus(lines: list[str]) -> tuple[list[str], list[str]]:
-    """Return the lines that stay, and the lines of menus, lists of links and tables."""
+def filled_lines(text: str) -> list[str]:
+    """Return the lines as the rules see them: stripped, and without the blank ones."""
+    return list(filter(None, map(str.strip, text.split("\n"))))
+
+
+def without_lines(text: str, are_dropped: Iterable[bool]) -> str:
+    """Return the text without these of its filled lines. Where blank lines were on both sides, one side's stay."""
+    kept: list[str] = []
+    verdicts, after_dropped, has_gap = iter(are_dropped), False, False
+    for line in text.split("\n"):
+        if line.strip():
+            after_dropped, has_gap = next(verdicts), not kept or not kept[-1].strip()
+        if not (after_dropped and (has_gap or line.strip())):
+            kept.append(line)
+    return "\n".join(kept)
+
+
+def in_menus(lines: list[str]) -> list[bool]:
+    """Return for each line whether it belongs to a menu, a list of links or a table."""
 
     def is_label(line: str) -> bool:
         return len(line) < _LONGEST_MENU_LINE and not ENDS_SENTENCE.match(line) and word_count(line) < _MENU_WORDS
 
-    kept: list[str] = []
-    dropped: list[str] = []
+    verdicts: list[bool] = []
     for are_labels, group in itertools.groupby(lines, is_label):
-        run = list(group)
-        (dropped if are_labels and len(run) >= _MENU_LINES else kept).extend(run)
-    return kept, dropped
+        length = len(list(group))
+        verdicts += [are_labels and length >= _MENU_LINES] * length
+    return verdicts
 
 
 def is_short(text: str, words: float, fewest: int) -> bool:
@@ -111,7 +150,13 @@ def is_short(text: str, words: float, fewest: int) -> bool:
 
 
 def is_garbled(text: str, words: Words) -> bool:
-    return text.count("\ufffd") > _MOST_GARBLED * len(text)
+    """Return True if the text was decoded wrongly, so that it has U+FFFD, or mojibake such as "Ã¤" for "ä"."""
+    if text.isascii():
+        return False
+    sizes = [len(match[0]) for match in _MOJIBAKE.finditer(text)] if _MAYBE_MOJIBAKE.search(text) else []
+    if len(sizes) >= _FEWEST_MOJIBAKE and 2 * sum(sizes) > len(text) - len(text.encode("ascii", "ignore")):
+        return True
+    return text.count("\ufffd") + sum(sizes) > _MOST_GARBLED * len(text)
 
 
 def has_few_letters(text: str, words: Words) -> bool:
@@ -164,7 +209,21 @@ def masked(text: str, counts: Counter[str]) -> str:
                 return "192.0.2.1" if address.version == 4 else "2001:db8::1"
         return match[0]
 
-    if "@" in text:
-        text, count = _EMAIL.subn("email@example.com", text)
-        counts["email"] += count
-    return _IP.sub(example, text)
+    pieces, end = [], 0
+    for email in _EMAIL.finditer(text) if "@" in text else ():
+        pieces += [text[end : email.start("name")], "email@example.com"]
+        counts["email"] += 1
+        end = email.end()
+    return _IP.sub(example, "".join(pieces) + text[end:])
+
+
+def masked_fields(value: Any, counts: Counter[str]) -> Any:
+    """Mask the addresses in every text of a record's other fields, except in URLs."""
+    if isinstance(value, bytes):
+        with contextlib.suppress(UnicodeError):
+            value = value.decode()
+    if isinstance(value, dict):
+        return {name: masked_fields(member, counts) for name, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [masked_fields(member, counts) for member in value]
+    return masked(value, counts) if isinstance(value, str) and not _URL.fullmatch(value) else value

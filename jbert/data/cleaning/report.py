@@ -38,7 +38,8 @@ class Account:
         lot = zlib.crc32(record["text"].encode())
         samples = self.samples.setdefault(rule, [])
         if len(samples) < SAMPLES or lot < samples[-1]["lot"]:
-            self._offer(rule, [{**record, **more, "text": shortened(record["text"]), "lot": lot}])
+            origin = {"source": record["source"], "url": record.get("url")}
+            self._offer(rule, [{**origin, **more, "text": shortened(record["text"]), "lot": lot}])
 
     def merge(self, other: dict[str, Any]) -> None:
         """Add a later account, in the form that `vars` gives."""

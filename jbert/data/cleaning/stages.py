@@ -1,6 +1,8 @@
 """The three stages of cleaning. Each is a plain function, whose results are files that appear whole."""
 
+import base64
 import dataclasses
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,14 +14,25 @@ import numpy as np
 from jbert.config import ReadConfig
 from jbert.data.cleaning import duplicates
 from jbert.data.cleaning.duplicates import Quotations
-from jbert.data.cleaning.filters import FILTERS, Words, is_short, masked, without_menus, word_count, words_of
-from jbert.data.cleaning.language import UNKNOWN, Language, identify
+from jbert.data.cleaning.filters import (
+    FILTERS,
+    Words,
+    filled_lines,
+    in_menus,
+    is_short,
+    masked,
+    masked_fields,
+    without_lines,
+    word_count,
+    words_of,
+)
+from jbert.data.cleaning.language import NO_GUESS, Guess, Language, identify
 from jbert.data.cleaning.report import KEPT, Account
 from jbert.data.corpus.shards import Shard
 from jbert.data.readers.reader import Reader
 from jbert.storage.files import new_file, to_path, write_json
 
-Record = dict[str, Any]  # a line of the output
+Record = dict[str, Any]  # a document, with what jbert knows of it, and under `fields` what else the input had
 
 _WORDS_AT_ONCE = 2**18
 _COMMON_IN_DOCUMENTS = 5  # of one shard
@@ -34,6 +47,7 @@ class Settings:
     rules: tuple[str, ...]  # the rules that apply
     languages: Sequence[Language]
     identifies: bool  # whether there is an identifier, to name each document's language
+    min_confidence: float
     min_words: int
     quotations: Quotations
     masks: bool
@@ -66,18 +80,25 @@ def filter_shard(settings: Settings, parts: str, shard: Shard) -> None:
 
 def _filter(record: Record, settings: Settings, account: Account) -> Words | None:
     """Clean the record in place and return its words, or count it as dropped and return None."""
-    lines, addresses = list(filter(None, map(str.strip, record["text"].split("\n")))), Counter[str]()
-    lines, menus = without_menus(lines) if "menus" in settings.rules else (lines, [])
-    text, menu = "\n".join(lines), "\n".join(menus)
-    words = words_of(text)
-    if settings.identifies and text:
-        record["language"] = identify(text)
-    rule, note = _failed_rule(text, words, record.get("language", UNKNOWN), settings)
+    original, addresses = record["text"], Counter[str]()
+    lines = filled_lines(original)
+    are_menus = in_menus(lines) if "menus" in settings.rules else []
+    text, menu = original, "\n".join(itertools.compress(lines, are_menus))
+    if menu:
+        text = without_lines(original, are_menus)
+        lines = filled_lines(text)
+    judged, guess, removed = "\n".join(lines), NO_GUESS, len(original) - len(text)
+    words = words_of(judged)
+    if settings.identifies and judged:
+        guess = identify(judged)
+        record["language"] = guess.code
+    rule, note = _failed_rule(judged, words, guess, settings)
+    record["text"] = text if judged else original
     if settings.masks:  # in the samples too
-        text, menu = masked(text, addresses), masked(menu, Counter())
-    if text and menu:
-        account.add("menus", record | {"text": menu})
-    record["text"] = text or menu
+        record["text"], menu = masked(record["text"], addresses), masked(menu, Counter())
+        record["fields"] = masked_fields(record.get("fields", {}), addresses)
+    if judged and menu:
+        account.add("menus", record | {"text": menu}, removed)
     if not rule:
         account.masked += addresses
         return words
@@ -88,13 +109,15 @@ def _filter(record: Record, settings: Settings, account: Account) -> Words | Non
     return None
 
 
-def _failed_rule(text: str, words: Words, language: str, settings: Settings) -> tuple[str | None, str | None]:
+def _failed_rule(text: str, words: Words, guess: Guess, settings: Settings) -> tuple[str | None, str | None]:
     """Return the first rule that the text fails, and a note for its sample."""
     rules = settings.rules
     if not text or ("too_short" in rules and is_short(text, words.count, settings.min_words)):
         return "too_short", None
-    if "language" in rules and not any(choice.fits(text, language) for choice in settings.languages):
-        return "language", f"identified as {language}"
+    if "language" in rules and not any(
+        choice.fits(text, guess, settings.min_confidence) for choice in settings.languages
+    ):
+        return "language", f"identified as {guess.code}, with confidence {guess.confidence:.2f}"
     if failed := next((rule for rule, applies in FILTERS.items() if rule in rules and applies(text, words)), None):
         return failed, None
     if quoted := settings.quotations.found_in(words):
@@ -117,7 +140,7 @@ def finish_shard(
     common: set[int] = set()
     if "common_lines" in settings.rules:
         originals = (record for place, record in enumerate(records_in(folder / f"{name}.jsonl")) if place not in copies)
-        counts = Counter(hash(line) for record in originals for line in set(record["text"].split("\n")))
+        counts = Counter(hash(line) for record in originals for line in set(filled_lines(record["text"])))
         common = {line for line, count in counts.items() if count >= _COMMON_IN_DOCUMENTS}
 
     def kept() -> Iterator[Record]:
@@ -130,7 +153,7 @@ def finish_shard(
                 yield record
 
     with new_file(path := folder.parent / output_name(number)) as output:
-        output.writelines(map(_as_line, kept()))
+        output.writelines(map(_as_line, map(_flattened, kept())))
     if not account.documents[KEPT]:
         path.unlink(missing_ok=True)
     write_json(folder / report_name, vars(account))
@@ -138,11 +161,13 @@ def finish_shard(
 
 def _trim(record: Record, common: set[int], settings: Settings, account: Account) -> bool:
     """Take the common lines out of the record, and return True if enough text is left."""
-    lines = record["text"].split("\n")
-    if not (dropped := [line for line in lines if hash(line) in common]):
+    lines = filled_lines(record["text"]) if common else []
+    are_common = [hash(line) in common for line in lines]
+    if not (dropped := list(itertools.compress(lines, are_common))):
         return True
-    text = "\n".join(line for line in lines if hash(line) not in common)
-    if not text or ("too_short" in settings.rules and is_short(text, word_count(text), settings.min_words)):
+    text = without_lines(record["text"], are_common)
+    judged = "\n".join(filled_lines(text))
+    if not judged or ("too_short" in settings.rules and is_short(judged, word_count(judged), settings.min_words)):
         account.add("too_short", record, note="without the lines that many documents have")
         return False
     account.add("common_lines", record | {"text": "\n".join(dropped)}, len(record["text"]) - len(text))
@@ -159,5 +184,23 @@ def records_in(path: Path) -> Iterator[Record]:
         yield from map(json.loads, lines)
 
 
+def _flattened(record: Record) -> Record:
+    """Return a line of the output. The input's own `source` or `language` stands, but `text` is the cleaned text."""
+    fields = record.pop("fields", {})
+    return record | {"input_text" if name == "text" else name: value for name, value in fields.items()}
+
+
 def _as_line(record: Record) -> bytes:
-    return json.dumps(record, ensure_ascii=False).encode(errors="replace") + b"\n"
+    try:
+        line = json.dumps(record, ensure_ascii=False, allow_nan=False, default=_as_json)
+    except ValueError:  # JSON has no NaN, so it becomes null
+        return _as_line(json.loads(json.dumps(record, default=_as_json), parse_constant=lambda _: None))
+    return line.encode(errors="replace") + b"\n"
+
+
+def _as_json(value: Any) -> str:
+    """Return a value that JSON has no type for as text, which for binary data is Base64."""
+    try:
+        return value.decode() if isinstance(value, bytes) else str(value)
+    except UnicodeError:
+        return base64.b64encode(value).decode()

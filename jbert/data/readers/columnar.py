@@ -19,8 +19,8 @@ _ROWS_AT_ONCE = 100
 def columnar_records(
     stream: BinaryIO, head: bytes, part: tuple[int, int], schema: Schema, reading: Reading
 ) -> Iterator[Record]:
-    """Yield the rows. If a corpus's text column is known by name, only that column is read, and Parquet is split."""
-    text_only = schema.is_corpus and not reading.code_field
+    """Yield the rows. If a corpus's text column is known by name, Parquet is split, and only it may be read."""
+    text_only = schema.is_corpus and not (reading.code_field or reading.keeps_fields)
     try:
         if head.startswith(b"PAR1"):
             yield from _parquet_records(stream, part, text_only, reading)
@@ -67,9 +67,10 @@ def _arrow_batches(stream: BinaryIO, head: bytes, text_only: bool, reading: Read
 
 def _parquet_records(stream: BinaryIO, part: tuple[int, int], text_only: bool, reading: Reading) -> Iterator[Record]:
     file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-    field = named_field(file.schema_arrow.names, reading.config.text_field) if text_only else None
+    text_column = named_field(file.schema_arrow.names, reading.config.text_field)
+    field = text_column if text_only else None
     (number, count), groups = part, file.num_row_groups
-    if field:
+    if text_column:
         indices = range(groups * number // count, groups * (number + 1) // count)
     else:
         indices = range(0 if number else groups)

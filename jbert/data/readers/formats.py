@@ -5,7 +5,7 @@ import re
 from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
-from jbert.data.readers import web
+from jbert.data.readers import warc, web
 from jbert.data.readers.decoding import COMPRESSED_SUFFIXES
 from jbert.data.readers.reading import option
 
@@ -59,7 +59,7 @@ def binary_format(path: str, head: bytes) -> Format | None:
         return "columnar"
     if web.HTML_NAME.search(path) or (web.HTML.match(head) and not format_suffix(path)):
         return "page"
-    return "warc" if web.WARC.match(head) else None
+    return "warc" if warc.OPENING.match(head) or (warc.NAME.search(path) and b"\nWARC-" in head) else None
 
 
 def text_format(path: str, sample: str) -> Format:

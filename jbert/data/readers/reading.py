@@ -40,6 +40,7 @@ class Reading:
     may_skip: bool = True  # False where outputs must line up with inputs
     as_written: bool = False  # True for scoring, where white space counts
     code_field: str | None = None  # the field that holds each record's control code
+    keeps_fields: bool = False  # True if a record's other fields are wanted beside its text
     encoding: str | None = None  # what the byte order mark or the user declares
     first_byte: int = 0  # where the part that is being read starts
 

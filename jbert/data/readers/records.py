@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import BinaryIO, TextIO
 
-from jbert.data.readers import decoding, formats, parts, web
+from jbert.data.readers import decoding, formats, parts, warc, web
 from jbert.data.readers.delimited import table_records
 from jbert.data.readers.fields import Schema
 from jbert.data.readers.json_records import has_a_row_to_a_line, json_records
@@ -29,7 +29,7 @@ class OpenFile:
         self.file, self.raw, self.reading = file, raw, reading
         self.sample = ""  # the decoded beginning, even of a file that is skipped
         self.text: formats.Text | None = None
-        self._head = b"" if file.decode_records else decompress(raw).read(_HEAD_BYTES)
+        self._head = b"" if file.decode_records else _head_of(raw, file.path)
         reading.encoding = decoding.declared_encoding(self._head, reading.config.encoding)
         self.format = "data set" if file.decode_records else formats.binary_format(file.path, self._head)
         if not self.format:
@@ -54,9 +54,10 @@ class OpenFile:
             return  # the other formats cannot be split, so the first part reads all of the file
         elif text:
             yield from table_records(file, text, schema, reading)
+        elif self.format == "page":
+            yield from web.page_records(decompress(self.raw), reading)
         elif self.format:
-            read = web.page_records if self.format == "page" else web.warc_records
-            yield from read(decompress(self.raw), reading)
+            yield from web.warc_records(self.raw, reading)
 
     def part(self, text: formats.Text, border: bytes | None) -> TextIO:
         return parts.open_part(self.file, self.raw, text, border, self.reading)
@@ -82,6 +83,15 @@ class OpenFile:
         if not file.part[0]:  # a file is counted once, by its first part
             reading.skipped[reason] += 1
         return None
+
+
+def _head_of(raw: BinaryIO, path: str) -> bytes:
+    try:
+        return decompress(raw).read(_HEAD_BYTES)
+    except decompression_errors():
+        if warc.NAME.search(path) or warc.OPENING.match(decompress(raw).read(16)):
+            return b"WARC/1.0\n"  # its reader finds the damaged record
+        raise
 
 
 @contextlib.contextmanager

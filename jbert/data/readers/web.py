@@ -1,23 +1,29 @@
 """Read the main text of pages: HTML by itself or in WARC files, WET files, and WikiExtractor's output."""
 
+import contextlib
 import html
-import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO, TextIO
 
 from jbert.data.readers.plain import text_lines
 from jbert.data.readers.reading import MAX_DOCUMENT_CHARACTERS, Reading, Record
+from jbert.data.readers.warc import whole_records
 from jbert.data.sources.values import MAX_RECORD_SIZE
-from jbert.errors import first_line, require_extra
+from jbert.errors import require_extra
 
-WARC = re.compile(rb"WARC/[01]\.\d+\r?\n")
 HTML = re.compile(
     rb"(?is)(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?((?><!--.*?-->)\s*)*(<!doctype\s+html|<(html|head|body)[\s>])"
 )
 HTML_NAME = re.compile(r"(?i)\.x?html?(\.(gz|bz2|xz|zst))?$")
 
+MAX_PAGE_DEPTH = 1000  # elements inside each other; the time to find the main text grows with its square
+
 _PAGE_TYPES = ("text/html", "application/xhtml+xml")
+_TOO_DEEP = " > ".join("*" * (MAX_PAGE_DEPTH + 1))  # a CSS selector
+_FIRST_CHECK, _MANY_TAGS = 2**15, 2**13  # in a page with this many tags, depth is first checked after those characters
+_CHUNK_SIZE = re.compile(rb"[0-9A-Fa-f]+[ \t]*(;[^\n]*)?\r\n")
+_BINARY = re.compile(rb"(?s)(?!\xff\xfe|\xfe\xff).{0,256}?[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 OPENING_TAG = re.compile(r"<doc\b[^\n]*>")
 
@@ -40,59 +46,66 @@ _MARKUP = re.compile(
 
 def page_records(stream: BinaryIO, reading: Reading) -> Iterator[Record]:
     if len(content := stream.read(MAX_RECORD_SIZE + 1)) > MAX_RECORD_SIZE:
-        raise reading.too_large("the page")
+        reading.bad_record("the page", f"page over the limit of {MAX_RECORD_SIZE:,} bytes", "Split or remove it")
+        return
     page = content.decode(reading.encoding, "replace") if reading.encoding else _decoded(content, None)
-    yield "the page", {"text": _main_text(page, reading)}
+    if (text := _main_text(page, "the page", reading)) is not None:
+        yield "the page", {"text": text}
 
 
-def warc_records(stream: BinaryIO, reading: Reading) -> Iterator[Record]:
+def warc_records(raw: BinaryIO, reading: Reading) -> Iterator[Record]:
     """Yield a record for each page, with its address as its id."""
     warc = require_extra("fastwarc.warc", "clean", f"Reading the crawl {reading.path}")
-    records = warc.ArchiveIterator(stream, parse_http=False, stream_detect=False)
-    for number in itertools.count(1):
+    for place, content in whole_records(raw, reading):
         try:
-            if (record := next(records, None)) is None:
-                return
-            if record.content_length > MAX_RECORD_SIZE:  # such as a video
-                reading.skipped["WARC record that is too large to be a page"] += 1
-                continue
-            content = record.reader.read()
-            if "Content-Length" not in record.headers or len(content) < record.content_length:
-                raise EOFError("it ends inside a record")
-        except (OSError, EOFError) as error:
-            reading.bad_record(f"record {number}", f"damaged or cut short ({first_line(error)})", "Fetch it again")
-            return
+            record = warc.WarcRecord.from_bytes(content)
+        except (OSError, ValueError):
+            reading.bad_record(place, "WARC record that is damaged or cut short", "Fetch the file again")
+            continue
         url = (record.headers.get("WARC-Target-URI") or "").strip("<>") or None
-        if (text := _text_of(record, content, url, reading)) is not None:
-            yield f"record {number}", {"id": url, "url": url, "text": text}
+        if (text := _text_of(record, url, place, reading)) is not None:
+            yield place, {"id": url, "url": url, "text": text}
 
 
-def _text_of(record: Any, content: bytes, url: str | None, reading: Reading) -> str | None:
+def _text_of(record: Any, url: str | None, place: str, reading: Reading) -> str | None:
     """Return a WARC record's text. What servers sent cannot be mended, so a broken page is counted and not refused."""
     record_type, content_type = (record.headers.get(name, "") for name in ("WARC-Type", "Content-Type"))
     if record_type.lower() not in ("response", "resource", "conversion"):
         return None
+    content = record.reader.read()
     if record.is_http:
-        try:
-            record.set_bytes_content(content)
-            record.parse_http(auto_decode="all", quirks_mode=True)
-            content = record.reader.read(MAX_RECORD_SIZE)
-        except (OSError, ValueError):
-            reading.skipped["response that cannot be decoded"] += 1
-            return None
-        if record.http_headers.status_code != 200:
+        headers, content = _response(record, content)
+        if headers is not None and headers.status_code != 200:
             reading.skipped["redirect or error page"] += 1
             return None
-        content_type = record.http_headers.get("Content-Type", "")
+        if content is None:
+            reading.skipped["response that cannot be decoded"] += 1
+            return None
+        content_type = headers.get("Content-Type", "")
     media_type = content_type.partition(";")[0].strip().lower()
     if record_type.lower() == "conversion":
         content_type = f"{media_type}; charset=utf-8"  # as WET files are
     if media_type in _PAGE_TYPES or (not media_type and HTML.match(content)):
-        return _main_text(_decoded(content, content_type), reading)
+        return _main_text(_decoded(content, content_type), place, reading)
     if media_type == "text/plain" and not (url or "").startswith("metadata:"):  # that is a crawler's log
-        return _joined(_decoded(content, content_type).splitlines())
+        return _decoded(content, content_type)
     reading.skipped["WARC record that is not a page"] += 1
     return None
+
+
+def _response(record: Any, content: bytes) -> tuple[Any, bytes | None]:
+    """Return a response's headers and body. Some crawlers undo a coding and keep its header, so fewer are tried too."""
+    headers = None
+    for codings in ("all", "content", "transfer", "none"):
+        with contextlib.suppress(OSError, ValueError):
+            attempt = type(record).from_bytes(b"WARC/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(content), content))
+            attempt.is_http = True
+            attempt.parse_http(auto_decode=codings, quirks_mode=True)
+            headers, body = attempt.http_headers, attempt.reader.read(MAX_RECORD_SIZE)
+            is_still_coded = codings != "all" and (_BINARY.match(body) or _CHUNK_SIZE.match(body))
+            if (body or codings == "none") and not is_still_coded:
+                return headers, body
+    return headers, None
 
 
 def _decoded(content: bytes, content_type: str | None) -> str:
@@ -102,15 +115,32 @@ def _decoded(content: bytes, content_type: str | None) -> str:
     return html_to_unicode(content_type, content)[1]
 
 
-def _main_text(page: str, reading: Reading) -> str:
+def _main_text(page: str, place: str, reading: Reading) -> str | None:
     """Return a page's text without scripts, menus, sidebars, footers and the like. Each block is a line."""
     html2text = require_extra("resiliparse.extract.html2text", "clean", f"Reading HTML in {reading.path}")
-    text = html2text.extract_plain_text(page, main_content=True, list_bullets=False, alt_texts=False)
-    return _joined(text.split("\n"))
+    if (tree := _shallow_tree(page)) is None:
+        reason = f"page nested deeper than the limit of {MAX_PAGE_DEPTH:,} elements"
+        if not reading.may_skip:
+            reading.bad_record(place, reason, "Remove it")
+        reading.skipped[reason] += 1
+        return None
+    text = html2text.extract_plain_text(tree, main_content=True, list_bullets=False, alt_texts=False)
+    return "\n".join(filter(None, map(str.strip, text.split("\n"))))
 
 
-def _joined(lines: Iterable[str]) -> str:
-    return "\n".join(filter(None, map(str.strip, lines)))
+def _shallow_tree(page: str) -> Any:
+    """Parse a page, or return None if it is too deep. Depth slows the parser too, so a long page's start is tried."""
+    from resiliparse.parse.html import HTMLTree
+
+    length = _FIRST_CHECK
+    while True:
+        start = page[:length] if page.count("<") > _MANY_TAGS else page
+        tree = HTMLTree.parse(start)
+        if start.count("<") > MAX_PAGE_DEPTH // 2 and tree.document.query_selector(_TOO_DEEP) is not None:
+            return None
+        if len(start) == len(page):
+            return tree
+        length *= 2
 
 
 def clean_article(text: str, title: str) -> str:

@@ -28,6 +28,14 @@ def members(archive: SourceFile) -> list[SourceFile]:
         return sorted(files, key=lambda file: file.path)
 
 
+def checksum_of(stream: BinaryIO) -> str:
+    """Return the checksum that an archive's member with this content has."""
+    checksum = size = 0
+    while block := stream.read(_BLOCK):
+        checksum, size = zlib.crc32(block, checksum), size + len(block)
+    return f"{checksum:08x}:{size}"
+
+
 @contextlib.contextmanager
 def _refusing_damage(archive: SourceFile) -> Iterator[None]:
     try:
@@ -70,12 +78,10 @@ class _Tar:
         with self._opened() as contents:
             for entry in contents:
                 if entry.isfile():
-                    stream, checksum, name = _stream(contents, entry), 0, entry.name.removeprefix("./")
-                    while block := stream.read(_BLOCK):
-                        checksum = zlib.crc32(block, checksum)
+                    checksum, name = checksum_of(_stream(contents, entry)), entry.name.removeprefix("./")
                     self._entries[name] = entry
                     path, opener = f"{self._archive.path}/{name}", functools.partial(self._open, name)
-                    files[name] = SourceFile(path, entry.size, name, f"{checksum:08x}:{entry.size}", open_member=opener)
+                    files[name] = SourceFile(path, entry.size, name, checksum, open_member=opener)
             # Reading to the end checks the compression's own checksum.
             while contents.fileobj and contents.fileobj.read(_BLOCK):
                 pass

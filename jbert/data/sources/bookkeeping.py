@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from jbert.data.sources.archives import ARCHIVE
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 
@@ -20,6 +21,7 @@ _BOOKKEEPING = re.compile(
 )
 _DESCRIPTION = re.compile(r"(readme|licen[sc]e|citation|changelog)([._-]\w+)*", re.IGNORECASE)
 _RECORDS = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|arrow|xls[xm]|conll\w*)(\.\w+)?$", re.IGNORECASE)
+_CRAWL = re.compile(r"\.(warc|wet)(\.\w+)?$", re.IGNORECASE)
 # A work directory, a store or a vocabulary has both names of a pair.
 _JBERT_OUTPUT = (
     {"run.json", "tokenizer"},
@@ -59,7 +61,8 @@ def data_among(files: Sequence[SourceFile], source: str) -> list[SourceFile]:
 
 def is_description(file: SourceFile) -> bool:
     """Return True for a README, a licence or the like."""
-    return bool(_DESCRIPTION.fullmatch(PurePosixPath(file.name).name)) and not _RECORDS.search(file.name)
+    holds_data = any(kind.search(file.name) for kind in (_RECORDS, _CRAWL, ARCHIVE))
+    return bool(_DESCRIPTION.fullmatch(PurePosixPath(file.name).name)) and not holds_data
 
 
 def without_descriptions(files: Sequence[SourceFile]) -> list[SourceFile]:

@@ -1,10 +1,12 @@
 """List the files at what users name: files, folders, globs, archives, buckets and data sets."""
 
 import dataclasses
+import functools
 import glob
 import logging
 import os
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
@@ -22,11 +24,14 @@ TFDS_PREFIX = "tfds:"
 _PATTERN = re.compile(r"[*?\[]")
 
 
-def find_files(inputs: Sequence[str]) -> list[SourceFile]:
-    """Return every file once, in an order that depends only on the inputs' order and on names."""
+def find_files(inputs: Sequence[str], skipped: Counter[str] | None = None) -> list[SourceFile]:
+    """Return every file once, in an order that depends only on the inputs' order and on names.
+
+    The archives that give no files are counted in `skipped`.
+    """
     files: dict[str, SourceFile] = {}
     for pattern in inputs:
-        matches = _expand(pattern)
+        matches = _expand(pattern, Counter() if skipped is None else skipped)
         if not matches:
             raise UserError(f"No file matches {pattern}. Pass a file, a folder, or a glob in quotes.")
         for file in matches:
@@ -34,7 +39,7 @@ def find_files(inputs: Sequence[str]) -> list[SourceFile]:
     return list(files.values())
 
 
-def _expand(pattern: str) -> list[SourceFile]:
+def _expand(pattern: str, skipped: Counter[str]) -> list[SourceFile]:
     if pattern == PYTHON_DOCS:
         return [python_docs_file()]
     if pattern.startswith(in_memory.PREFIX):
@@ -46,7 +51,7 @@ def _expand(pattern: str) -> list[SourceFile]:
         return [dataclasses.replace(file, decode_records=dataset.records) for file in find_files(dataset.shards)]
     pattern = os.path.expanduser(pattern)
     files = sorted(_listed(pattern), key=lambda file: file.path)
-    return _unpacked(files) if files else _inside_archive(pattern)
+    return _unpacked(files, skipped) if files else _inside_archive(pattern)
 
 
 def _listed(pattern: str) -> list[SourceFile]:
@@ -103,16 +108,25 @@ def _in_bucket(pattern: str) -> tuple[bool, dict[str, list[SourceFile]]]:
     return not _PATTERN.search(pattern), matches
 
 
-def _unpacked(files: Sequence[SourceFile], with_archives: bool = True) -> list[SourceFile]:
+def _unpacked(files: Sequence[SourceFile], skipped: Counter[str], with_archives: bool = True) -> list[SourceFile]:
     """Replace each archive and workbook with what it holds."""
-    unpacked, beside = [], {(PurePosixPath(file.path).name, file.size) for file in files}
+    unpacked, by_name_and_size = [], defaultdict(list)
+    for file in files:
+        by_name_and_size[PurePosixPath(file.path).name, file.size].append(file)
+
+    @functools.cache
+    def checksums(name: str, size: int) -> set[str]:
+        return set(map(_checksum, by_name_and_size[name, size]))
+
     for file in files:
         if with_archives and archives.ARCHIVE.search(file.path):
             inside = data_among(archives.members(file), file.path)
-            if inside and all((PurePosixPath(member.path).name, member.size) in beside for member in inside):
-                log.info(f"Skipped {file.path}, as its files lie unpacked beside it.")
+            if all(member.checksum in checksums(PurePosixPath(member.path).name, member.size) for member in inside):
+                reason = "whose files lie unpacked beside it" if inside else "with no data"
+                log.info(f"Skipped {file.path}, an archive {reason}.")
+                skipped[f"archive {reason}"] += 1
                 continue
-            inside = _unpacked(inside, with_archives=False)
+            inside = _unpacked(inside, skipped, with_archives=False)
         elif excel.WORKBOOK.search(file.path):
             inside = _checked_sheets(file)
         else:
@@ -123,6 +137,11 @@ def _unpacked(files: Sequence[SourceFile], with_archives: bool = True) -> list[S
         else:
             unpacked += [dataclasses.replace(part, name=f"{file.name}/{part.name}".lstrip("/")) for part in inside]
     return unpacked
+
+
+def _checksum(file: SourceFile) -> str:
+    with file.open() as stream:
+        return archives.checksum_of(stream)
 
 
 def _checked_sheets(workbook: SourceFile) -> list[SourceFile]:
@@ -145,11 +164,11 @@ def _inside_archive(pattern: str) -> list[SourceFile]:
         files = [file for file in _listed(outer) if file.path == outer]
         inside = [member for file in files for member in (excel.sheets if is_workbook else archives.members)(file)]
         if exact := [dataclasses.replace(member, name="") for member in inside if member.name == inner]:
-            return _unpacked(exact, with_archives=False)
+            return _unpacked(exact, Counter(), with_archives=False)
         below = [member for member in inside if member.name.startswith(f"{inner}/")]
         if below:
             renamed = [dataclasses.replace(member, name=member.name.removeprefix(f"{inner}/")) for member in below]
-            return _unpacked(data_among(renamed, pattern), with_archives=False)
+            return _unpacked(data_among(renamed, pattern), Counter(), with_archives=False)
         if inside:
             raise UserError(f"{outer} has no {inner}. It holds: {', '.join(member.name for member in inside[:10])}.")
     return []
