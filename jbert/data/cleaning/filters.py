@@ -223,7 +223,7 @@ def masked_fields(value: Any, counts: Counter[str]) -> Any:
         with contextlib.suppress(UnicodeError):
             value = value.decode()
     if isinstance(value, dict):
-        return {name: masked_fields(member, counts) for name, member in value.items()}
+        return {name: member if name == "url" else masked_fields(member, counts) for name, member in value.items()}
     if isinstance(value, list | tuple):
         return [masked_fields(member, counts) for member in value]
     return masked(value, counts) if isinstance(value, str) and not _URL.fullmatch(value) else value

@@ -135,7 +135,7 @@ def _shallow_tree(page: str) -> Any:
     length = _FIRST_CHECK
     while True:
         start = page[:length] if page.count("<") > _MANY_TAGS else page
-        tree = HTMLTree.parse(start)
+        tree: Any = HTMLTree.parse(start)
         if start.count("<") > MAX_PAGE_DEPTH // 2 and tree.document.query_selector(_TOO_DEEP) is not None:
             return None
         if len(start) == len(page):
