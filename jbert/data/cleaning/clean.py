@@ -21,6 +21,7 @@ from jbert.data.sources.bookkeeping import UNFINISHED_CLEANING
 from jbert.data.sources.file import SourceFile
 from jbert.errors import UserError
 from jbert.progress import Progress
+from jbert.storage import buckets
 from jbert.storage.files import (
     PARTIAL_SUFFIX,
     files_in,
@@ -82,7 +83,11 @@ def clean(
 
 
 def _part_sizes(folder: Path) -> dict[str, int]:
-    return {name: (folder / name).stat().st_size for name in files_in(folder) if _OUTPUT_NAME.fullmatch(name)}
+    if buckets.is_remote(folder):
+        sizes = {name: int(entry["size"]) for name, entry in buckets.objects_in(folder).items()}
+    else:
+        sizes = {path.name: path.stat().st_size for path in folder.glob("part-*")}
+    return {name: sizes[name] for name in sorted(sizes) if _OUTPUT_NAME.fullmatch(name)}
 
 
 def _run_stages(shards: Sequence[Shard], parts: Path, key: str, settings: Settings, workers: Workers) -> Account:
