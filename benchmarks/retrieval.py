@@ -109,7 +109,7 @@ def training(flags: argparse.Namespace) -> list[bool]:
                 if program == "jbert":
                     some = write_matches(Path(scratch, "some.jsonl"), examples[:BATCH_SIZE])
                     settings = {"data.train": rows, "data.eval": some, "finetune.epochs": EPOCHS, "seed": seed}
-                    seconds, _ = train(output, settings)
+                    seconds, _ = train(output, settings | {"data.keep_overlap": True})
                     step = read_metrics(output)[-1]["step"]
                 else:
                     recipe = RATE, EPOCHS, BATCH_SIZE, LENGTH, seed
@@ -141,7 +141,7 @@ def large_batch(flags: argparse.Namespace) -> list[bool]:
         with tempfile.TemporaryDirectory() as scratch:
             settings = {"data.train": write_matches(Path(scratch, "a.jsonl"), examples[:4096]), "train.steps": 1}
             settings |= {"data.eval": write_matches(Path(scratch, "b.jsonl"), examples[-64:]), "train.batch_size": 4096}
-            seconds, memory = train(Path(scratch, "run"), settings)
+            seconds, memory = train(Path(scratch, "run"), settings | {"data.keep_overlap": True})
         held.append(report(f"4,096 pairs of {name}, in {seconds:.0f} s", f"{memory:.2f} GB", "under 4", memory < 4))
     return held
 

@@ -14,6 +14,7 @@ import pytest
 
 import tests.conftest  # noqa: F401, for its devices and flags when this file is run by itself
 from jbert import load
+from jbert.storage.files import cache_folder
 from jbert.tasks import TASKS
 from jbert.training.records import read_metrics
 from tests.support.helpers import succeeds
@@ -59,6 +60,8 @@ def test_a_stored_run_loads_exports_and_resumes_from_halfway_as_it_went_on_then(
     assert load(model).module.architecture.hidden == 8
     succeeds("export", f"--model={model}", "--output=export")
     shutil.rmtree(f"{task}/checkpoints/4")
+    if Path(f"{task}-store").is_dir():  # as the run left it in the cache; its text has no line breaks
+        shutil.copytree(f"{task}-store", cache_folder() / "stores" / task, dirs_exist_ok=True)
     assert "resuming from step 2" in succeeds("train", *FLAGS[task], f"--workdir={task}").err
     assert losses(task) == pytest.approx(recorded, rel=1e-5, abs=1e-5)
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from jbert.cli.flags import add_model_flags, positive, use_cpu
+from jbert.cli.flags import add_model_flags, count, use_cpu
 from jbert.storage.files import require_vacant, to_path
 
 
@@ -10,7 +10,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument("--output", required=True, metavar="DIR", help="the folder to create")
     parser.add_argument("--format", choices=["hf", "onnx", "stablehlo"], default="hf", help="the format; default: hf")
-    parser.add_argument("--step", type=positive, metavar="N", help="the checkpoint; default: the best or newest")
+    parser.add_argument("--step", type=count, metavar="N", help="the checkpoint; default: the best or newest")
     parser.add_argument("--part", metavar="NAME", help="one task of a multi-task run, or ELECTRA's `generator`")
 
 

@@ -82,6 +82,9 @@ class TaskData(abc.ABC):
     def check(self, config: Config, tokenizer: Tokenizer | None) -> None:  # noqa: B027
         """Refuse what can be refused without opening the data. Only `train --check` calls this."""
 
+    def check_vocabulary(self, config: Config, tokenizer: Tokenizer) -> None:  # noqa: B027
+        """Refuse a vocabulary that does not fit the text. A run that has begun, or that insists, is not asked."""
+
     def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
         """Return the config with the values that it leaves to the data, such as the labels and the steps."""
         return config

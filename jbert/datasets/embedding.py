@@ -128,7 +128,7 @@ class CropData(TaskData):
             )
         start_of, prompts = TextSequences(tokenizer, recipe).pooling_start, map(recipe.prompt, (QUERY, DOCUMENT))
         openings = [Opening(tokenizer.ids_of([prompt.rstrip()])[0], start_of(prompt)) for prompt in prompts]
-        crops, corpora = self._text.crops(tokenizer), self._text.corpora(tokenizer).train
+        crops, corpora = self._text.crops(tokenizer, config.seed), self._text.corpora(tokenizer).train
         length = -(-crops[0].row_length(openings) // length_multiple) * length_multiple
         sources = [functools.partial(source.batch, openings, length) for source in crops]
         rows, passages = MixedRows(sources, [part.weight for part in corpora]), sum(source.count for source in crops)

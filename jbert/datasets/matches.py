@@ -173,8 +173,8 @@ class PlainText:
         self._corpora = self._corpora or open_corpora(self._config, self._inputs, tokenizer)
         return self._corpora
 
-    def crops(self, tokenizer: Tokenizer) -> list[Crops]:
-        length, seed = self._config.train.seq_len, self._config.seed
+    def crops(self, tokenizer: Tokenizer, seed: int | None = None) -> list[Crops]:
+        length, seed = self._config.train.seq_len, self._config.seed if seed is None else seed
         return [
             _with_passages(part.name, Crops(part.corpus, tokenizer, length, (seed, number)))
             for number, part in enumerate(self.corpora(tokenizer).train)

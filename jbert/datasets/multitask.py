@@ -45,6 +45,10 @@ class MultitaskData(TaskData):
         for name, data in self._data.items():
             data.check(subtask_config(config, name), tokenizer)
 
+    def check_vocabulary(self, config: Config, tokenizer: Tokenizer) -> None:
+        for name, data in self._data.items():
+            data.check_vocabulary(subtask_config(config, name), tokenizer)
+
     def complete_config(self, config: Config, tokenizer: Tokenizer) -> Config:
         """Complete each task's config. The labelled task with the longest run sets the length, and others repeat."""
         configs = {
@@ -75,10 +79,13 @@ class MultitaskData(TaskData):
 
             return joined({name: task_rows(stage) for name, stage in stages.items()}, len(numbers))
 
+        # Whole-word masking tells by a corpus's frequencies whether that has spaces between its words.
+        frequencies = next((d.log_frequencies for d in datasets.values() if d.log_frequencies is not None), None)
+        described = Multitask(config, replace(task.setup, log_frequencies=frequencies)).tasks
         summary = [
             (f"{name}: {label}", text)
             for name, dataset in datasets.items()
-            for label, text in [("objective", task.tasks[name].describe()), *dataset.summary]
+            for label, text in [("objective", described[name].describe()), *dataset.summary]
             if label != BEST_BY
         ]
         return example_dataset(
@@ -87,6 +94,7 @@ class MultitaskData(TaskData):
             rows,
             _evaluation(task, stages, mesh),
             summary,
+            log_frequencies=frequencies,
             training_digests=[digest for dataset in datasets.values() for digest in dataset.training_digests],
             held_out_digests=[digest for dataset in datasets.values() for digest in dataset.held_out_digests],
             preview=[(f"{name}: {label}", text) for name in datasets for label, text in datasets[name].preview],

@@ -38,12 +38,19 @@ FOLLOWED = (
     *("num_beams", "length_penalty", "early_stopping", "renormalize_logits"),
     *("max_new_tokens", "max_length", "min_new_tokens", "min_length"),
     *("eos_token_id", "forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "bad_words_ids"),
+    "decoder_start_token_id",
 )
-# The settings that change the text and that jbert does not follow, each with the value at which it does nothing.
+# These say how Transformers computes or returns a text, and not which text.
+_WITHOUT_EFFECT = re.compile(
+    r"_.*|transformers_version|(bos|pad)_token_id|.*cache.*|.*compile.*|output_.*|return_dict_in_generate|low_memory"
+)
+# The usual settings that jbert does not follow, each with the value at which it does nothing.
 NOT_FOLLOWED = {
-    **dict.fromkeys(["typical_p", "num_beam_groups", "encoder_repetition_penalty"], 1),
+    **dict.fromkeys(["typical_p", "num_beam_groups", "encoder_repetition_penalty", "num_return_sequences"], 1),
     **dict.fromkeys(["min_p", "penalty_alpha", "epsilon_cutoff", "eta_cutoff", "encoder_no_repeat_ngram_size"], 0),
-    **dict.fromkeys(["begin_suppress_tokens", "sequence_bias", "stop_strings"], None),
+    **dict.fromkeys(["begin_suppress_tokens", "sequence_bias", "stop_strings", "force_words_ids"], None),
+    "exponential_decay_length_penalty": None,
+    "guidance_scale": 1,
 }
 
 Tensors = Mapping[str, np.ndarray]
@@ -66,8 +73,10 @@ _GLUE_SINGLES, _GLUE_PAIRS = ("sst2", "cola"), ("mrpc", "stsb", "qqp", "mnli", "
 
 
 def read_generation(settings: Mapping[str, Any], find: hub.Finder) -> dict[str, Any]:
-    settings = json_object(find, FILE) if find(FILE) else settings
-    return {key: settings[key] for key in (*FOLLOWED, *NOT_FOLLOWED) if settings.get(key) is not None}
+    """Return all the settings of the model's file for generation, or without one, the usual ones of its config."""
+    usual = {key: settings.get(key) for key in (*FOLLOWED, *NOT_FOLLOWED)}
+    found = json_object(find, FILE) if find(FILE) else usual
+    return {key: value for key, value in found.items() if value is not None and not _WITHOUT_EFFECT.fullmatch(key)}
 
 
 def _published(settings: Mapping[str, Any], find: hub.Finder, generates: bool) -> dict[str, Any]:

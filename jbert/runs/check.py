@@ -80,6 +80,10 @@ class _CheckedData(StandInData):
         self.has_real_tokenizer = False
         return super().learn_tokenizer(config)
 
+    def check_vocabulary(self, config: Config, tokenizer: Tokenizer) -> None:
+        if self._real_data and self.has_real_tokenizer:
+            self._real_data.check_vocabulary(config, tokenizer)
+
     def complete_config(self, config: Config, tokenizer: Tokenizer | None) -> Config:
         if not self._real_data:
             return config

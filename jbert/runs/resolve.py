@@ -69,6 +69,8 @@ def resolve(
     tokenizer = task_of(config).checked_tokenizer(config, tokenizer)
     family_of(config.model.architecture).require_padding(tokenizer.special.pad)
     start.check(config, tokenizer)
+    if not (config.data.any_vocabulary or (workdir and workdir.has_checkpoint)):
+        data.check_vocabulary(config, tokenizer)
 
     config = data.complete_config(config, tokenizer)
     if workdir and workdir.has_checkpoint:

@@ -66,7 +66,8 @@ class MarianTokenizer(Tokenizer):
     def ids_and_offsets(self, texts: Sequence[str]) -> NoReturn:
         raise UserError(f"{self.name} has a Marian tokenizer, which gives no offsets. Leave out the spans.")
 
-    def encode_corpus(self, sentences: list[str]) -> NoReturn:
+    @property
+    def _corpus_encoder(self) -> NoReturn:
         raise UserError(f"{self.name} is a Marian tokenizer, which serves only for pairs of texts. Pass another.")
 
     @functools.cached_property

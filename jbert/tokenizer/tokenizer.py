@@ -14,7 +14,7 @@ from jbert.config.values import Template
 from jbert.errors import UserError
 from jbert.tokenizer import byte_level, saving
 from jbert.tokenizer.corpus import CorpusEncoder
-from jbert.tokenizer.markers import SPECIAL_TOKENS
+from jbert.tokenizer.markers import SENTINELS, SPECIAL_TOKENS
 from jbert.tokenizer.vocabulary import Vocabulary, cut_to_fit
 
 _BLOCK_CHARACTERS, _LONGEST_WORD = 2**13, 2**16
@@ -118,8 +118,11 @@ class Tokenizer(Vocabulary):
         return str(whole.removeprefix(before) if whole.startswith(before) else self.backend.decode(list(added)))
 
     def text_of(self, ids: Sequence[int]) -> str:
-        """Return a whole text, without special tokens."""
-        return str(self.backend.decode(list(ids), skip_special_tokens=True)).strip()
+        """Return a whole text, without special tokens other than T5's sentinels, which say where each span belongs."""
+        added = self.backend.get_added_tokens_decoder()
+        unwritten = {index for index, token in added.items() if token.special and token.content not in SENTINELS}
+        kept = [index for index in ids if index not in unwritten]
+        return str(self.backend.decode(kept, skip_special_tokens=False)).strip()
 
     @property
     def for_targets(self) -> "Tokenizer":

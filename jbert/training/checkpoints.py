@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 CHECKSUMS = "checksums.json"
 
 _BLOCK = 2**22
+_SMALL_BYTES = 2**20
 
 _SCORE = "score.json"
 _MARKS_OF_AN_END = {"commit_success.txt", CHECKSUMS}  # Orbax's and ours
@@ -124,8 +125,9 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         """Start a save, and return once the state is copied off the devices."""
         self.wait()
         self._confirm_claim()
-        items = {name: ocp.args.StandardSave(tree) for name, tree in _items(state).items()}
         with self._explaining_failure(step), watchdog.watching("saving"):
+            state = jax.tree.map(_whole_if_small, state)
+            items = {name: ocp.args.StandardSave(tree) for name, tree in _items(state).items()}
             self._orbax.save(self._draft(step), args=ocp.args.Composite(**items))
         self._saving = self._background.submit(self._finish, step, score)
 
@@ -266,6 +268,13 @@ def saved_steps(folder: Path) -> list[int]:
     else:
         names = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
     return sorted(int(name) for name in names if name.isdecimal())
+
+
+def _whole_if_small(array: Any) -> Any:
+    """Copy a small array that every device holds to the host. Orbax would have each device cut and write a slice."""
+    if not isinstance(array, jax.Array) or jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return array
+    return np.array(array) if array.is_fully_replicated and array.nbytes <= _SMALL_BYTES else array
 
 
 def _items(state: TrainState) -> dict[str, Any]:

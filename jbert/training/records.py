@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 Line = dict[str, Any]
 
 _SECONDS_BETWEEN_UPLOADS = 60
+_SECONDS_BETWEEN_PLOTS = 20
 _SECONDS_TO_WAIT = 10
 
 _TRAINING_STYLE = dict(label="training", color="#9db8d9", linewidth=1)
@@ -104,8 +105,8 @@ class Records(contextlib.AbstractContextManager["Records"]):
         # Drawing takes a second, for which the devices should not wait.
         self._plotter = concurrent.futures.ThreadPoolExecutor(1, "jbert-plot")
         self._plotting: concurrent.futures.Future[None] | None = None
-        self._is_behind = False
-        self._curves, self._last_upload = curves, time.monotonic()
+        self._is_behind = self._is_plot_due = False
+        self._curves, self._last_upload, self._last_plot = curves, time.monotonic(), time.monotonic()
         self.lines = [line for line in read_metrics(folder) if 0 < resumed_step >= line["step"]]
         write_bytes(self._path, "".join(json.dumps(line) + "\n" for line in self.lines).encode())
         # One event file mirrors the lines, so TensorBoard never shows a step twice either.
@@ -123,9 +124,10 @@ class Records(contextlib.AbstractContextManager["Records"]):
         with self._events.open("ab") as board:
             board.write(_as_event(line))
         self.lines.append(line)
-        if line["step"] and any(name.startswith("eval/") for name in line):
+        self._is_plot_due |= bool(line["step"]) and any(name.startswith("eval/") for name in line)
+        if self._is_plot_due and time.monotonic() - self._last_plot > _SECONDS_BETWEEN_PLOTS:
             self._finish_plot()
-            self._plotting = self._plotter.submit(self._plot, list(self.lines))
+            self._start_plot()
         if self._uploader and time.monotonic() - self._last_upload > _SECONDS_BETWEEN_UPLOADS:
             self._start_upload()
 
@@ -159,6 +161,10 @@ class Records(contextlib.AbstractContextManager["Records"]):
         status = (self._folder / name).stat()
         return status.st_mtime_ns, status.st_size
 
+    def _start_plot(self) -> None:
+        self._is_plot_due, self._last_plot = False, time.monotonic()
+        self._plotting = self._plotter.submit(self._plot, list(self.lines))
+
     def _finish_plot(self) -> None:
         if plotting := self._plotting:
             self._plotting = None
@@ -167,8 +173,8 @@ class Records(contextlib.AbstractContextManager["Records"]):
     def _plot(self, lines: list[Line]) -> None:
         from matplotlib.figure import Figure
 
-        figure = Figure(figsize=(7, 4), dpi=110, layout="constrained")
-        axes = figure.subplots()
+        figure = Figure(figsize=(7, 4), dpi=110)
+        axes = figure.subplots(gridspec_kw=dict(left=0.12, right=0.97, bottom=0.12, top=0.95))
         curves: dict[str, dict[str, Any]] = {
             self._curves.training: _TRAINING_STYLE,
             self._curves.held_out: _HELD_OUT_STYLE,
@@ -187,6 +193,8 @@ class Records(contextlib.AbstractContextManager["Records"]):
         write_bytes(self._folder / "loss.png", image.getvalue())
 
     def __exit__(self, kind: object, *_: object) -> None:
+        if self._is_plot_due:
+            self._start_plot()
         self._plotter.shutdown()
         if not kind:
             self._finish_plot()

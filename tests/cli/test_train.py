@@ -140,7 +140,7 @@ def test_a_terminal_gets_a_bar():
 
 @pytest.mark.slow
 def test_the_first_run_learns_from_the_text_on_the_machine(tmp_path):
-    plain = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_"))}
+    plain = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_", "OMP_"))}
     plain |= {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1", "JBERT_CACHE": str(tmp_path / "cache")}
     first_config = re.search(r"--config=(\S+)", (ROOT / "README.md").read_text())[1]
     command = [sys.executable, "-m", "jbert.train", f"--config={ROOT / first_config}"]

@@ -1,5 +1,6 @@
 """A new run is refused if its vocabulary would lose much of its text."""
 
+import random
 from pathlib import Path
 
 import pytest
@@ -7,12 +8,15 @@ import pytest
 from jbert.config.loading import read_config
 from jbert.datasets.corpus import CorpusData
 from jbert.errors import UserError
-from tests.support.helpers import NOUNS, SPECIALS, VERBS, prose, succeeds, tokenizer_of
+from jbert.training.workdir import Workdir
+from tests.support.helpers import NOUNS, SPECIALS, VERBS, flags, prose, refusal, succeeds, tokenizer_of
 
 ENGLISH = [" ".join(story) for story in prose(20)]
 ACCENTED = [text.replace("cat", "cät").replace("river", "řiver") for text in ENGLISH]
 GREEK = [text.replace("the", "το") for text in ENGLISH]
 CHINESE = [f"北京 首都 {'是 北京 ' * count}" for count in range(20)]
+DNA = ["".join(random.Random(seed).choices("ACGT", k=300)) for seed in range(20)]
+TRAIN = ["train", "--config=tiny", "--workdir=run"]
 
 
 @pytest.fixture(autouse=True)
@@ -65,3 +69,26 @@ def test_whole_words_need_a_vocabulary_that_keeps_their_borders():
     with pytest.raises(UserError, match="cannot be masked whole"):
         check(settings | {"pretrain.whole_word": True})
     check(settings | {"pretrain.whole_word": True, "data.tokenizer": None})
+
+
+def test_train_and_check_refuse_unless_the_user_insists_or_the_run_has_begun(monkeypatch):
+    command = [*TRAIN, *flags(settings_for(ACCENTED))]
+    assert refusal(*command) == refusal(*command, "--check")
+    succeeds(*command, "--check", "--config.data.any_vocabulary=true")
+    succeeds(*command, "--check", "--config.data.tokenizer=None")
+    monkeypatch.setattr(Workdir, "has_checkpoint", True)
+    monkeypatch.setattr(Workdir, "config", lambda _: read_config("tiny", settings_for(ACCENTED)))
+    monkeypatch.setattr(Workdir, "tokenizer", lambda _: tokenizer_of(SPECIALS))
+    monkeypatch.setattr("jbert.runs.resolve.with_stored_values", lambda given, _: given)
+    monkeypatch.setattr("jbert.runs.resolve.with_extensions", lambda config, _: config)
+    succeeds(*command, "--check")
+
+
+def test_unknown_text_beyond_the_sample_is_refused_before_compiling(monkeypatch):
+    monkeypatch.setattr("jbert.datasets.vocabulary_fit._SAMPLED_CHARACTERS", 48)
+    assert "is [UNK]" in refusal(*TRAIN, *flags(settings_for(ENGLISH[:3] + GREEK)))
+
+
+def test_sequences_have_no_words_to_mask_whole():
+    settings = settings_for(DNA) | {"data.tokenizer": None, "vocab.size": 100, "pretrain.whole_word": True}
+    assert "whole_word=false" in refusal(*TRAIN, *flags(settings))

@@ -52,6 +52,7 @@ def test_a_folder_of_other_things_or_of_other_weights_is_refused(encoder, tmp_pa
 @pytest.mark.slow
 def test_the_mlm_loss_of_a_text_is_what_a_run_would_hold_out(encoder, corpus_file, tmp_path):
     settings = {"init": encoder, "data.train": corpus_file, "data.eval": corpus_file, "train.seq_len": 64}
+    settings |= {"data.keep_overlap": True}
     succeeds("train", "--config=continue", f"--workdir={tmp_path}", *flags(settings | {"train.steps": 1}))
     for model, line in zip((encoder, f"{tmp_path}@1"), read_metrics(tmp_path), strict=True):
         found = json.loads(

@@ -30,7 +30,7 @@ def first_step(tmp_path, rows, **settings):
         (tmp_path / "rows.jsonl").write_text(json_lines(rows))
     base = {"init": tmp_path / "in", "data.train": tmp_path / "rows.jsonl", "data.eval": tmp_path / "rows.jsonl"}
     base |= {"train.seq_len": 32, "train.micro_batches": 8, "model.dropout": 0, "model.attention_dropout": 0}
-    config = read_config("finetune/embed", base | settings)
+    config = read_config("finetune/embed", base | {"data.keep_overlap": True} | settings)
     run = set_up(resolved := resolved_here(config))
     ((stage, read, _),) = run.dataset.stage_data
     params = resolved.start.params(run.config, run.trainer.state_shapes.params, run.task.tokenizer)

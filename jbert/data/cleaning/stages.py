@@ -60,8 +60,8 @@ def filter_shard(settings: Settings, parts: str, shard: Shard) -> None:
     with new_file(folder / f"{shard.name}.jsonl") as output:
         for file in shard.files:
             source = file.name or PurePosixPath(file.path).name
-            for text, url in reader.documents_with_urls(file):
-                record = {"text": text, "source": source} | ({"url": url} if url else {})
+            for text, url, fields in reader.documents_with_fields(file):
+                record = {"text": text, "source": source, "fields": fields} | ({"url": url} if url else {})
                 if (words := _filter(record, settings, account)) is None:
                     continue
                 output.write(_as_line(record))
@@ -96,7 +96,7 @@ def _filter(record: Record, settings: Settings, account: Account) -> Words | Non
     record["text"] = text if judged else original
     if settings.masks:  # in the samples too
         record["text"], menu = masked(record["text"], addresses), masked(menu, Counter())
-        record["fields"] = masked_fields(record.get("fields", {}), addresses)
+        record["fields"] = masked_fields(record["fields"], addresses)
     if judged and menu:
         account.add("menus", record | {"text": menu}, removed)
     if not rule:
@@ -186,7 +186,7 @@ def records_in(path: Path) -> Iterator[Record]:
 
 def _flattened(record: Record) -> Record:
     """Return a line of the output. The input's own `source` or `language` stands, but `text` is the cleaned text."""
-    fields = record.pop("fields", {})
+    fields = record.pop("fields")
     return record | {"input_text" if name == "text" else name: value for name, value in fields.items()}
 
 

@@ -113,7 +113,7 @@ def find_inputs(config: Config) -> Inputs:
         if store := _store_at(paths):
             train.append(Input(name, weight, store, code))
             continue
-        splits = find_splits(paths, (), find_files, is_corpus=True)
+        splits = find_splits(paths, [path for path in data.eval if not _store_at([path])], find_files, is_corpus=True)
         train.append(Input(name, weight, splits.train, code))
         if splits.held_out:
             held_out.append(Input(name, weight, joined(splits.held_out), code))

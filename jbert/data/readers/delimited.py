@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TextIO
@@ -16,6 +17,7 @@ from jbert.data.sources.compression import decompress
 from jbert.data.sources.file import SourceFile
 from jbert.data.sources.values import MAX_RECORD_SIZE
 from jbert.errors import UserError
+from jbert.storage.outputs import without_guard
 
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
 # Each delimiter, and whether quotes are syntax. Tab-separated files are often written with no quoting at all.
@@ -56,6 +58,8 @@ def table_records(file: SourceFile, text: Text, schema: Schema, reading: Reading
     names, first_row = _names_and_first_row(table, text.sample, schema, reading)
     header = [cell.strip() for cell in table.header] if first_row > table.header_row else None
     for place, row in itertools.islice(_placed_rows(text.stream, table, reading), first_row, None):
+        if row and header and not reading.may_skip:  # it may be a table that a command wrote
+            row = list(map(without_guard, row))
         cells = [cell.strip().lstrip("\ufeff") for cell in row or ()]
         if row is None:
             reading.bad_record(place, "a quote is misplaced or never closed")
@@ -165,6 +169,11 @@ def _names_and_first_row(table: Table, sample: str, schema: Schema, reading: Rea
 
 
 def _has_header(table: Table, top: list[list[str]], schema: Schema, reading: Reading) -> bool:
+    body = [row for row in top[table.header_row + 1 :] if len(row) == len(table.header) and row != table.header]
+    columns = {cell.strip(): [row[number].strip() for row in body] for number, cell in enumerate(table.header)}
+    unknown = [(cell, values) for cell, values in columns.items() if not schema.is_column(cell)]
+    if len(columns) > 1 and (body or not table.has_known_name) and any(_is_an_id(*pair) for pair in unknown):
+        return False
     if schema.is_corpus:
         return table.has_known_name or not any(is_sentence(cell.strip()) for cell in table.header)
     if table.has_known_name:
@@ -179,7 +188,29 @@ def _has_header(table: Table, top: list[list[str]], schema: Schema, reading: Rea
             f"{reading.path}: `{table.header[0]}` could be a header or an example. "
             f"Pass it, or 1 if there is no header, as {option('text_field', 'NAME')}."
         )
+    has_phrases = any(" " in cell for row in (top if len(body) > 1 else [table.header]) for cell in row)
+    if has_phrases and all(_resembles(*pair) for pair in columns.items()):
+        raise UserError(
+            f"{reading.path}: `{', '.join(columns)[:80]}` could be a header or an example. Pass the text's column as "
+            f"{option('text_field', 'NAME')}: by its name, or if there is no header, by its number from 1."
+        )
     return True
+
+
+def _is_an_id(cell: str, below: list[str]) -> bool:
+    """Return True for a cell such as `q1` above `q2`, or a hash above hashes."""
+    if not re.fullmatch(r"(?=.*\d)\S+", cell[:200]) or cell.isdecimal():
+        return False
+    shapes = {re.sub(r"\d+", "0", value) for value in below}
+    is_hash = len(cell) >= 8 and {len(value) for value in below} == {len(cell)}
+    return not below or is_hash or re.sub(r"\d+", "0", cell) in shapes
+
+
+def _resembles(cell: str, below: list[str]) -> bool:
+    """Return True if a cell is about as long as the values below it, and they are not classes or numbers."""
+    if len(set(below)) < len(below) or all(re.search(r"\d", value) for value in below):
+        return False
+    return 2 * len(cell.split()) >= statistics.median(len(value.split()) for value in below)
 
 
 def _distinct_names(header: list[str]) -> list[str]:

@@ -57,7 +57,7 @@ def _records_of(rows: Any, argument: str) -> Records:
     if isinstance(rows, set | frozenset) or not isinstance(rows, Iterable):  # a set's order changes between processes
         raise UserError(f"`{argument}` is a {type(rows).__name__}. Pass {_FORMS}.")
     listed = list(rows)
-    if listed and all(isinstance(row, str | os.PathLike) and os.path.isfile(row) for row in listed):
+    if listed and all(isinstance(row, str | os.PathLike) and os.path.exists(row) for row in listed):
         raise UserError(f"`{argument}` lists files, whose names would be read as texts. Set data.{argument} instead.")
     records = [_record(row, f"Row {number} of `{argument}`") for number, row in enumerate(listed)]
     return lambda: iter(records)

@@ -32,10 +32,6 @@ class Layout(NamedTuple):
 _LAYOUTS = {"lines": Layout(False, 0), "paragraphs": Layout(False, 1), "wrapped": Layout(True, 2)}
 
 
-def text_lines(stream: TextIO, reading: Reading) -> Iterator[str]:
-    return (line.strip() for line in lines_as_written(stream, reading))
-
-
 def lines_as_written(stream: TextIO, reading: Reading) -> Iterator[str]:
     """Yield lines with their ends. One that is too long for a document comes as several, cut between words."""
     number, carried = 1, ""

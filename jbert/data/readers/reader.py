@@ -32,6 +32,7 @@ class _Document(NamedTuple):
     text: str
     url: str | None = None
     code: str | None = None
+    fields: dict[str, Any] | None = None  # the record's others, if they are wanted
 
 
 class Reader:
@@ -47,8 +48,9 @@ class Reader:
     def documents(self, file: SourceFile) -> Iterator[str]:
         return (document.text for document in self._read(file))
 
-    def documents_with_urls(self, file: SourceFile) -> Iterator[tuple[str, str | None]]:
-        return ((document.text, document.url) for document in self._read(file))
+    def documents_with_fields(self, file: SourceFile) -> Iterator[tuple[str, str | None, dict[str, Any]]]:
+        """Yield each text with its address and its record's other fields."""
+        return ((text, url, fields or {}) for text, url, _, fields in self._read(file, keeps_fields=True))
 
     def whole_texts(self, file: SourceFile) -> Iterator[str]:
         """Yield texts for scoring: a plain file is one text, and no text's white space is changed."""
@@ -73,12 +75,12 @@ class Reader:
     def _read(self, file: SourceFile, **options: Any) -> Iterator[_Document]:
         reading, bytes_before = Reading(file.path, self._config, self.skipped, self.notices, **options), self.bytes_read
         with open_file(file, reading) as opened:
-            for text, url, code in _documents(opened, self._schema):
+            for text, url, code, fields in _documents(opened, self._schema):
                 if not opened.raw.closed:
                     self.bytes_read = bytes_before + opened.raw.tell()
                 if text.strip():
                     pieces = [text] if reading.as_written else cut_to_length(text, MAX_DOCUMENT_CHARACTERS)
-                    yield from (_Document(piece, url, code) for piece in pieces)
+                    yield from (_Document(piece, url, code, fields) for piece in pieces)
                 else:
                     self.skipped["no text in the record"] += 1
         self.bytes_read = bytes_before + file.size
@@ -133,6 +135,9 @@ def _from_fields(records: Iterator[Record], sample: list[dict[str, Any]], readin
     for place, value in records:
         record = value if isinstance(value, dict) else {field: value}
         url, code = _url_of(record), reading.code_field and _code_of(record, reading.code_field)
+        fields = None
+        if reading.keeps_fields:
+            fields = {name: member for name, member in record.items() if name not in (joined or [field])}
         if joined and isinstance(value, dict):
             record = {field: "\n".join(filter(None, (as_text(value.get(name)) for name in joined)))}
         if reading.code_field and not code:
@@ -146,9 +151,9 @@ def _from_fields(records: Iterator[Record], sample: list[dict[str, Any]], readin
         elif is_damaged(text):
             reading.bad_record(place, "the text is not valid Unicode")
         elif field == "text" and record.keys() >= _WIKI_FIELDS and "curid=" in str(record["url"]):
-            yield _Document(clean_article(text, str(record["title"])).strip(), url, code)
+            yield _Document(clean_article(text, str(record["title"])).strip(), url, code, fields)
         else:
-            yield _Document(unwrap(text, reading), url, code)
+            yield _Document(unwrap(text, reading), url, code, fields)
 
 
 def _choose_field(sample: list[dict[str, Any]], names: list[str], reading: Reading) -> str:
@@ -166,7 +171,7 @@ def _choose_field(sample: list[dict[str, Any]], names: list[str], reading: Readi
 
 def _url_of(record: dict[str, Any]) -> str | None:
     urls = (holder.get("url") for holder in (record, record.get("metadata")) if isinstance(holder, dict))
-    return next((url for url in urls if isinstance(url, str)), None)
+    return next((as_text(url) for url in urls if isinstance(url, str | bytes)), None)
 
 
 def _code_of(record: dict[str, Any], field: str) -> str | None:

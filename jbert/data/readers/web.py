@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO, TextIO
 
-from jbert.data.readers.plain import text_lines
+from jbert.data.readers.plain import lines_as_written
 from jbert.data.readers.reading import MAX_DOCUMENT_CHARACTERS, Reading, Record
 from jbert.data.readers.warc import whole_records
 from jbert.data.sources.values import MAX_RECORD_SIZE
@@ -159,15 +159,15 @@ def wiki_records(stream: TextIO, reading: Reading) -> Iterator[Record]:
 def _articles(stream: TextIO, reading: Reading) -> Iterator[str]:
     lines: list[str] = []
     title, size = "", 0
-    for line in filter(None, text_lines(stream, reading)):
-        is_tag = line == "</doc>" or bool(OPENING_TAG.fullmatch(line))
+    for line in lines_as_written(stream, reading):
+        is_tag = (stripped := line.strip()) == "</doc>" or bool(OPENING_TAG.fullmatch(stripped))
         if lines and (is_tag or size + len(line) > MAX_DOCUMENT_CHARACTERS):
-            yield clean_article("\n".join(lines), title)
+            yield clean_article("".join(lines), title).strip()
             lines, size = [], 0
         if is_tag:
             title = "".join(_TITLE.findall(line))
-        else:
+        elif lines or stripped:
             lines.append(line)
-            size += len(line) + 1
+            size += len(line)
     if lines:
-        yield clean_article("\n".join(lines), title)
+        yield clean_article("".join(lines), title).strip()

@@ -103,7 +103,7 @@ def test_a_beir_folder_trains_on_its_training_judgements_alone_even_from_a_zip(t
     (folder / "qrels/train.tsv").unlink()
     with pytest.raises(UserError, match="only a test split"):
         read_match_splits(DataConfig(train=(str(folder),)))
-    assert len(read_match_splits(DataConfig(train=(f"{folder}/qrels/test.tsv",)))[0].corpus) == 60
+    assert len(read_match_splits(DataConfig(train=(f"{folder}/qrels/test.tsv",), keep_overlap=True))[0].corpus) == 60
 
 
 @pytest.mark.parametrize(
