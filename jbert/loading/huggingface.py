@@ -65,7 +65,7 @@ _OF_THE_COPY = (
 )
 # The tokenizer's settings that are not part of its vocabulary.
 _OF_TOKENIZING = (
-    *("model_max_length", "padding_side", "truncation_side"),
+    *("model_max_length", "padding_side"),
     *("clean_up_tokenization_spaces", "chat_template"),
 )
 

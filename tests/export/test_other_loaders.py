@@ -150,7 +150,7 @@ def test_settings_that_only_other_software_reads_are_kept(tmp_path):
     kept = {
         "config.json": {"task_specific_params": {"text-generation": {"max_length": 50}}},
         "generation_config.json": {"num_return_sequences": 2, "do_sample": True},
-        "tokenizer_config.json": {"padding_side": "left", "truncation_side": "left", "model_max_length": 20},
+        "tokenizer_config.json": {"padding_side": "left", "model_max_length": 20},
     }
     for name, settings in kept.items():
         write_json(source / name, read_json(source / name) | settings | {"transformers_version": "4.4.2"})

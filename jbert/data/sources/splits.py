@@ -57,8 +57,8 @@ class Roles(NamedTuple):
 
 def find_splits(train: Sequence[str], held_out: Sequence[str], find: Find, is_corpus: bool = False) -> SplitFiles:
     """Return the files of `data.train` and `data.eval`. Without the latter, the validation split is held out."""
-    sets = held_out_sets(held_out, find, is_corpus)
-    splits = _divide(find(train), is_corpus, joined(sets))
+    files, sets = find(train), held_out_sets(held_out, find, is_corpus)
+    splits = _divide(files, is_corpus, joined(sets))
     return splits._replace(held_out=sets or splits.held_out)
 
 
