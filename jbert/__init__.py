@@ -8,7 +8,7 @@ from jbert.errors import UserError
 
 if TYPE_CHECKING:
     from jbert import metrics
-    from jbert.api.display import plot
+    from jbert.api.curves import plot
     from jbert.api.model import Model
     from jbert.api.public import Task, fit, load
 
@@ -21,7 +21,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'jbert' has no attribute {name!r}")
     if name == "metrics":
         return importlib.import_module("jbert.metrics")
-    return getattr(importlib.import_module("jbert.api.display" if name == "plot" else "jbert.api.public"), name)
+    return getattr(importlib.import_module("jbert.api.curves" if name == "plot" else "jbert.api.public"), name)
 
 
 def __dir__() -> list[str]:

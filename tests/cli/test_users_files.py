@@ -101,6 +101,7 @@ def test_a_full_disk_gets_a_message(tmp_path, small_flags):
     publish(tmp_path / "model")
     code = (
         "import resource, sys; from jbert.cli import main;"
+        "sys.dont_write_bytecode = True;"  # or the limit would leave a cut file for every later import
         "resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000));"
         "import os; os.environ['JBERT_CACHE'] = 'cache';"
         "print([main(['export', '--model=model', '--output=out']), main(['train', *sys.argv[1:], '--workdir=run'])])"

@@ -78,6 +78,7 @@ save = Checkpoints.save
 sys.stderr = log = io.StringIO()  # which must not share the limit
 atexit.register(lambda: print(*re.findall("error: .*", log.getvalue()), file=sys.__stderr__))
 def save_on_a_full_disk(*arguments):
+    sys.dont_write_bytecode = True  # or the limit would leave a cut file for every later import
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (16_384, resource.RLIM_INFINITY))
     save(*arguments)
