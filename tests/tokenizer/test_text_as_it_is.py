@@ -70,7 +70,9 @@ def test_sequences_are_as_short_as_with_the_librarys_own_wordpiece(letters, leng
     train, unseen = (["".join(draw.choices(letters, k=length)) for _ in range(n // length)] for n in (15_000, 5000))
     reference = tokenizers.Tokenizer(tokenizers.models.WordPiece())
     reference.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(".{100}"), "isolated")  # its limit
-    trainer = tokenizers.trainers.WordPieceTrainer(vocab_size=300, special_tokens=SPECIALS, show_progress=False)
+    # The trainer breaks ties by the ids of these pieces, which it would otherwise number in a random order.
+    first_pieces = [*SPECIALS, *(f"##{letter}" for letter in letters)]
+    trainer = tokenizers.trainers.WordPieceTrainer(vocab_size=300, special_tokens=first_pieces, show_progress=False)
     reference.train_from_iterator(train, trainer)
     tokenizer = learn_tokenizer(train, VocabConfig(300, cased=True))
     ids = tokenizer.encode_corpus(unseen)[0]
