@@ -95,4 +95,6 @@ def _earlier_findings(now: Values, stored: Values) -> Values:
     """Return the labels, steps and order that an earlier reading of the files gave, as today's may give others."""
     is_as_long = now["finetune.epochs"] in (None, stored["finetune.epochs"])
     keys = [*_FOUND_IN_DATA, *(("finetune.epochs", "train.steps") if is_as_long else ())]
-    return {key: now[key] or stored[key] for key in keys}
+    findings = {key: now[key] or stored[key] for key in keys}
+    # A run on examples has trained on any that are also held out, so leaving them out now would mend nothing.
+    return findings | ({"data.keep_overlap": True} if stored["finetune.metric"] else {})

@@ -40,7 +40,7 @@ def pinned(recorded: Mapping[str, str] | None = None) -> Iterator[dict[str, str]
 
 def on_hub(model: str) -> Finder:
     """Return a finder that downloads the model's files. Only a 404 means that a file is absent."""
-    import huggingface_hub
+    import huggingface_hub.constants
 
     repository, _, revision = model.partition("@")
     commits = shared if (shared := _commits.get()) is not None else {}
