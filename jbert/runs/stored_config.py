@@ -96,5 +96,8 @@ def _earlier_findings(now: Values, stored: Values) -> Values:
     is_as_long = now["finetune.epochs"] in (None, stored["finetune.epochs"])
     keys = [*_FOUND_IN_DATA, *(("finetune.epochs", "train.steps") if is_as_long else ())]
     findings = {key: now[key] or stored[key] for key in keys}
-    # A run on examples has trained on any that are also held out, so leaving them out now would mend nothing.
-    return findings | ({"data.keep_overlap": True} if stored["finetune.metric"] else {})
+    if not stored["finetune.metric"]:  # it trains on a corpus, and not on examples
+        return findings
+    if not stored["data.keep_overlap"]:
+        log.info("This run keeps the examples that it began with. Any that are also held out flatter its scores.")
+    return findings | {"data.keep_overlap": True}

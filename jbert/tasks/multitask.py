@@ -54,7 +54,7 @@ class Multitask(Task):
 
     @classmethod
     def used_keys(cls, config: Config) -> set[str]:
-        stray = [f"data.{key}" for key in changed_keys(config.data) if key != "tokenizer"]
+        stray = [f"data.{key}" for key in changed_keys(config.data) if key not in ("tokenizer", "keep_overlap")]
         stray += [name for key in changed_keys(config.finetune) if (name := f"finetune.{key}") not in cls.other_keys]
         if stray:
             raise UserError(f"{stray[0]} belongs to one task. Set tasks.NAME.{stray[0]} instead.")
