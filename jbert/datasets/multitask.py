@@ -68,7 +68,9 @@ class MultitaskData(TaskData):
         config, task, mesh, datasets = context.config, cast(Multitask, context.task), context.mesh, {}
         for name, data in self._data.items():
             alone = subtask_config(config, name)
-            datasets[name] = data.open(Context(alone, task.tasks[name], plan_stages(alone), *context[3:6]))
+            datasets[name] = data.open(
+                context._replace(config=alone, task=task.tasks[name], stages=plan_stages(alone), earlier_corpora=())
+            )
         stages = {name: dataset.stage_data[0] for name, dataset in datasets.items()}
         groups = sharding.row_shards(mesh) * (config.train.micro_batches or 1)
 

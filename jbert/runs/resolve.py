@@ -69,12 +69,13 @@ def resolve(
     tokenizer = task_of(config).checked_tokenizer(config, tokenizer)
     family_of(config.model.architecture).require_padding(tokenizer.special.pad)
     start.check(config, tokenizer)
-    if not (config.data.any_vocabulary or (workdir and workdir.has_checkpoint)):
+    resumed = workdir if workdir and workdir.has_checkpoint else None
+    if not (config.data.any_vocabulary or resumed):
         data.check_vocabulary(config, tokenizer)
 
     config = data.complete_config(config, tokenizer)
-    if workdir and workdir.has_checkpoint:
-        config = with_extensions(config, workdir)
+    if resumed:
+        config = with_extensions(config, resumed)
     elif config.branch is None:
         config = dataclasses.replace(config, branch=start.branch(config))
     return ResolvedRun(given, config, tokenizer, data, start, devices, workdir)

@@ -11,8 +11,8 @@ def migrate(record: dict[str, Any]) -> dict[str, Any]:
     """Return the record as this release would have written it."""
     record = record if "reading" in record else _with_reading(record)
     config = record["config"]
-    if _earlier_task(config) and "task" not in (pretrain := config.get("pretrain", {})):
-        return record | {"config": config | {"pretrain": pretrain | {"task": _earlier_task(config)}}}
+    if (task := _earlier_task(config)) and "task" not in (pretrain := config.get("pretrain", {})):
+        return record | {"config": config | {"pretrain": pretrain | {"task": task}}}
     return record
 
 
