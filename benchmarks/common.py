@@ -14,6 +14,7 @@ from jbert.distributed import memory
 from jbert.runs.devices import devices_at_hand
 from jbert.runs.resolve import resolve
 from jbert.runs.run import Run, set_up
+from jbert.storage.files import read_json, write_json
 
 
 def make_run(config_name: str, overrides: dict[str, Any]) -> Run:
@@ -28,6 +29,13 @@ def novels(data: Path, results: Path) -> Path:
     )
     (folder / "1661-8.txt").write_bytes((data / "gutenberg" / "1661-8.txt").read_bytes().decode("cp1252").encode())
     return folder
+
+
+def kept(path: Path, measure: Callable[[], Any]) -> Any:
+    """Return the measurement that this JSON file holds, after taking it if there is no such file."""
+    if not path.exists():
+        write_json(path, measure())
+    return read_json(path)
 
 
 def report(label: str, figure: str, target: str = "", holds: bool = True) -> bool:
