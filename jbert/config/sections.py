@@ -122,6 +122,7 @@ class MlmConfig(MaskConfig):
     split_rate: Share = 0.0
     unigram_bias: bool = False
     mlm_weight: Amount = 1.0
+    repeat_weight: Amount = 0.0
     masking: str | None = None
 
     def __post_init__(self) -> None:

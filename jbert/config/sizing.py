@@ -1,4 +1,4 @@
-"""The values that the fast recipe takes from a model's width and depth. docs/recipe.md has the evidence for each.
+"""The values that a config can take from a model's width and depth. docs/recipe.md lists the rules.
 
 A run's command gives its values again by these rules when it resumes, so a released rule must stay as it is.
 """

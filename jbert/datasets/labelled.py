@@ -1,6 +1,7 @@
 """The data of a fine-tuning task: labelled examples, as packed rows."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -30,14 +31,17 @@ Held = TypeVar("Held")  # a held-out set's examples
 Item = TypeVar("Item")
 
 # Smaller models need a higher rate and more epochs. Each rate is for models up to that hidden size.
-_RATES = {128: 3e-4, 256: 1e-4, 512: 5e-5, 768: 3e-5}
-_LARGE_RATE, _FEATURES_RATE = 2e-5, 3e-3
+_RATES = {128: 3e-4, 256: 1e-4, 512: 5e-5, 768: 3e-5, math.inf: 2e-5}
+_PRE_NORM_RATES = {128: 1e-3, 256: 3e-4, 512: 1e-4, 768: 5e-5, math.inf: 3e-5}
+_FEATURES_RATE = 3e-3
 _UNTRAINED = ("place", "written")  # the fields of an example that its digest leaves out
 EPOCHS, _SMALL_EPOCHS, _BASE_WIDTH = 3, 4, 768
 
 
 def default_rate(model: Architecture) -> float:
-    return next((rate for width, rate in _RATES.items() if model.hidden <= width), _LARGE_RATE)
+    """Return the fine-tuning rate for a model. An encoder that was trained with pre-norm layers needs a higher one."""
+    rates = _PRE_NORM_RATES if model.norm_first and not (model.causal or model.decoder_layers) else _RATES
+    return next(rate for width, rate in rates.items() if model.hidden <= width)
 
 
 class LabelledData(TaskData):

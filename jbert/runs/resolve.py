@@ -87,7 +87,7 @@ def resolve(
     if not (config.data.any_vocabulary or resumed):
         data.check_vocabulary(config, tokenizer)
 
-    if config.optimizer.learning_rate is None and not config.finetune.task:
+    if config.optimizer.learning_rate is None and (resumed or not config.finetune.task):
         rate = resumed.config().optimizer.learning_rate if resumed else start.learning_rate(tokenizer)
         config = dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, learning_rate=rate))
     config = data.complete_config(config, tokenizer)

@@ -9,11 +9,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 
-from jbert.config import Architecture, ElectraConfig
+from jbert.config import Architecture, Config, ElectraConfig
 from jbert.models import sizes
 from jbert.models.heads import Head, TwoLayerHead
 from jbert.nn.dropout import split_key
@@ -41,6 +42,14 @@ class Electra(Mlm):
         self.generator = self.network.clone(architecture=smaller)
         self.network = self.network.clone(heads=(RTD_HEAD,))
         self.loss_weights = {**self.loss_weights, "rtd": config.rtd_weight}
+
+    @classmethod
+    def used_keys(cls, config: Config) -> set[str]:
+        return super().used_keys(config) - {"pretrain.repeat_weight"}
+
+    def heads(self) -> dict[str, nn.Module | Head]:
+        """Return the generator's heads. Detecting repeats would teach nothing to the discriminator."""
+        return {name: head for name, head in super().heads().items() if name != "repeat"}
 
     def init(self, key: jax.Array) -> Params:
         generator = self._new_masked_model(self.generator, jax.random.fold_in(key, 1))

@@ -1,4 +1,4 @@
-"""Masked language modelling, alone or with next-sentence or sentence-order prediction."""
+"""Masked language modelling, alone or with next-sentence prediction, sentence-order prediction or repeat detection."""
 
 import dataclasses
 from typing import ClassVar
@@ -10,6 +10,7 @@ from jbert.config import Config, DistillConfig, MlmConfig
 from jbert.data.corpus.store import Corpus
 from jbert.data.rows.masking import Masker
 from jbert.data.rows.packing import PackedRows
+from jbert.data.rows.repeats import repeat_targets
 from jbert.models import sizes
 from jbert.models.bert import MlmHead, NspHead
 from jbert.models.derive import adapted
@@ -25,6 +26,7 @@ PAIR_HEADS = {
     "nsp": Head("nsp", 2, NspHead, pooled=True, output_name="seq_relationship_logits"),
     "sop": Head("sop", 2, NspHead, pooled=True, output_name="sop_logits"),
 }
+REPEAT_HEAD = Head("repeat", 2, output_name="repeat_logits")
 
 
 def mlm_head(vocab_size: int) -> Head:
@@ -49,20 +51,24 @@ class Mlm(PretrainTask):
         # Pre-training has no global tokens. Their projections start as copies of the others, in `parts`.
         self.network = self.network.clone(architecture=dataclasses.replace(setup.architecture, global_tokens=False))
         self._head_names = self.network.head_names
-        self.loss_weights = {"mlm": config.mlm_weight, **self.loss_weights}
+        self.loss_weights = {"mlm": config.mlm_weight, "repeat": config.repeat_weight, **self.loss_weights}
         self.plot = loss_plot("mlm") if "mlm" in self._head_names else Plot()
         shares = {"mlm": config.mask_rate, "nsp": 0, "sop": 0}  # of the positions, at which each head answers
         self.logits_per_token = sum(shares.get(head.name, 1) * head.outputs for head in self.network.heads)
         self._masker = Masker(self.config, setup.tokenizer, setup.log_frequencies)
 
     def heads(self) -> dict[str, nn.Module | Head]:
-        """Return BERT's heads: `mlm`, and `nsp` or `sop` if the config asks for it."""
+        """Return the head `mlm`, and `nsp`, `sop` or `repeat` if the config asks for it."""
         pair_heads = {name: head for name, head in PAIR_HEADS.items() if name == self.config.pair_head}
-        return {"mlm": mlm_head(self.setup.vocab_size), **pair_heads}
+        repeat_heads = {"repeat": REPEAT_HEAD} if self.config.repeat_weight else {}
+        return {"mlm": mlm_head(self.setup.vocab_size), **pair_heads, **repeat_heads}
 
     def corrupt(self, batch: Batch, key: jax.Array, step: Array | None) -> Batch:
-        """Mask the batch as the config says, and add the targets of `mlm`."""
-        return self._masker(batch, key, step)
+        """Mask the batch as the config says, and add the targets of `mlm` and of any `repeat` head."""
+        masked = self._masker(batch, key, step)
+        if REPEAT_HEAD not in self.network.heads:
+            return masked
+        return self.add_targets(masked, "repeat", *repeat_targets(masked.tokens, self.tokenizer))
 
     def logits(self, params: Params, batch: Batch, key: DropoutKey | None = None) -> dict[str, jax.Array]:
         """Run the model, and return each head's logits, [rows, positions, outputs], at its targets or everywhere."""
@@ -107,8 +113,12 @@ class Mlm(PretrainTask):
         return masked_model_flops(self.network, seq_len, self.config.mask_rate if "mlm" in self._head_names else 0)
 
     def parts(self, params: Params) -> dict[str, Part]:
-        architecture = self.setup.architecture
-        return {"encoder": (self.network.clone(architecture=architecture), adapted(params, architecture))}
+        """Return the model without the `repeat` head, which only training needs and Transformers does not have."""
+        architecture, heads = self.setup.architecture, self.network.heads
+        if REPEAT_HEAD in heads:
+            heads = tuple(head for head in heads if head != REPEAT_HEAD)
+            params = {name: part for name, part in params.items() if name != "repeat"}
+        return {"encoder": (self.network.clone(architecture=architecture, heads=heads), adapted(params, architecture))}
 
     def describe(self) -> str:
         config = self.config
@@ -120,7 +130,9 @@ class Mlm(PretrainTask):
             text += f" in runs of up to {config.max_ngram}"
         if config.split_rate:
             text += f", with {config.split_rate:.0%} of examples in two segments"
-        return f"{text}, and {config.pair_head.upper()}" if config.pair_head else text
+        if config.pair_head:
+            text += f", and {config.pair_head.upper()}"
+        return f"{text}, and repeat detection" if REPEAT_HEAD in self.network.heads else text
 
 
 def masked_model_flops(network: Network, seq_len: int, scored_share: float) -> float:
