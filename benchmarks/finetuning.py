@@ -36,13 +36,13 @@ CASES = {
 BERT_TINY, RATE = "google/bert_uncased_L-2_H-128_A-2", 3e-4
 
 
-def run(program: str, task: str, model: str, data: Path, seed: int, rate: float = RATE) -> tuple[float, float]:
+def run(program: str, task: str, model: str, data: Path, seed: int) -> tuple[float, float]:
     """The best epoch's score, and the seconds from starting Python to its exit."""
     case, started = CASES[task], time.perf_counter()
     with tempfile.TemporaryDirectory() as workdir:
         if program == "jbert":
             settings = [f"init={model}", f"data.train={data / case.train}", f"data.eval={data / case.dev}", *case.flags]
-            settings += [f"finetune.epochs={case.epochs}", f"optimizer.learning_rate={rate}", f"seed={seed}"]
+            settings += [f"finetune.epochs={case.epochs}", f"optimizer.learning_rate={RATE}", f"seed={seed}"]
             command = ["jbert.train", f"--config=finetune/{task}", f"--workdir={workdir}"]
             command += [f"--config.{setting}" for setting in settings]
         else:
@@ -52,7 +52,7 @@ def run(program: str, task: str, model: str, data: Path, seed: int, rate: float 
                 model,
                 data / case.train,
                 data / case.dev,
-                rate,
+                RATE,
                 case.epochs,
                 seed,
             ]

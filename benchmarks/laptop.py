@@ -5,24 +5,17 @@ import json
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from benchmarks import finetuning
-from benchmarks.common import measured, novels, report
+from benchmarks.common import kept, measured, novels, report
+from jbert.training.records import read_metrics
 
 TASKS, SEEDS = ("sst2", "mrpc", "stsb", "conll"), (0, 1, 2)
-# For both models the best of 3e-4, 1e-3 and 3e-3, on a fifth held out of STS-B's and CoNLL's training rows.
-_RATE = 1e-3
-_MARGIN = 0.03
-
-
-def _kept(path: Path, measure: Callable[[], float]) -> float:
-    if not path.exists():
-        path.write_text(json.dumps(measure()))
-    return float(path.read_text())
 
 
 def _minutes_to_train(data: Path, workdir: Path) -> float:
@@ -34,7 +27,13 @@ def _minutes_to_train(data: Path, workdir: Path) -> float:
 
 
 def _fine_tuned(model: str, task: str, data: Path, seed: int) -> float:
-    return finetuning.run("jbert", task, model, data, seed, _RATE)[0]
+    """Fine-tune with the task's config as it is shipped, and return the best epoch's score on the dev set."""
+    case = finetuning.CASES[task]
+    with tempfile.TemporaryDirectory() as workdir:
+        settings = f"init={model}", f"data.train={data / case.train}", f"data.eval={data / case.dev}", f"seed={seed}"
+        flags = f"--config=finetune/{task}", f"--workdir={workdir}", *(f"--config.{setting}" for setting in settings)
+        measured(sys.executable, "-m", "jbert.train", *flags)
+        return float(max(line.get(f"eval/{case.metric}", 0) for line in read_metrics(Path(workdir))))
 
 
 def _blimp(model: str, data: Path) -> float:
@@ -49,15 +48,14 @@ def main() -> int:
     flags = parser.parse_args()
     flags.results.mkdir(parents=True, exist_ok=True)
     workdir = flags.results / "laptop"
-    minutes = _kept(flags.results / "minutes.json", partial(_minutes_to_train, flags.data, workdir))
+    minutes = kept(flags.results / "minutes.json", partial(_minutes_to_train, flags.data, workdir))
     held = [report("minutes to train", f"{minutes:.1f}", "60 or fewer", minutes <= 60)]
 
     models = {"laptop": str(workdir), "BERT-Tiny": finetuning.BERT_TINY}
-    means, blimp = {}, {}
     with ThreadPoolExecutor(2) as threads:  # so small a model leaves most of a second core idle
 
         def start(label: str, measure: Callable[[], float]) -> Callable[[], float]:
-            return threads.submit(_kept, flags.results / f"{label}.json", measure).result
+            return threads.submit(kept, flags.results / f"{label}.json", measure).result
 
         grammar = {name: start(f"{name} blimp", partial(_blimp, model, flags.data)) for name, model in models.items()}
         runs = {
@@ -67,17 +65,16 @@ def main() -> int:
             for name, model in models.items()
             for task in TASKS
         }
-    for name in models:
-        medians = []
-        for task in TASKS:
-            scores = [result() for result in runs[name, task]]
-            medians.append(statistics.median(scores))
-            report(f"{name}, {task}", f"{medians[-1]:.3f} ({min(scores):.3f} to {max(scores):.3f})")
-        means[name], blimp[name] = statistics.mean(medians), grammar[name]()
-        report(f"{name}, their mean and BLiMP", f"{means[name]:.3f}  {blimp[name]:.3f}")
-    lead, blimp_lead = means["laptop"] - means["BERT-Tiny"], blimp["laptop"] - blimp["BERT-Tiny"]
-    held.append(report("the mean, less BERT-Tiny's", f"{lead:+.3f}", f"-{_MARGIN} or more", lead >= -_MARGIN))
-    held.append(report("BLiMP, less BERT-Tiny's", f"{blimp_lead:+.3f}", "above 0", blimp_lead > 0))
+    medians = {}
+    for (name, task), results in runs.items():
+        scores = [result() for result in results]
+        medians[name, task] = statistics.median(scores)
+        report(f"{name}, {task}", f"{medians[name, task]:.3f} ({min(scores):.3f} to {max(scores):.3f})")
+    for name, result in grammar.items():
+        report(f"{name}, BLiMP", f"{result():.3f}")
+    for task in TASKS:
+        lead = medians["laptop", task] - medians["BERT-Tiny", task]
+        held.append(report(f"{task}, less BERT-Tiny's", f"{lead:+.3f}", "0 or more", lead >= 0))
     return 0 if all(held) else 1
 
 

@@ -1,68 +1,59 @@
-"""What the fast recipe was chosen from: changes to one start, each by itself, at two sizes and equal compute."""
+"""What the fast recipe was chosen from: changes to it, at the size of `laptop` and at equal compute."""
 
 import argparse
+import statistics
 from pathlib import Path
 from typing import Any
 
 from benchmarks.common import report
 from benchmarks.trials import Trial, Trials
 
-SIZES = ((64, 2, 1.5, 8, 0.011), (128, 4, 5.0, 16, 0.0057))  # width, depth, teraflops, and the start's batch and rate
+TERAFLOPS = 15
+SIZE = {"model.hidden": 128, "model.layers": 4, "vocab.size": 8_192, "train.long_fraction": 0.5}
 
+_MORE_MASKS = {"pretrain.mask_rate": 0.3}
+_NARROW = _MORE_MASKS | {"model.windows": (0, 4, 4, 4)}
+_ALTERNATING = _MORE_MASKS | {"model.windows": (0, 4)}
+_MLM_ALONE = _ALTERNATING | {"pretrain.repeat_weight": 0}
+_PAIRS = _MLM_ALONE | {"train.seq_len": 64, "train.batch_size": 32}  # few rows of 32 tokens hold two sentences
+_DEBERTA = {"pretrain.task": "electra", "pretrain.generator_size": 1, "pretrain.generator_depth": 0.5}
+_DEBERTA |= {"pretrain.disentangled_embeddings": True, "pretrain.mask_rate": 0.15}
+_DEBERTA |= {"pretrain.random_share": 0, "pretrain.kept_share": 0}
+_FALLING = {"stages.fewer.start": 0.5, "stages.fewer.pretrain.mask_rate": 0.15}
+_CAUSAL = {"pretrain.task": "lm", "stages.masked.start": 0.25, "stages.masked.pretrain.task": "mlm"}
 
-def candidates(width: int, depth: int, teraflops: float, batch: int, rate: float) -> dict[str, Trial]:
-    def windows(window: int) -> dict[str, Any]:
-        return {"model.windows": (window,) * (depth // 2) + (0,) * (depth - depth // 2)}
-
-    size = {"model.hidden": width, "model.layers": depth}
-    start = size | windows(8) | {"optimizer.learning_rate": rate}
-    start |= {"train.batch_size": batch, "train.seq_len": 128, "train.long_fraction": 0}
-
-    def trial(settings: dict[str, Any] | None = None, **ideas: Any) -> Trial:
-        return Trial("fast", start | (settings or {}), teraflops, **ideas)
-
-    def shapes(first: tuple[int, int], second: tuple[int, int], second_share: float) -> Trial:
-        keys = ("batch_size", "seq_len", "long_batch_size", "long_seq_len", "long_fraction")
-        return trial({f"train.{key}": own for key, own in zip(keys, (*first, *second, second_share), strict=True)})
-
-    return {
-        "the start": trial(),
-        "the start, second seed": trial({"seed": 1}),
-        "twice the rate": trial({"optimizer.learning_rate": 2 * rate}),
-        "half the rate": trial({"optimizer.learning_rate": rate / 2}),
-        "half the batch": trial({"train.batch_size": batch // 2}),
-        "ModernBERT's windows": trial({"model.windows": (0, 128, 128)}),
-        "windows of 4": trial(windows(4)),
-        "windows of 16": trial(windows(16)),
-        "windows in every layer but the first": trial({"model.windows": (0,) + (8,) * (depth - 1)}),
-        "weights drawn at 0.02": trial({"model.init_std": 0.02}),
-        "output projections at zero": trial(zero_outputs=True),
-        "a unigram bias": trial({"pretrain.unigram_bias": True}),
-        "twice the feed-forward": trial({"model.feed_forward": 3 * width}),
-        "40% masked": trial({"pretrain.mask_rate": 0.4}),
-        "30% masked, then 15%": trial(ending=(0.3, {"pretrain.mask_rate": 0.15})),
-        "half the batch, then twice": shapes((batch // 2, 128), (2 * batch, 128), 0.2),
-        "rows of 32, then of 128": shapes((4 * batch, 32), (batch, 128), 0.25),
-        "mixed lengths at the end": trial(ending=(0.2, {"pretrain.short_rate": 0.5})),
-        "the last fifth's weights averaged": trial(averaged_share=0.2),
-        "replaced-token detection first": trial(detection_share=0.3),
-        "fast": Trial("fast", size, teraflops),
-    }
+CANDIDATES: dict[str, tuple[int, dict[str, Any]]] = {  # each with its number of seeds
+    "fast": (3, {}),
+    "30% masked": (3, _MORE_MASKS),
+    "windows of 4": (1, _NARROW),
+    "byte-level BPE": (3, _NARROW | {"vocab.kind": "bpe"}),
+    "every other layer global": (1, _ALTERNATING),
+    "a falling mask rate": (1, _NARROW | _FALLING),
+    "long rows throughout": (1, _NARROW | {"train.seq_len": 128, "train.batch_size": 16, "train.long_fraction": 0}),
+    "half the learning rate": (1, _NARROW | {"optimizer.learning_rate": 0.0033}),
+    "a causal first stage": (1, _NARROW | _CAUSAL),
+    "MLM alone": (1, _MLM_ALONE),
+    "MLM alone, windows in the lower half": (1, _MLM_ALONE | {"model.windows": "by_size"}),
+    "pairs with NSP": (1, _PAIRS | {"pretrain.nsp": True}),
+    "pairs with SOP": (1, _PAIRS | {"pretrain.sop": True}),
+    "DeBERTa-v3's objective": (1, _MLM_ALONE | _DEBERTA),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--corpus", type=Path, required=True)
+    parser.add_argument("--data", type=Path, required=True, help="holds wikipedia/, glue/, conll2003/ and squad/")
     parser.add_argument("--results", type=Path, required=True, help="a folder; runs that are in it are not repeated")
     flags = parser.parse_args()
-    by_size = {size[:2]: candidates(*size) for size in SIZES}
-    with Trials(flags.corpus, flags.results) as trials:
+    with Trials(flags.data, flags.results) as trials:
         started = {
-            label: [trials.start(f"{width}x{depth} {label}", own[label]) for (width, depth), own in by_size.items()]
-            for label in next(iter(by_size.values()))
+            label: [trials.start(label, Trial("fast", SIZE | keys, TERAFLOPS, seed)) for seed in range(n)]
+            for label, (n, keys) in CANDIDATES.items()
         }
         for label, futures in started.items():
-            report(label, "  ".join(f"{future.result().tuning_loss:.3f}" for future in futures))
+            by_seed = [future.result().scores for future in futures]
+            means = [f"{task} {statistics.mean(scores[task] for scores in by_seed):.3f}" for task in by_seed[0]]
+            report(label, "  ".join(means) + f"  ({', '.join(format(scores['mean'], '.3f') for scores in by_seed)})")
 
 
 if __name__ == "__main__":

@@ -114,13 +114,13 @@ class Suite:
     def _file(self, task: str, set_name: str) -> str:
         return str(self._folder / f"{task}-{set_name}.jsonl")
 
-    def scores(self, model: str, folder: Path, seed: int, settings: Mapping[str, Any] = {}) -> dict[str, float]:
+    def scores(self, model: str, folder: Path, seed: int, rate: float) -> dict[str, float]:
         """Fine-tune the model on each task, and return the best epochs' scores on the choosing rows."""
 
         def score(name: str) -> float:
             task, workdir = TASKS[name], folder / name
             files = {"init": model, "data.train": self._file(name, "train"), "data.eval": self._file(name, "choosing")}
-            variant = Variant.from_file(task.config, {**files, **task.settings, **settings})
+            variant = Variant.from_file(task.config, {**files, **task.settings, "optimizer.learning_rate": rate})
             return float(best_scores(train(variant, workdir, seed), workdir).values[task.metric])
 
         return with_mean({name: kept(folder / f"{name}.json", partial(score, name)) for name in TASKS})

@@ -1,67 +1,48 @@
-"""Short pre-training runs of a given compute, all scored on the same held-out paragraphs and masks."""
+"""Short pre-training runs of a given compute, each scored by the suite."""
 
-import gzip
 import multiprocessing
 import os
-import subprocess
-import sys
-from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
-from unittest import mock
 
 import jax
-import numpy as np
 
-from benchmarks.common import make_run
-from jbert.config import MlmConfig
-from jbert.data.rows.masking import Masker
+from benchmarks.common import kept
+from benchmarks.suite import Suite
 from jbert.distributed import memory
-from jbert.distributed.mesh import place
+from jbert.evaluation.language_scores import standard_loss
+from jbert.inference.placed import PlacedModel
+from jbert.loading.sources import load_weights
+from jbert.runs import fairness
 from jbert.runs.run import Run
-from jbert.runs.summary import flops_until
-from jbert.storage.files import read_json, write_json
-from jbert.tokenizer import Tokenizer
-from jbert.training.held_out import summed_stats
-from jbert.types import TEXT, Batch, Params, Tokens, means
+from jbert.runs.seeds import Variant, train
+from jbert.tasks.mlm import Mlm
 
-VOCABULARY, LENGTH = 2_048, 128
-_HELD_OUT_ROWS, _SHORTEST_PARAGRAPH = 1_024, 8  # of each half; in words
-_AVERAGED_EVERY = 10
+FINE_TUNING_RATE = 1e-3  # the default for a narrow pre-norm encoder
+_LENGTH = 128  # at which the held-out loss is taken
 
 
 class Trial(NamedTuple):
     config: str
     settings: dict[str, Any]
     teraflops: float
-    # What follows is for ideas that no config can express.
-    ending: tuple[float, dict[str, Any]] | None = None  # a share of the steps, and further settings for those
-    detection_share: float = 0  # of the compute, for replaced-token detection first
-    averaged_share: float = 0  # of the steps, whose weights are averaged
-    zero_outputs: bool = False
+    seed: int = 0  # of the pre-training and of the fine-tuning
 
 
 class Outcome(NamedTuple):
-    teraflops: float
+    folder: Path
     steps: int
-    tuning_loss: float
-    reported_loss: float
-    training_losses: list[float]
+    loss: float | None  # if the model has an MLM head
+    scores: dict[str, float]  # on the choosing rows
 
 
 class Trials:
     """Runs one trial on each core. An outcome is kept in `results` under its label, and is not repeated."""
 
-    def __init__(self, corpus: Path, results: Path) -> None:
-        files = sorted(path for path in corpus.glob("wiki_*.gz"))
-        held_out = files[5::11]
-        self._halves = held_out[0::2], held_out[1::2]
-        self._results, self._store = results, results / "store"
-        if not self._store.exists():
-            inputs = "--input=" + ",".join(str(path) for path in files if path not in held_out)
-            _jbert("vocab", inputs, f"--size={VOCABULARY}", "--cased", f"--output={results / 'vocab'}")
-            _jbert("prepare", inputs, f"--tokenizer={results / 'vocab'}", f"--output={self._store}")
+    def __init__(self, data: Path, results: Path) -> None:
+        self.suite, self._corpus, self._results = Suite(data, results / "suite"), data / "wikipedia", results
         context, cores = multiprocessing.get_context("spawn"), os.sched_getaffinity(0)
         free = context.Queue()
         for core in cores:
@@ -74,12 +55,9 @@ class Trials:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def start(self, label: str, trial: Trial) -> Future[Outcome]:
-        return self._pool.submit(_outcome, trial, self._store, self._halves, self._results / f"{label}.json")
-
-
-def _jbert(*arguments: str) -> None:
-    subprocess.run([sys.executable, "-m", "jbert", *arguments], check=True)
+    def start(self, label: str, trial: Trial, fine_tuning_rate: float = FINE_TUNING_RATE) -> Future[Outcome]:
+        folder = self._results / f"{label} seed {trial.seed}"
+        return self._pool.submit(outcome, trial, self._corpus, self.suite, folder, fine_tuning_rate)
 
 
 def _take_core(free: "multiprocessing.Queue[int]") -> None:
@@ -87,79 +65,29 @@ def _take_core(free: "multiprocessing.Queue[int]") -> None:
     memory.reuse_freed_memory()
 
 
-def _outcome(trial: Trial, store: Path, halves: tuple[list[Path], list[Path]], path: Path) -> Outcome:
-    if not path.exists():
-        settings, supplied, spent = trial.settings | {"data.train": str(store), "data.tokenizer": None}, None, 0.0
-        if trial.detection_share:
-            with mock.patch("jbert.runs.run.check_family"):  # no ModernBERT exports with this head, and none need
-                # A ModernBERT cannot share its embeddings with a narrower generator.
-                first = _run_of(trial, settings | {"pretrain.generator_size": 1}, trial.detection_share)
-            supplied, spent = {"encoder": _train(trial, first, first, None)[0]["encoder"]}, _teraflops(first)
-        run = later = _run_of(trial, settings, 1 - trial.detection_share)
-        if trial.ending:
-            later = make_run(trial.config, settings | {"train.steps": run.config.train.steps} | trial.ending[1])
-        params, losses = _train(trial, run, later, supplied)
-        scores = [
-            means(summed_stats(run.trainer, params, _paragraphs(tuple(half), run.task.tokenizer)))["mlm_loss"]
-            for half in halves
-        ]
-        write_json(path, Outcome(spent + _teraflops(run), len(losses), *scores, losses))
-        jax.clear_caches()
-    return Outcome(*read_json(path))
+def outcome(trial: Trial, corpus: Path, suite: Suite, folder: Path, fine_tuning_rate: float) -> Outcome:
+    model, tuned = folder / "pretrained", folder / f"tuned at {fine_tuning_rate:g}"
+    steps, loss = kept(folder / "pretrained.json", partial(_pretrain, trial, corpus, model))
+    return Outcome(tuned, steps, loss, suite.scores(str(model), tuned, trial.seed, fine_tuning_rate))
 
 
-def _run_of(trial: Trial, settings: dict[str, Any], share: float) -> Run:
-    """With as many steps as that share of the trial's compute allows."""
-    per_step = _teraflops(make_run(trial.config, settings | {"train.steps": 1_000})) / 1_000
-    return make_run(trial.config, settings | {"train.steps": round(share * trial.teraflops / per_step)})
+def _pretrain(trial: Trial, corpus: Path, workdir: Path) -> tuple[int, float | None]:
+    few_evaluations = {"train.eval_every": 10**6, "train.eval_batches": 4, "train.save_every": 10**6}
+    variant = Variant.from_file(trial.config, {"data.train": str(corpus), **few_evaluations, **trial.settings})
+    run = fairness.opened(variant)
+    model_flops, muon_flops = fairness.flops_by_steps(run), _muon_flops(run)
+    steps = fairness.steps_for(round(trial.teraflops * 1e12), lambda steps: model_flops(steps) + muon_flops * steps)
+    train(variant.with_keys({"train.steps": steps}), workdir, trial.seed)
+    if "mlm" not in (weights := load_weights(workdir)).network.head_names:
+        return steps, None
+    return steps, standard_loss(PlacedModel(weights), Mlm, run.dataset.held_out_text, _LENGTH)
 
 
-def _teraflops(run: Run) -> float:
-    """Of the model's products and of Muon's, which are no small part where the batch is small."""
-    steps = run.config.train.last_step
+def _muon_flops(run: Run) -> int:
+    """Return the FLOPs of Muon's matrix products in one step, which are no small part where the batch is small."""
     matrices = [
         sorted(leaf.shape)
         for path, leaf in jax.tree.leaves_with_path(run.trainer.state_shapes.params)
         if run.config.optimizer.name == "muon" and leaf.ndim == 2 and jax.tree_util.DictKey("layers") in path
     ]
-    muon = sum(5 * (4 * short**2 * long + 2 * short**3) for short, long in matrices)
-    return (flops_until(run, steps) + muon * steps) / 1e12
-
-
-def _train(trial: Trial, run: Run, later: Run, supplied: Params | None) -> tuple[Params, list[float]]:
-    state, votes, last = run.trainer.init(supplied), run.trainer.stop_votes(False), run.config.train.last_step
-    if trial.zero_outputs:
-        state = state._replace(params=jax.tree.map_with_path(_zero_if_output, state.params))
-    switch = round(last * (1 - trial.ending[0])) if trial.ending else last
-    state, losses, kept = run.trainer.vectors.join(state), [], []
-    for own, steps in ((run, range(switch)), (later, range(switch, last))):
-        compiled = own.compiler.compile_stages(own.dataset.stage_data)[0] if steps else {}
-        for step in steps:
-            stage, rows, _ = next(stage for stage in own.dataset.stage_data if step < stage.stage.stop)
-            batch = place(own.trainer.mesh, rows, stage.rows(step))
-            state, output = compiled[stage].compiled(state, batch, votes, own.trainer.frozen)
-            losses.append(round(means(jax.device_get(output.stats))["mlm_loss"], 4))
-            if step + 1 >= last * (1 - trial.averaged_share) and (last - 1 - step) % _AVERAGED_EVERY == 0:
-                kept.append(jax.tree.map(np.array, run.trainer.vectors.split(state.params)))
-    return jax.tree.map(lambda *values: np.mean(values, axis=0), *kept), losses
-
-
-def _zero_if_output(path: tuple[Any, ...], value: jax.Array) -> jax.Array:
-    is_output = jax.tree_util.keystr(path).endswith(("['output']['kernel']", "['contract']['kernel']"))
-    return value * 0 if is_output else value
-
-
-def _paragraphs(files: tuple[Path, ...], tokenizer: Tokenizer) -> Iterator[Batch]:
-    """One to a row, cut at its end, with 15% of the tokens chosen and 80/10/10."""
-    ids = _paragraph_ids(files, tokenizer)
-    real = (ids != tokenizer.special.pad).astype(np.int32)
-    rows = Batch({TEXT: Tokens(ids, np.zeros_like(ids), np.arange(LENGTH, dtype=np.int32) * real, real)}, {}, {}, {})
-    masked = jax.device_get(jax.jit(Masker(MlmConfig(), tokenizer))(rows, jax.random.key(0)))
-    return (masked.take(slice(start, start + 32)) for start in range(0, len(ids), 32))
-
-
-def _paragraph_ids(files: tuple[Path, ...], tokenizer: Tokenizer) -> np.ndarray:
-    lines = [line for file in files for line in gzip.decompress(file.read_bytes()).decode().splitlines()]
-    texts = [line for line in lines if len(line.split()) >= _SHORTEST_PARAGRAPH and not line.startswith("<doc ")]
-    chosen = np.random.default_rng(0).choice(len(texts), _HELD_OUT_ROWS, replace=False)
-    return tokenizer.encode_batch([texts[index] for index in chosen], max_length=LENGTH)["input_ids"]
+    return sum(5 * (4 * short**2 * long + 2 * short**3) for short, long in matrices)

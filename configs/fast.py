@@ -15,10 +15,10 @@ import jbert
 def get_config() -> ConfigDict:
     config = ConfigDict()
     config.model = jbert.load_config("modernbert").model
-    config.model.update(layers=22, hidden=768, max_positions=512)
-    config.model.update(heads="by_size", feed_forward="by_size", windows="by_size", init_std="by_size")
+    config.model.update(layers=22, hidden=768, max_positions=512, windows=(0, 16, 16, 16))
+    config.model.update(heads="by_size", feed_forward="by_size", init_std="by_size")
     config.vocab = dict(size="by_size", cased=True)
-    config.pretrain = dict(mask_rate=0.3, nsp=False)
+    config.pretrain = dict(mask_rate=0.25, nsp=False, repeat_weight=0.5)
     config.optimizer = dict(name="muon", learning_rate="by_size", beta2=0.98, weight_decay=0.1)
     config.optimizer.update(warmup_fraction=0.05, steady_fraction=0.5, spike_factor=4)
     config.train = dict(steps=100_000, batch_size="by_size", seq_len="by_size")

@@ -149,3 +149,15 @@ def test_a_run_of_the_fast_recipe_from_before_its_rules_keeps_its_values(name, o
         config = with_stored_values(given, workdir).config
         found, expected = as_flat(with_task(config, config.model)), as_flat(workdir.config())
         assert {key for key in expected if found[key] != expected[key]} <= set(FREE_TO_CHANGE)
+
+
+@pytest.mark.parametrize("name", ["fast", "laptop", "fast_tiny"])
+def test_a_run_of_the_released_fast_recipe_keeps_its_values_and_the_changelog_s_keys_give_them(name, tmp_path):
+    shipped = {name: read_json(FORMATS / "recorded_configs.json")[name]}
+    record = read_json(FORMATS / "2-pretraining" / "run" / "run.json")
+    released = to_config(migrate(record | {"shipped_configs": shipped})["shipped_configs"][name])
+    run = shutil.copytree(FORMATS / "2-pretraining" / "run", tmp_path / "run")
+    write_json(run / "run.json", record | {"config": dataclasses.asdict(released), "shipped_configs": shipped})
+    assert with_stored_values(read_config_file(name, {}), Workdir(run)).config == Workdir(run).config()
+    keys = {"pretrain.repeat_weight": 0, "pretrain.mask_rate": 0.3, "model.windows": "by_size"}
+    assert read_config_file(name, keys | {"optimizer.spike_factor": None}).config == released

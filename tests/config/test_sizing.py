@@ -18,6 +18,10 @@ def sized_values(config):
     return {key: getattr(getattr(config, key.split(".")[0]), key.split(".")[1]) for key in by_size(64, 1)}
 
 
+def fast_by_size(width, depth):
+    return by_size(width, depth) | {"model.windows": (0, 16, 16, 16)}
+
+
 @pytest.mark.parametrize(
     ("width", "depth", "expected"),
     [
@@ -27,7 +31,7 @@ def sized_values(config):
     ],
 )
 def test_the_rules_stay_as_they_are_since_runs_resume_by_them(width, depth, expected):
-    config = read_config("fast", {"model.hidden": str(width), "model.layers": str(depth)})
+    config = read_config("fast", {"model.hidden": str(width), "model.layers": str(depth), "model.windows": "by_size"})
     assert tuple(sized_values(config).values()) == expected
 
 
@@ -49,7 +53,7 @@ def test_a_loaded_config_follows_its_size_until_a_value_is_set():
     config = jbert.load_config("fast")
     assert config.model.heads == 12
     config.model.update(hidden=128, layers=2)
-    assert sized_values(config) == by_size(128, 2)
+    assert sized_values(config) == fast_by_size(128, 2)
     config.optimizer.learning_rate *= 2
     other = copy.deepcopy(config)
     assert pickle.loads(pickle.dumps(config)) == config
@@ -68,7 +72,7 @@ def test_a_section_taken_into_another_config_keeps_its_values():
 
 def test_a_user_s_file_that_builds_on_fast_follows_a_flag(tmp_path):
     (mine := tmp_path / "mine.py").write_text("import jbert\ndef get_config():\n    return jbert.load_config('fast')\n")
-    assert sized_values(read_config(str(mine), {"model.hidden": "256"})) == by_size(256, 22)
+    assert sized_values(read_config(str(mine), {"model.hidden": "256"})) == fast_by_size(256, 22)
 
 
 def test_any_config_can_ask_for_a_rule_and_only_where_there_is_one():

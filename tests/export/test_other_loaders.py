@@ -73,11 +73,13 @@ def test_every_miniature_is_the_same_model_in_both_versions_or_is_refused_by_the
     install = [uv.find_uv_bin(), "pip", "install", "--no-deps", "--python", sys.executable]
     subprocess.run([*install, "--target", tmp_path / "site", *VERSION_4], check=True)
     names = [name for name in shipped_names() if name.startswith("mini/") and name != "mini/distilbert"]
-    models = {name.removeprefix("mini/"): untrained(name, {}) for name in [*names, "fast_tiny"]}
+    models = {name.removeprefix("mini/"): untrained(name, {}) for name in [*names, "fast_tiny", "laptop"]}
+    models["fast"] = untrained("fast", {"model.hidden": 32, "model.layers": 6})
+    models["lower_half"] = untrained("fast_tiny", {"model.windows": "by_size"})
     models["scaled_t5"] = untrained("mini/t5", {"model.scale_output": True})
     publish(tmp_path / "teacher", "BertForMaskedLM")
     models["distilbert"] = student_of(load_weights(tmp_path / "teacher"), None)
-    refused = {"fast_tiny", "scaled_t5"}
+    refused = {"lower_half", "scaled_t5"}
 
     for name, weights in models.items():
         caplog.clear()
@@ -99,9 +101,9 @@ def test_every_miniature_is_the_same_model_in_both_versions_or_is_refused_by_the
         error, _ = trials.compare(weights, dict(np.load(folder / "inputs.npz")), dict(np.load(folder / "outputs.npz")))
         assert error <= 1e-4, name
 
-    fast = tmp_path / "fast_tiny"
-    assert load(fast).module.architecture.layer_windows == models["fast_tiny"].network.architecture.layer_windows
-    SentenceTransformer(str(fast), device="cpu").save(str(tmp_path / "saved_again"))
+    lower_half = tmp_path / "lower_half"
+    assert load(lower_half).module.architecture.layer_windows == [4, 0]
+    SentenceTransformer(str(lower_half), device="cpu").save(str(tmp_path / "saved_again"))
     assert read_json(tmp_path / "saved_again" / "config.json")["pruned_heads"]
 
 
