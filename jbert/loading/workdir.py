@@ -73,8 +73,9 @@ def from_workdir(path: Path, step: int | None, part: str | None) -> Weights:
     setup = Setup(config.model.architecture, tokenizer, config.train.seq_len, recipe=workdir.recipe())
     if str(config.task).startswith(in_memory.PREFIX) and not in_memory.find(str(config.task)):
         network, params = task_of(config).from_config(config, setup).parts(trained)["encoder"]
-        kept = code.get("standard_heads", [])
-        if left_out := trained.keys() - {"encoder", *kept}:
+        standard = code.get("standard_heads", [])
+        kept = [name for name in standard if name in network.head_names]  # a `repeat` head is only for training
+        if left_out := trained.keys() - {"encoder", *standard}:
             log.info(
                 f"{path} is loaded without the heads that were defined in Python: {', '.join(sorted(left_out))}. "
                 "For those, pass the class as `jbert.load(…, objective=…)`."

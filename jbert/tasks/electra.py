@@ -48,7 +48,7 @@ class Electra(Mlm):
         return super().used_keys(config) - {"pretrain.repeat_weight"}
 
     def heads(self) -> dict[str, nn.Module | Head]:
-        """Return the generator's heads. Detecting repeats would teach nothing to the discriminator."""
+        """Return the generator's heads. It has no `repeat` head, as that would not train the discriminator."""
         return {name: head for name, head in super().heads().items() if name != "repeat"}
 
     def init(self, key: jax.Array) -> Params:

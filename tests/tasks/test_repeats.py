@@ -10,6 +10,7 @@ import transformers
 
 import jbert
 from jbert.config import PretrainConfig
+from jbert.loading.sources import load_weights
 from jbert.tasks.electra import Electra
 from jbert.tasks.mlm import Mlm
 from jbert.training.records import read_metrics
@@ -72,5 +73,18 @@ def test_a_run_weighs_the_term_and_yields_a_model_without_the_head(small_flags, 
     model.export(tmp_path / "export")
     _, loading = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "export", output_loading_info=True)
     assert not any(loading.values())
-    more = succeeds("train", *flags, f"--config.init={tmp_path / 'run'}", f"--workdir={tmp_path / 'more'}")
-    assert "started at random" not in more.err
+    assert load_weights(tmp_path / "run").companions.keys() == {"repeat"}  # from which a run with `init` goes on
+
+
+@pytest.mark.slow
+def test_a_run_of_a_user_s_objective_loads_without_its_class_and_without_the_head(corpus_file, tmp_path):
+    class Mine(jbert.Objective):
+        pass
+
+    config = jbert.load_config("fast_tiny")
+    config.model.update(layers=1, hidden=8)
+    config.vocab.size = 120
+    config.train.update(steps=2, batch_size=4, long_fraction=0, eval_batches=1)
+    jbert.fit(config, tmp_path / "run", train=corpus_file, objective=Mine)
+    assert "repeat_loss" in read_metrics(tmp_path / "run")[-1]
+    assert jbert.load(tmp_path / "run").params.keys() == {"encoder", "mlm"}

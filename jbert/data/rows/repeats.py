@@ -1,7 +1,7 @@
 """The targets of repeat detection: whether a token occurs anywhere else in its example.
 
-Tasks on pairs of texts depend on finding the words that both texts have. MLM alone teaches that late, and more slowly
-still to a model without sentence types. This task teaches it within a few hundred steps.
+Tasks on pairs of texts depend on finding the words that both texts have. MLM alone teaches that late, and this
+task teaches it within a few hundred steps.
 """
 
 import jax
