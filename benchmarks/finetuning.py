@@ -1,16 +1,16 @@
 """Fine-tune BERT-Tiny with jbert and with Transformers in turn, by one recipe, and compare scores and wall times."""
 
 import argparse
-import json
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.common import report
+from benchmarks.common import kept, report
 from jbert.training.records import read_metrics
 
 
@@ -77,9 +77,8 @@ def main() -> int:
         found: dict[str, list[list[float]]] = {"jbert": [], "Transformers": []}
         for seed in flags.seeds:
             for program, results in found.items():
-                if not (path := flags.results / f"{task}-{program}-{seed}.json").exists():
-                    path.write_text(json.dumps(run(program, task, flags.model, flags.data, seed)))
-                results.append(json.loads(path.read_text()))
+                path = flags.results / f"{task}-{program}-{seed}.json"
+                results.append(kept(path, partial(run, program, task, flags.model, flags.data, seed)))
         for program, results in found.items():
             report(f"{task}, {program}", ", ".join(f"{score:.4f} in {seconds:.0f} s" for score, seconds in results))
         ours, theirs = (statistics.median(score for score, _ in results) for results in found.values())

@@ -64,9 +64,8 @@ def main() -> int:
                 started[rung, name] = [trials.start(*baseline(name, rung, rate)) for rate in rates]
         means = {key: _reported_mean(trials, f"{key[1]}, {key[0]} TFLOP", futures) for key, futures in started.items()}
     lead = means[half, "fast"] - means[top, "ModernBERT"]
-    return (
-        0 if report("fast at half the compute, less ModernBERT's mean", f"{lead:+.3f}", "0 or more", lead >= 0) else 1
-    )
+    holds = report("fast at half the compute, less ModernBERT's mean", f"{lead:+.3f}", "0 or more", lead >= 0)
+    return 0 if holds else 1
 
 
 if __name__ == "__main__":

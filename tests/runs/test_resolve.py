@@ -61,8 +61,14 @@ def test_keys_that_follow_the_size_follow_that_of_the_loaded_model(tmp_path):
 @pytest.mark.parametrize(
     ("name", "rate"),
     [
-        *{"tiny": 3e-4, "base": 3e-5, "large": 2e-5, "mini/gpt2": 3e-4, "gpt2": 3e-5}.items(),
-        *{"laptop": 1e-3, "mini/modernbert": 1e-3, "fast": 5e-5}.items(),
+        ("tiny", 3e-4),
+        ("base", 3e-5),
+        ("large", 2e-5),
+        ("mini/gpt2", 3e-4),
+        ("gpt2", 3e-5),
+        ("laptop", 1e-3),
+        ("mini/modernbert", 1e-3),
+        ("fast", 5e-5),
     ],
 )
 def test_only_a_pre_norm_encoder_is_fine_tuned_at_the_higher_rate(name, rate):
