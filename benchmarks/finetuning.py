@@ -36,31 +36,34 @@ CASES = {
 BERT_TINY, RATE = "google/bert_uncased_L-2_H-128_A-2", 3e-4
 
 
-def run(program: str, task: str, model: str, data: Path, seed: int) -> tuple[float, float]:
-    """The best epoch's score, and the seconds from starting Python to its exit."""
-    case, started = CASES[task], time.perf_counter()
+def jbert_score(task: str, model: str, data: Path, seed: int, *settings: str) -> float:
+    """Fine-tune with the task's config and these settings, and return the best epoch's score on the dev set."""
+    case = CASES[task]
+    settings += f"init={model}", f"data.train={data / case.train}", f"data.eval={data / case.dev}", f"seed={seed}"
     with tempfile.TemporaryDirectory() as workdir:
-        if program == "jbert":
-            settings = [f"init={model}", f"data.train={data / case.train}", f"data.eval={data / case.dev}", *case.flags]
-            settings += [f"finetune.epochs={case.epochs}", f"optimizer.learning_rate={RATE}", f"seed={seed}"]
-            command = ["jbert.train", f"--config=finetune/{task}", f"--workdir={workdir}"]
-            command += [f"--config.{setting}" for setting in settings]
-        else:
-            command = [
-                "benchmarks.finetuning_peer",
-                task,
-                model,
-                data / case.train,
-                data / case.dev,
-                RATE,
-                case.epochs,
-                seed,
-            ]
-        done = subprocess.run([sys.executable, "-m", *map(str, command)], capture_output=True, text=True, check=False)
-        if done.returncode:
-            sys.exit(done.stderr)
-        scores = [line.get(f"eval/{case.metric}", 0) for line in read_metrics(Path(workdir))] or [float(done.stdout)]
-    return max(scores), time.perf_counter() - started
+        flags = f"--config=finetune/{task}", f"--workdir={workdir}", *(f"--config.{setting}" for setting in settings)
+        _output_of("jbert.train", *flags)
+        return float(max(line.get(f"eval/{case.metric}", 0) for line in read_metrics(Path(workdir))))
+
+
+def _output_of(module: str, *arguments: object) -> str:
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def _score_and_seconds(program: str, task: str, model: str, data: Path, seed: int) -> tuple[float, float]:
+    """Return the best epoch's score, and the seconds from starting Python to its exit."""
+    case, started = CASES[task], time.perf_counter()
+    if program == "jbert":
+        recipe = f"finetune.epochs={case.epochs}", f"optimizer.learning_rate={RATE}"
+        score = jbert_score(task, model, data, seed, *case.flags, *recipe)
+    else:
+        files = data / case.train, data / case.dev
+        score = float(_output_of("benchmarks.finetuning_peer", task, model, *files, RATE, case.epochs, seed))
+    return score, time.perf_counter() - started
 
 
 def main() -> int:
@@ -78,7 +81,7 @@ def main() -> int:
         for seed in flags.seeds:
             for program, results in found.items():
                 path = flags.results / f"{task}-{program}-{seed}.json"
-                results.append(kept(path, partial(run, program, task, flags.model, flags.data, seed)))
+                results.append(kept(path, partial(_score_and_seconds, program, task, flags.model, flags.data, seed)))
         for program, results in found.items():
             report(f"{task}, {program}", ", ".join(f"{score:.4f} in {seconds:.0f} s" for score, seconds in results))
         ours, theirs = (statistics.median(score for score, _ in results) for results in found.values())

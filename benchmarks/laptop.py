@@ -5,15 +5,13 @@ import json
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from benchmarks import finetuning
 from benchmarks.common import kept, measured, novels, report
-from jbert.training.records import read_metrics
+from benchmarks.finetuning import BERT_TINY, jbert_score
 
 TASKS, SEEDS = ("sst2", "mrpc", "stsb", "conll"), (0, 1, 2)
 
@@ -24,16 +22,6 @@ def _minutes_to_train(data: Path, workdir: Path) -> float:
     corpora = f"--config.data.train={data / 'wikipedia'},{novels(data, workdir.parent)}", "--config.data.weights=85,15"
     flags = "--config=laptop", f"--workdir={workdir}", *corpora
     return measured(sys.executable, "-m", "jbert.train", *flags)[0] / 60
-
-
-def _fine_tuned(model: str, task: str, data: Path, seed: int) -> float:
-    """Fine-tune with the task's config as it is shipped, and return the best epoch's score on the dev set."""
-    case = finetuning.CASES[task]
-    with tempfile.TemporaryDirectory() as workdir:
-        settings = f"init={model}", f"data.train={data / case.train}", f"data.eval={data / case.dev}", f"seed={seed}"
-        flags = f"--config=finetune/{task}", f"--workdir={workdir}", *(f"--config.{setting}" for setting in settings)
-        measured(sys.executable, "-m", "jbert.train", *flags)
-        return float(max(line.get(f"eval/{case.metric}", 0) for line in read_metrics(Path(workdir))))
 
 
 def _blimp(model: str, data: Path) -> float:
@@ -51,7 +39,7 @@ def main() -> int:
     minutes = kept(flags.results / "minutes.json", partial(_minutes_to_train, flags.data, workdir))
     held = [report("minutes to train", f"{minutes:.1f}", "60 or fewer", minutes <= 60)]
 
-    models = {"laptop": str(workdir), "BERT-Tiny": finetuning.BERT_TINY}
+    models = {"laptop": str(workdir), "BERT-Tiny": BERT_TINY}
     with ThreadPoolExecutor(2) as threads:  # so small a model leaves most of a second core idle
 
         def start(label: str, measure: Callable[[], float]) -> Callable[[], float]:
@@ -60,7 +48,7 @@ def main() -> int:
         grammar = {name: start(f"{name} blimp", partial(_blimp, model, flags.data)) for name, model in models.items()}
         runs = {
             (name, task): [
-                start(f"{name} {task} {seed}", partial(_fine_tuned, model, task, flags.data, seed)) for seed in SEEDS
+                start(f"{name} {task} {seed}", partial(jbert_score, task, model, flags.data, seed)) for seed in SEEDS
             ]
             for name, model in models.items()
             for task in TASKS
