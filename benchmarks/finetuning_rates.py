@@ -1,4 +1,4 @@
-"""The suite's mean on its choosing rows at three fine-tuning rates, for three models of one width."""
+"""The suite's mean on its choosing rows at three fine-tuning rates, for four models of one width."""
 
 import argparse
 from pathlib import Path
@@ -15,6 +15,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds wikipedia/, glue/, conll2003/ and squad/")
     parser.add_argument("--results", type=Path, required=True, help="a folder; runs that are in it are not repeated")
+    parser.add_argument("--laptop", required=True, help="the work directory that benchmarks.laptop trained")
     flags = parser.parse_args()
     fast = "fast", Trial("fast", recipe_search.SIZE, recipe_search.TERAFLOPS)
     with Trials(flags.data, flags.results) as trials:
@@ -22,8 +23,8 @@ def main() -> None:
             models = fast, ladder.baseline("ModernBERT", ladder.RUNGS[-1], 4e-3)
             started = {label: trials.start(label, trial, rate) for label, trial in models}
             scores = {label: future.result().scores for label, future in started.items()}
-            folder = flags.results / "BERT-Tiny" / f"tuned at {rate:g}"
-            scores["BERT-Tiny"] = trials.suite.scores(BERT_TINY, folder, 0, rate)
+            for label, model in {"laptop": flags.laptop, "BERT-Tiny": BERT_TINY}.items():
+                scores[label] = trials.suite.scores(model, flags.results / label / f"tuned at {rate:g}", 0, rate)
             for label, by_task in scores.items():
                 report(f"{label}, fine-tuned at {rate:g}", f"{by_task['mean']:.3f}")
 
