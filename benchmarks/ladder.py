@@ -22,7 +22,7 @@ class Rung(NamedTuple):
 
 RUNGS = (Rung(64, 2, 1.2), Rung(96, 2, 4), Rung(128, 3, 12))
 BASELINES = {"BERT": "tiny", "ModernBERT": "mini/modernbert"}
-RATES = {"BERT": (1e-3, 2e-3), "ModernBERT": (2e-3, 4e-3, 8e-3)}
+RATES = {"BERT": (5e-4, 1e-3, 2e-3), "ModernBERT": (1e-3, 2e-3, 4e-3)}
 
 
 def _start_fast(trials: Trials, rung: Rung) -> Future[Outcome]:
