@@ -1,8 +1,8 @@
-"""The recommended recipe at a size that two cores train in an hour: four layers of 128.
+"""The recommended recipe at a size that two cores train within an hour: four layers of 128.
 
     python -m jbert.train --config=configs/laptop.py --config.data.train=corpus/
 
-docs/recipe.md has its scores.
+docs/performance.md has its scores.
 """
 
 from ml_collections import ConfigDict
