@@ -90,6 +90,7 @@ def test_an_embedding_model_learns_and_its_export_gives_its_vectors(tmp_path, be
     publish_embedder(init := tmp_path / "in", dense=[(16, True, "Identity")], normalize=False, similarity_fn_name="dot")
     settings = {"init": init, "data.train": beir, "finetune.epochs": 100, "finetune.sizes": 12, "finetune.negatives": 2}
     settings |= {"finetune.miner": init, "finetune.query_prompt": "is a ", "train.batch_size": 32}
+    settings |= {"optimizer.learning_rate": 0.02}  # a slower run ends mid-climb, where rounding moves the score
     run, export = tmp_path / "run", tmp_path / "export"
     outcome = succeeds("train", "--config=finetune/embed", *flags(SMALL | settings), f"--workdir={run}")
     assert "with 322 hard negatives" in outcome.err
